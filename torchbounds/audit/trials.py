@@ -12,6 +12,7 @@ from torchbounds.audit.adversary import Adversary, comparators
 from torchbounds.audit.games import Games
 from torchbounds.audit.learners import FINE, FINEST, learner_for
 from torchbounds.design import Design
+from torchbounds.devices import entry_point
 from torchbounds.likelihoods import Linear, Logistic, Softmax
 from torchbounds.numerics import records
 from torchbounds.priors import HierarchicalGaussian, Mixture, Prior
@@ -26,10 +27,10 @@ def small_copy(prior: Prior, tasks: int, features: int) -> Prior:
     """The prior on the first tasks or classes and the first features."""
     if isinstance(prior, Mixture):
         parts = tuple(small_copy(part, tasks, features) for part in prior.components)
-        return records.changed(prior.to("cpu", torch.float64), components=parts)
+        return records.changed(prior.to("cpu").to(torch.float64), components=parts)
 
     def first(name: str, value: Tensor, declared: Declaration) -> Tensor:
-        value, axes = value.detach().to("cpu", torch.float64), value.ndim - declared.stacked
+        value, axes = value.detach().cpu().double(), value.ndim - declared.stacked
         sizes = (
             [tasks * features] * 2 if declared.is_matrix else [tasks, features][2 - min(axes, 2) :]
         )
@@ -58,6 +59,7 @@ class Trials:
         flat = self.prior._event_axes == 1 and not isinstance(self.design.likelihood, Softmax)
         return self.games.theta[:, 0] if flat else self.games.theta
 
+    @entry_point
     def judge(self, bound: Callable[[Prior, Tensor, Design], Tensor]) -> dict[str, Any]:
         """Set bound(prior, θ, design) beside the regrets."""
         values = bound(self.prior, self.theta, self.design).view_as(self.regret)
@@ -96,6 +98,7 @@ class Trials:
         }
 
 
+@entry_point
 def play(
     prior: Prior,
     design: Design,

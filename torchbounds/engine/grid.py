@@ -46,7 +46,7 @@ class Grid:
                 raise ValueError(
                     f"grid[{name!r}] must be a list of numbers; got shape {tuple(axis.shape)}"
                 )
-            axes[name] = checked(axis, f"grid[{name!r}]", allowed[name]).double().cpu()
+            axes[name] = checked(axis, f"grid[{name!r}]", allowed[name]).cpu().double()
         grid = cls(axes)
         refuse_large_grid(grid.size)
         return grid

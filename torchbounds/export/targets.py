@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 
+from torchbounds.devices import entry_point
 from torchbounds.export.brms_code import for_brms
 from torchbounds.export.numpyro_code import for_numpyro
 from torchbounds.export.parts import CannotExpress, Part, part_of, row_shape
@@ -17,6 +18,7 @@ from torchbounds.runs.words import assumptions_in_words, levels_in_words
 TARGETS = ("torch", "pyro", "numpyro", "pymc", "stan", "brms", "sklearn")
 
 
+@entry_point
 def export(run: Stored, target: str, shape: Sequence[int] | None = None) -> str:
     """Code for the run's prior. `shape` is one θ's, where the run does not record it."""
     if target not in TARGETS:

@@ -54,7 +54,7 @@ class Rows:
         """Let go of any memory or open file that the next read could get back."""
 
     def whole(self) -> Tensor:
-        out = torch.empty(self.shape, dtype=self.dtype)
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self.read(0, out)
         return out
 
@@ -63,6 +63,7 @@ class InMemory(Rows):
     def __init__(self, name: str, tensor: Tensor, paths: Sequence[Path] = ()) -> None:
         super().__init__(name, tensor.shape, tensor.dtype, paths)
         self.tensor = tensor.detach()
+        self.sequential = tensor.is_mps  # Two threads must not use Apple's GPU at once.
 
     def read(self, start: int, out: Tensor) -> None:
         out.copy_(self.tensor[start : start + len(out)])

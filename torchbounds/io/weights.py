@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torchbounds.devices import entry_point
 from torchbounds.io import arrays, checkpoints
 from torchbounds.io.names import counted
 from torchbounds.io.rows import Rows, Shards
@@ -29,6 +30,7 @@ _CHECKPOINTS = {
 _MOST_NOTES = 12
 
 
+@entry_point
 def open_weights(
     where: Location | Sequence[Location],
     key: str | Sequence[str] | None = None,

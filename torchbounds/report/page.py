@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from torchbounds import __version__
+from torchbounds.devices import entry_point
 from torchbounds.io import atomic
 from torchbounds.report import bound_sections, plots, task_sections
 from torchbounds.report.record import Record
@@ -23,6 +24,7 @@ _TITLES = {
 }
 
 
+@entry_point
 def write_report(run: Path) -> Path:
     """Write RUN/report.html, and return its path."""
     record = Record.read(run.parent if run.name == "prior.json" else run)

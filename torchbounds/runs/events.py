@@ -54,7 +54,7 @@ class Events:
         self._file.flush()
 
     def histogram(self, tag: str, values: Tensor, step: int, counts: Tensor | None = None) -> None:
-        points = values.detach().double().cpu().flatten().numpy()
+        points = values.detach().cpu().double().flatten().numpy()
         weights = np.ones_like(points) if counts is None else counts.numpy()
         points, weights = points[np.isfinite(points)], weights[np.isfinite(points)]
         if not len(points):

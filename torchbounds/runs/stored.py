@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from torchbounds.design import Design
+from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
 from torchbounds.likelihoods import Likelihood, Linear, Logistic, Poisson, Smooth, Softmax
 from torchbounds.priors.base import FAMILIES, Prior
@@ -99,6 +100,7 @@ class Stored:
     document: dict[str, Any]
 
     @classmethod
+    @entry_point
     def read(cls, run: str | os.PathLike[str]) -> "Stored":
         path = Path(run) if Path(run).is_file() else Path(run) / "prior.json"
         if not path.is_file():
@@ -116,6 +118,7 @@ class Stored:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from error
 
+    @entry_point
     def design(self) -> Design | None:
         """The design that the prior was tuned or evaluated under. A fitted prior has none."""
         if "design" not in self.assumptions:

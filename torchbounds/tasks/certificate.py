@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.engine.ranks import resolve_device
+from torchbounds.devices import entry_point, resolve_device
 from torchbounds.io.names import listed
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.dataset import Dataset
@@ -40,6 +40,7 @@ class Certificate:
     warnings: tuple[str, ...]
 
 
+@entry_point
 def certify(
     fitted: Fitted | str | os.PathLike[str], tasks: Any, *, device: str | torch.device = "cpu"
 ) -> Certificate:

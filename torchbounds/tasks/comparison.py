@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchbounds.design import Design
-from torchbounds.engine.ranks import resolve_device
+from torchbounds.devices import entry_point, resolve_device
 from torchbounds.likelihoods import Likelihood, Smooth
 from torchbounds.priors import Gaussian
 from torchbounds.runs.readable import Readable
@@ -62,6 +62,7 @@ class Comparison(Readable):
         return [*ranked, ("Verdict", self.verdict), *(("Warning", w) for w in self.warnings)]
 
 
+@entry_point
 @torch.inference_mode(False)
 def compare(
     tasks: Tasks,
@@ -114,7 +115,7 @@ def compare(
         entry = {"name": name, "log_loss": float(loss.sum() / len(tasks))}
         results.append(entry | {"difference": difference, "standard_error": error})
     results.sort(key=lambda entry: entry["log_loss"])
-    warn_of(found)
+    warn_of(found, wrappers=2)
     return Comparison(results, *_conclude(results), len(tasks), folds, tuple(found))
 
 

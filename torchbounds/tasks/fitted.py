@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds.engine.ranks import resolve_device
+from torchbounds.devices import entry_point, resolve_device
 from torchbounds.io.atomic import read_json
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored
@@ -22,10 +22,10 @@ from torchbounds.tasks.model import Model
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
 
-def warn_of(doubts: Iterable[str]) -> None:
-    """Warn on behalf of the caller's caller."""
+def warn_of(doubts: Iterable[str], wrappers: int = 1) -> None:
+    """Warn on behalf of the caller's caller, beyond the caller's decorators."""
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
+        warnings.warn(doubt, stacklevel=3 + wrappers)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,6 +93,7 @@ class Fitted(Readable):
         ]
 
     @classmethod
+    @entry_point
     def load(cls, run: str | os.PathLike[str]) -> Self:
         """The result that a finished `fit` stored in its run folder."""
         saved = stored.Stored.read(run)
@@ -125,6 +126,7 @@ class Fitted(Readable):
             **facts,
         )
 
+    @entry_point
     def posterior(self, rows: Any, *, device: str | torch.device = "cpu") -> prediction.Posterior:
         """The mean and covariance of each new task's weights, given its rows.
 
@@ -135,6 +137,7 @@ class Fitted(Readable):
         warn_of(tasks.warnings)
         return prediction.posterior(self._model, tasks, resolve_device(device))
 
+    @entry_point
     def predict(
         self, rows: Any, given: Any = None, *, device: str | torch.device = "cpu"
     ) -> prediction.Prediction:

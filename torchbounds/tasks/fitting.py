@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbounds.engine.ranks import Ranks, resolve_device
+from torchbounds.devices import entry_point, resolve_device
+from torchbounds.engine.ranks import Ranks
 from torchbounds.io import atomic
 from torchbounds.likelihoods import Likelihood
 from torchbounds.priors.base import Prior
@@ -28,6 +29,7 @@ from torchbounds.tuning.journal import Journal
 _STORED_TASKS = 2000
 
 
+@entry_point
 @torch.inference_mode(False)
 def fit(
     tasks: Tasks,
@@ -64,7 +66,7 @@ def fit(
         resume: Continue that run, if its data and settings are the same.
         max_steps: When to give up.
         seed: Decides the folds.
-        device: Where to compute.
+        device: Where to compute. "auto" is CUDA if there is one.
         progress: Called now and then with a line on what is happening.
 
     Raises:
@@ -83,7 +85,7 @@ def fit(
         result = Fitted.load(folder.path)
     else:
         result = _Job(dataset, request, folder, progress or (lambda text: None)).run(max_steps)
-    warn_of(result.warnings)
+    warn_of(result.warnings, wrappers=2)
     return result
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchbounds.devices import entry_point
 from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
 from torchbounds.numerics.tensors import TensorLike, as_tensor
@@ -102,6 +103,7 @@ class Tasks:
         return cls.from_frame(table, task=task, target=target, features=features)
 
     @classmethod
+    @entry_point
     def from_arrays(
         cls, x: TensorLike, y: Any, task: Any, *, features: Sequence[str] | None = None
     ) -> Self:
@@ -126,6 +128,7 @@ class Tasks:
         return cls.from_frame(frame, task=list(levels), target="y", features=names)
 
     @classmethod
+    @entry_point
     def from_coefficients(
         cls,
         coefficients: TensorLike,

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds.devices import in_slices
 from torchbounds.io.names import counted, listed
 from torchbounds.tasks import columns
 from torchbounds.tasks.dataset import Dataset
@@ -106,7 +107,7 @@ def _warn_of_tails(model: Model, rows: int) -> None:
         warnings.warn(
             f"for {counted(rows, 'row')}, rare huge rates make the mean over {_SKEWED} times the "
             f"typical rate; give more of each task's rows{remedy}",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -135,7 +136,7 @@ def _sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[
             warnings.warn(
                 f"the given rows are of {listed(given.names)}, so they say nothing of "
                 f"{listed(asked.names)}, which the prior alone predicts",
-                stacklevel=4,
+                stacklevel=5,
             )
         if given._estimates is None:
             kept = np.concatenate([np.ones(len(given), dtype=bool), new])
@@ -163,7 +164,7 @@ def _moments(model: Model, x: Tensor, belief: Belief, at: Tensor) -> tuple[Tenso
     if encoding.likelihood == "logistic":
         chance = expected_softplus(center, variance)[1].clamp(max=1)
     else:
-        values, vectors = torch.linalg.eigh(width)
+        values, vectors = in_slices(torch.linalg.eigh, width)
         root = vectors * values.clamp(min=0).sqrt()[:, None]
         chance = (center[:, None] + normal_draws(k).to(x.device) @ root.mT).softmax(-1).mean(1)
     return chance, chance * (1 - chance)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.devices import in_slices
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.tasks.inference import noise
@@ -147,8 +148,8 @@ class Exact:
         return self._solution(1.0, loss, score, bend, information, in_noise, variance)
 
     @functools.cached_property
-    def _singular(self) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.linalg.svd(self.signal)
+    def _singular(self) -> tuple[Tensor, ...]:
+        return in_slices(torch.linalg.svd, self.signal)
 
     @functools.cached_property
     def _rotated(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -156,7 +157,7 @@ class Exact:
             basis, values, _ = self._singular
             variances = values.square()
         else:
-            variances, basis = torch.linalg.eigh(self.signal @ self.signal.mT)
+            variances, basis = in_slices(torch.linalg.eigh, self.signal @ self.signal.mT)
         return variances.clamp(min=0), basis.mT @ self.data.root, times(basis.mT, self.residual)
 
     def _by_rotation(self, stretch: float) -> Solution:

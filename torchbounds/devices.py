@@ -1,0 +1,116 @@
+"""Choosing a device, and guarding a call against what only happens off the CPU."""
+
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+HOST = torch.device("cpu")
+# cuSOLVER refuses a batch of about 32,000, and its workspace grows with the batch well before.
+_MOST_MATRICES = {"cuda": 2**12}
+_callers_default = contextvars.ContextVar("callers_default", default=HOST)
+
+
+class DoesNotFit(torch.OutOfMemoryError):
+    """The GPU's memory ran out, and the message says what to do."""
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """A usable device. Plain "cuda" means this rank's own GPU, and "auto" that or else the CPU."""
+    if device == "auto":
+        # Ranks can neither share a GPU nor mix kinds of device, so all have one or none does.
+        needed = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        enough = torch.cuda.is_available() and torch.cuda.device_count() >= needed
+        device = "cuda" if enough else "cpu"
+    try:
+        chosen = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {device!r}") from error
+    if chosen.type == "cuda":
+        available = torch.cuda.device_count()
+        own = os.environ.get("LOCAL_RANK") or (torch.cuda.current_device() if available else 0)
+        chosen = torch.device("cuda", int(own) if chosen.index is None else chosen.index)
+        if chosen.index >= available:
+            raise ValueError(f"device {chosen} is not available: torch sees {available} GPUs")
+    elif chosen.type != "cpu":
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {str(device)!r}")
+    return chosen
+
+
+def describe(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """For the call, make the CPU torch's default device, and explain running out of memory.
+
+    Worker threads inherit no default device, so theirs is the CPU already. The wrapper is one
+    more frame for a warning's `stacklevel` to count.
+    """
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            with _default_on_host():
+                return function(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error, DoesNotFit) or not is_out_of_memory(error):
+                raise
+            raise does_not_fit(error) from error
+
+    return guarded
+
+
+@contextlib.contextmanager
+def _default_on_host() -> Iterator[None]:
+    default = torch.get_default_device()
+    if default.type == "cpu":  # A device context slows every torch call, so enter none.
+        yield
+        return
+    token = _callers_default.set(default)
+    try:
+        with HOST:
+            yield
+    finally:
+        _callers_default.reset(token)
+
+
+def as_the_caller() -> contextlib.AbstractContextManager[object]:
+    """Inside an entry point, the default device that the caller's own code expects."""
+    default = _callers_default.get()
+    return contextlib.nullcontext() if default == HOST else default
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """On a full card, CUDA and cuBLAS fail to start before torch's allocator is even asked."""
+    signs = "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def does_not_fit(error: RuntimeError, what: str = "this job") -> DoesNotFit:
+    if isinstance(error, DoesNotFit):
+        return error
+    detail = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
+    return DoesNotFit(
+        f"{what} does not fit in the GPU's free memory; free some, use another device "
+        "(--device cpu), or give tune or evaluate a smaller budget (--memory). "
+        f"torch says: {detail}"
+    )
+
+
+def in_slices(
+    decompose: Callable[[Tensor], Sequence[Tensor]], matrices: Tensor
+) -> tuple[Tensor, ...]:
+    """`eigh` or `svd` of (B, n, n) matrices, no more at once than the device can take."""
+    most = _MOST_MATRICES.get(matrices.device.type, len(matrices))
+    if len(matrices) <= most:
+        return tuple(decompose(matrices))
+    return tuple(map(torch.cat, zip(*map(decompose, matrices.split(most)), strict=True)))
