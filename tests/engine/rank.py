@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from torchbounds.cli import main
+from torchbounds.devices import HOST
 from torchbounds.engine import ranks
 
 
@@ -28,11 +29,11 @@ def report_workers():
 
 if __name__ == "__main__":
     atexit.register(report_workers)  # Registered first, so it runs last.
-    ranks.join("gloo", f"file://{sys.argv[1]}")
-    for command in json.loads(sys.argv[2]):
-        try:
-            main(command)
-        except SystemExit as done:
-            if done.code:
-                raise
+    with ranks.joined(HOST, f"file://{sys.argv[1]}"):
+        for command in json.loads(sys.argv[2]):
+            try:
+                main(command)
+            except SystemExit as done:
+                if done.code:
+                    raise
     print(f"gloo workers: {gloo_workers()}", file=sys.stderr)

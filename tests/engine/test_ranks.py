@@ -63,6 +63,7 @@ def test_two_ranks_equal_one_process(capsys):
         *(c + COMMON for c in commands)
     )
     assert (status, other_status, silent) == (0, 0, ""), errors + other_errors
+    assert (errors.count("device: "), other_errors.count("device: ")) == (len(commands), 0)
     # One that outlived Python would abort the finished job, now and then.
     assert re.search(r"workers: [1-9]\ngloo workers: 0\n$", other_errors), other_errors
     shared_out, steps = np.load("out.npy"), [step for step, _ in series("t", "objective")]

@@ -61,6 +61,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         )
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         _fail(message, 2 if isinstance(error, wrong_path) else 1)
+    except RuntimeError as error:
+        from torchbounds.devices import does_not_fit, is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        _fail(str(does_not_fit(error)), 1)
     finally:
         signal.signal(signal.SIGTERM, previous)
     sys.exit(0)

@@ -20,7 +20,7 @@ def command(
     encoding: reading.Encoding = None,
     header: reading.Header = None,
     sheet: reading.Sheet = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Bound the learner's cumulative log-loss on new tasks, from above."""
@@ -31,7 +31,7 @@ def command(
     assumptions = Stored.read(folder).assumptions
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
     rows = fit_options.open_table(table, header=header, sheet=sheet, **marks)
-    result = certify(folder, rows, device=device)
+    result = certify(folder, rows, device=options.take_device(device))
     each = result.per_task.tolist()
     if as_json:
         output.show_json(vars(result) | {"per_task": each, "assumptions": assumptions})

@@ -26,7 +26,7 @@ def command(
     encoding: reading.Encoding = None,
     header: reading.Header = None,
     sheet: reading.Sheet = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     folder: Annotated[
         Path | None,
         Option("--run", metavar="DIR", help="Where to store comparison.json, such as a fit's run."),
@@ -47,6 +47,7 @@ def command(
     model |= {"features": list(tasks._columns), "prior": prior}
     if folder is not None and (folder / "prior.json").exists():
         _require_same_model(folder, model)
+    place = options.take_device(device)
     with output.status() as say:
         result = compare(
             tasks,
@@ -57,7 +58,7 @@ def command(
             prior=prior,
             folds=folds,
             seed=seed,
-            device=device,
+            device=place,
             progress=say,
         )
     document = dataclasses.asdict(result) | {"assumptions": model}

@@ -57,7 +57,7 @@ def command(
     header: reading.Header = None,
     index: reading.Index = None,
     sheet: reading.Sheet = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     memory: options.Memory = None,
     run: options.RunFolder = None,
     resume: options.Resume = False,
@@ -66,7 +66,7 @@ def command(
     """Bound the regret against every weight vector, in one pass."""
     from torchbounds.cli import building
     from torchbounds.engine import evaluate
-    from torchbounds.engine.ranks import launched_by_torchrun, resolve_device
+    from torchbounds.engine.ranks import torchrun_job
     from torchbounds.runs import stored
     from torchbounds.tuning.tails import Criterion
 
@@ -82,11 +82,11 @@ def command(
     defaults = {"horizon": axes["horizon"][0]} if "horizon" in axes else {}
     chosen, method = building.design_from(origin, defaults, design=design, method=method, **flags)
     tail = criterion.tail or (1.0 if criterion.name.startswith("cvar") else 0.05)
-    place = resolve_device(device)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
     parts = {"key": key, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
-    with output.status() as say:
+    place = options.take_device(device, source, run if resume else None)
+    with torchrun_job(place) as distributed, output.status() as say:
         result = evaluate.evaluate(
             built,
             source,
@@ -98,7 +98,7 @@ def command(
             run=run,
             resume=resume,
             device=place,
-            distributed=launched_by_torchrun(place),
+            distributed=distributed,
             progress=lambda done, total: say(f"bounding: {done:,} of {total:,} rows"),
             **options.memory_option(memory),
         )

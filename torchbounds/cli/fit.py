@@ -28,7 +28,7 @@ def command(
     encoding: reading.Encoding = None,
     header: reading.Header = None,
     sheet: reading.Sheet = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     run: options.RunFolder = None,
     resume: options.Resume = False,
     as_json: options.Json = False,
@@ -45,6 +45,7 @@ def command(
     tasks, likelihood = fit_options.open_tasks(
         table, task, target, features, likelihood, header=header, sheet=sheet, **marks
     )
+    place = options.take_device(device)
     with folder.or_new(run, "fit") as path, output.status() as say:
         result = fit(
             tasks,
@@ -57,7 +58,7 @@ def command(
             resume=resume,
             max_steps=max_steps,
             seed=seed,
-            device=device,
+            device=place,
             progress=lambda text: say(f"{path}: {text}"),
         )
     _print(result, as_json)

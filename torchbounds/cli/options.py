@@ -2,12 +2,22 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
+from torchbounds.cli import output
+
+if TYPE_CHECKING:
+    import torch
+
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
-Device = Annotated[str, Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str,
+    Option(
+        "--device", metavar="DEVICE", help="cpu, cuda, cuda:N, or auto for CUDA if there is one."
+    ),
+]
 RunFolder = Annotated[Path | None, Option("--run", metavar="DIR", help="The run folder.")]
 Resume = Annotated[
     bool, Option("--resume", help="Continue --run, or print its result if it has finished.")
@@ -70,6 +80,16 @@ def memory_option(text: str | None) -> dict[str, float]:
     return {
         "memory": float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     }
+
+
+def take_device(name: str, source: object = None, resumed: Path | None = None) -> "torch.device":
+    """The device for --device, which the user is told."""
+    from torchbounds.devices import describe
+    from torchbounds.engine.opening import choose_device
+
+    device = choose_device(name, source, resumed)
+    output.note(f"device: {describe(device)}")
+    return device
 
 
 def asks_only_for_the_result(context: Context, *commands: str) -> bool:

@@ -1,5 +1,6 @@
 """torchbounds tune"""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,7 +62,7 @@ def command(
     header: reading.Header = None,
     index: reading.Index = None,
     sheet: reading.Sheet = None,
-    device: options.Device = "cpu",
+    device: options.Device = "auto",
     memory: options.Memory = None,
     run: options.RunFolder = None,
     resume: options.Resume = False,
@@ -69,7 +70,7 @@ def command(
 ) -> None:
     """Tune a prior on weight vectors, by gradient descent on its regret bound."""
     from torchbounds.cli import building
-    from torchbounds.engine.ranks import Ranks, launched_by_torchrun, resolve_device
+    from torchbounds.engine.ranks import Ranks, torchrun_job
     from torchbounds.runs import folder
     from torchbounds.tuning import ranking, tune
 
@@ -84,7 +85,6 @@ def command(
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
     first = next(iter(origins.values()))
     chosen, method = building.design_from(first, defaults, design=design, method=method, **flags)
-    place = resolve_device(device)
     if resume and run is None:
         raise ValueError("--resume needs --run DIR, the folder to continue")
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
@@ -102,11 +102,15 @@ def command(
         priors[name] = building.widened(built, row, loc=with_loc, per_feature=per_feature)
         freezes[name] = [n for n in frozen if n not in foreign]
     shared: dict[str, Any] = {"method": method, "objective": objective, "resume": resume}
-    shared |= {"device": place, "distributed": launched_by_torchrun(place)}
     shared |= options.memory_option(memory)
     label = next(iter(priors)) if len(priors) == 1 else "ranking"
-    from_leader = Ranks.current(shared["distributed"]).from_leader
-    with folder.or_new(run, label, from_leader) as path, output.status() as say:
+    place = options.take_device(device, source, run if resume else None)
+    with contextlib.ExitStack() as stack:
+        distributed = stack.enter_context(torchrun_job(place))
+        shared |= {"device": place, "distributed": distributed}
+        ranks = Ranks.current(distributed, place)
+        path = stack.enter_context(folder.or_new(run, label, ranks.from_leader))
+        say = stack.enter_context(output.status())
 
         def tune_one(name: str, row_weights: Any, where: Path) -> tune.Tuned:
             def progress(step: int, value: float) -> None:
@@ -125,7 +129,7 @@ def command(
         else:
             split: dict[str, Any] = {"holdout": holdout, "seed": seed, "run": path}
             ranking.rank(priors, source, chosen, tune_one, **split, **shared)
-    if Ranks.current(shared["distributed"]).leads:
+    if ranks.leads:
         _show_run(path, as_json)
 
 

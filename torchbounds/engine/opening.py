@@ -3,26 +3,44 @@
 import logging
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.devices import HOST, resolve_device
 from torchbounds.engine.iterated import Iterated, is_plain
-from torchbounds.engine.ranks import resolve_device
+from torchbounds.engine.sampler import Sampler
 from torchbounds.engine.sources import Ranges, Source
 from torchbounds.io.rows import InMemory, Rows
 from torchbounds.io.weights import open_weights
 from torchbounds.numerics.tensors import as_tensor
+from torchbounds.runs.folder import Run
 
 
-def open_source(source: Any, axes: int, device: str | torch.device | None) -> Source:
+def choose_device(
+    device: str | torch.device, source: Any, resumed: str | os.PathLike[str] | None
+) -> torch.device:
+    """As `resolve_device`, but "auto" stays on the CPU to resume a run whose rows it drew."""
+    drawn = isinstance(source, Sampler) and device == "auto"
+    if drawn and resumed is not None and Run(Path(resumed)).draws == "cpu":
+        return HOST
+    return resolve_device(device)
+
+
+def open_source(
+    source: Any,
+    axes: int,
+    device: str | torch.device | None,
+    resumed: str | os.PathLike[str] | None = None,
+) -> Source:
     """A tensor, array, path, list of paths, `Sampler` or iterable of chunks, as a `Source`.
 
-    `axes` is how many trailing axes one bound covers.
+    `axes` is how many trailing axes one bound covers. `resumed` is the run being continued.
     """
-    chosen = None if device is None else resolve_device(device)
+    chosen = None if device is None else choose_device(device, source, resumed)
     items = source if isinstance(source, list | tuple) and source else [source]
     if all(isinstance(item, str | os.PathLike) for item in items):
         source = open_weights(items)

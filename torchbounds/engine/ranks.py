@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,8 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchbounds.devices import HOST, resolve_device
+
 T = TypeVar("T")
 _PATIENCE = datetime.timedelta(minutes=10)
+_LEAVING_SECONDS = 30.0
 
 
 class RankLost(ConnectionError):
@@ -24,14 +28,16 @@ class RankLost(ConnectionError):
 class Ranks:
     rank: int = 0
     size: int = 1
+    device: torch.device = HOST  # where tensors are exchanged
 
     @classmethod
-    def current(cls, distributed: bool) -> "Ranks":
+    def current(cls, distributed: bool, device: torch.device = HOST) -> "Ranks":
+        """The default group, for a job that computes on `device`."""
         if not distributed:
             return cls()
         if not (dist.is_available() and dist.is_initialized()):
             raise ValueError("distributed=True needs torch.distributed.init_process_group first")
-        return cls(dist.get_rank(), dist.get_world_size())
+        return cls(dist.get_rank(), dist.get_world_size(), _exchange_device(device))
 
     @property
     def leads(self) -> bool:
@@ -46,7 +52,7 @@ class Ranks:
     def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
         if self.size == 1:
             return tensor
-        shared = tensor.detach().to("cuda" if dist.get_backend() == "nccl" else "cpu", copy=True)
+        shared = tensor.detach().to(self.device, copy=True)
         with self._talking():
             dist.all_reduce(shared, getattr(dist.ReduceOp, operation))
         return shared.to(tensor.device)
@@ -76,45 +82,52 @@ class Ranks:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
+        # NCCL sends objects through the current device, which the caller may never have set.
+        on_gpu = self.device.type == "cuda"
         try:
-            yield
+            with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+                yield
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise RankLost(f"rank {self.rank} stopped because another rank failed") from error
 
 
-def launched_by_torchrun(device: torch.device) -> bool:
-    """Join the job that the environment describes, if there is one: NCCL on GPUs, else gloo."""
+def _exchange_device(computing: torch.device) -> torch.device:
+    # `get_backend` says "undefined" for a group that was made with no argument.
+    if "cpu:" in dist.get_backend_config():
+        return HOST
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return bound or (computing if computing.type == "cuda" else resolve_device("cuda"))
+
+
+@contextlib.contextmanager
+def torchrun_job(device: torch.device) -> Iterator[bool]:
+    """Whether this process is a rank, once it has joined any job that the environment describes."""
     if dist.is_available() and dist.is_initialized():
-        return True
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        return False
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    join("nccl" if device.type == "cuda" else "gloo")
-    return True
+        yield True
+    elif int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield False
+    else:
+        with joined(device):
+            yield True
 
 
-def join(backend: str, meeting: str = "env://") -> None:
-    """Take this process's place in the job until it exits."""
+@contextlib.contextmanager
+def joined(device: torch.device, meeting: str = "env://") -> Iterator[None]:
+    """Take this process's place in the job: NCCL on GPUs, else gloo."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(backend, meeting, _PATIENCE, world_size=size, rank=rank)
-    if backend == "gloo":
+    if device.type != "cuda":
+        dist.init_process_group("gloo", meeting, _PATIENCE, size, rank)
         # Its threads free tensors late, and abort the process if Python has begun to shut down.
         atexit.register(dist.destroy_process_group)
-
-
-def resolve_device(device: str | torch.device) -> torch.device:
-    """A usable device. Plain "cuda" means this rank's own GPU."""
-    try:
-        chosen = torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"device must be cpu, cuda or cuda:N; got {device!r}") from error
-    if chosen.type == "cuda":
-        available = torch.cuda.device_count()
-        own = os.environ.get("LOCAL_RANK") or (torch.cuda.current_device() if available else 0)
-        chosen = torch.device("cuda", int(own) if chosen.index is None else chosen.index)
-        if chosen.index >= available:
-            raise ValueError(f"device {chosen} is not available: torch sees {available} GPUs")
-    elif chosen.type != "cpu":
-        raise ValueError(f"device must be cpu, cuda or cuda:N; got {str(device)!r}")
-    return chosen
+        yield
+        return
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", meeting, _PATIENCE, size, rank, device_id=device)
+    yield
+    # Destroying it waits for the other ranks. So a rank that has failed just exits, and one that
+    # has finished waits only so long for any that died after the last exchange.
+    leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+    leaving.start()
+    leaving.join(_LEAVING_SECONDS)

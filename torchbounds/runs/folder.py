@@ -86,9 +86,16 @@ class Run:
 
     def _require_same(self, settings: dict[str, Any]) -> None:
         before = self.read("settings.json")
+        was, now = before.get("draws"), settings.get("draws")
+        if was and now and was != now:
+            raise ValueError(
+                f"cannot resume {self.path} on {now}: its rows were drawn on {was}, and each kind "
+                f"of device draws its own; resume it there (--device {was}), or start a new run"
+            )
         self.require_same_data(before.get("data") == settings.get("data"))
         for name in before | settings:
-            if before.get(name) != settings.get(name):
+            # Older runs do not record their draws, and there the checksums tell.
+            if name != "draws" and before.get(name) != settings.get(name):
                 raise ValueError(
                     f"cannot resume {self.path} with different settings: {name} was "
                     f"{before.get(name)!r:.200} and is now {settings.get(name)!r:.200}"
@@ -97,6 +104,12 @@ class Run:
     def require_same_data(self, same: bool) -> None:
         if not same:
             raise ValueError(f"cannot resume {self.path}: it was started on different data")
+
+    @property
+    def draws(self) -> str | None:
+        """The kind of device that would have drawn a `Sampler`'s rows, if the run has begun."""
+        begun = (self.path / "settings.json").exists()
+        return self.read("settings.json").get("draws", "cpu") if begun else None
 
     @property
     def finished(self) -> bool:

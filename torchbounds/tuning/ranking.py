@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from torchbounds.design import Design
-from torchbounds.engine.opening import open_source
+from torchbounds.devices import entry_point
+from torchbounds.engine.opening import choose_device, open_source
 from torchbounds.engine.ranks import Ranks
+from torchbounds.engine.sampler import Sampler
 from torchbounds.io.rows import Rows
 from torchbounds.layout import row_axes
 from torchbounds.priors.base import Prior
@@ -33,6 +35,7 @@ def held_out_rows(count: int, share: float, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)) < held
 
 
+@entry_point
 def rank(
     priors: Mapping[str, Prior],
     source: Rows,
@@ -54,7 +57,8 @@ def rank(
     The result is the winner's, with a `ranking` beside it. Where rows hold several tasks, a flat
     prior's bounds are added over them, so that it can be set beside a hierarchical one.
     """
-    ranks, criterion = Ranks.current(distributed), Criterion.parse(objective)
+    device = choose_device(device, source, run if resume else None)
+    ranks, criterion = Ranks.current(distributed, device), Criterion.parse(objective)
     for prior in priors.values():
         if len(source.shape) <= row_axes(prior, design):
             raise ValueError(
@@ -62,6 +66,7 @@ def rank(
             )
     held = held_out_rows(source.shape[0], holdout, seed)
     settings = {"command": "rank", "priors": list(priors), "holdout": holdout, "seed": seed}
+    settings |= {"draws": device.type} if isinstance(source, Sampler) else {}
     folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
     assert folder is not None
     entries = []
