@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from torchbounds.design import Design
+from torchbounds.devices import entry_point
 from torchbounds.engine.grid import Grid, varied
 from torchbounds.engine.job import bounds_per_row
 from torchbounds.engine.ledger import Ledger
 from torchbounds.engine.opening import open_source
 from torchbounds.engine.outputs import Outputs
+from torchbounds.engine.pieces import Pieces
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sweep import Sweep
 from torchbounds.engine.tally import Tally
@@ -71,6 +73,7 @@ class Evaluation(Readable):
         ]
 
 
+@entry_point
 @torch.no_grad()
 def evaluate(
     prior: Prior,
@@ -100,15 +103,21 @@ def evaluate(
         tail: The share of rows that `cvar` averages.
         run: A folder for checkpoints, the result and TensorBoard histograms.
         resume: Continue that run, if its data and settings are the same.
-        device: Where to compute. By default a tensor's own device, or else the CPU.
-        memory: Bytes for chunks of rows. Results do not depend on it beyond rounding.
+        device: Where to compute. By default a tensor's own device, or else the CPU. "auto" is
+            CUDA if there is one.
+        memory: Bytes for chunks of rows. Results do not depend on it beyond rounding. If the GPU
+            has less, the rows taken at once are halved until they fit.
         distributed: Share the rows among the ranks of the default process group, each of which
             must make the same call.
         progress: Called with the rows done and, if known, their total.
+
+    Raises:
+        torch.OutOfMemoryError: If the GPU has no room for even one row.
     """
     if not 0 < tail <= 1:
         raise ValueError(f"tail must be a share above 0 and at most 1; got {tail!r}")
-    ranks, data = Ranks.current(distributed), open_source(source, row_axes(prior, design), device)
+    data = open_source(source, row_axes(prior, design), device, run if resume else None)
+    ranks = Ranks.current(distributed, data.device)
     axes = Grid.of(grid or {}, prior, design)
     outputs = Outputs(out, data, axes)
     sweep = Sweep(
@@ -121,15 +130,17 @@ def evaluate(
         "tail": tail,
         "out": None if out is None else str(Path(out).resolve()),
         "data": None if run is None else data.identity(),
+        **data.draws(),
     }
     folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
     tally, stop = Tally(axes.size, data.device), 0
+    pieces = Pieces(data, tally, sweep.add)
     try:
         ledger = Ledger(folder, data, tally, outputs, ranks)
         for turn, chunk in enumerate(chunks, 1):
             (theta, first), stop = ledger.unseen(chunk), chunk.stop
             if theta is not None:
-                sweep.add(tally, theta, first)
+                pieces.add(theta, first)
             if turn % ranks.size == 0:
                 ledger.end_round(stop)
             if progress:

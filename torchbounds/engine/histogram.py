@@ -15,8 +15,10 @@ class Histogram:
     def __init__(self, device: torch.device) -> None:
         self.first = 0
         self.bins = torch.zeros(3, 0, dtype=torch.float64, device=device)
+        self.pending: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
 
     def add(self, values: Tensor) -> None:
+        """Make room for values, which count from the next `commit`."""
         values = values.flatten().double()
         keys = values.clamp(_SMALLEST, _LARGEST).view(torch.int64) >> _SHIFT
         self._add(keys, values.new_ones(1).expand_as(values), values, values)
@@ -30,13 +32,20 @@ class Histogram:
         room = max(0, self.first - low), max(0, high + 1 - self.first - self.bins.shape[1])
         if any(room):
             self.bins, self.first = torch.nn.functional.pad(self.bins, room), self.first - room[0]
-        keys = keys - self.first
-        self.bins[0].scatter_add_(0, keys, counts)
-        self.bins[1].scatter_add_(0, keys, sums)
-        self.bins[2].scatter_reduce_(0, keys, peaks, "amax")
+        self.pending.append((keys, counts, sums, peaks))
+
+    def commit(self) -> None:
+        """This allocates nothing, so it cannot run out of memory halfway."""
+        while self.pending:
+            keys, counts, sums, peaks = self.pending.pop()
+            keys -= self.first
+            self.bins[0].scatter_add_(0, keys, counts)
+            self.bins[1].scatter_add_(0, keys, sums)
+            self.bins[2].scatter_reduce_(0, keys, peaks, "amax")
 
     def state(self) -> Tensor:
         """The occupied bins in rising order, as rows of keys, counts, sums and peaks."""
+        self.commit()
         occupied = self.bins[0].nonzero()[:, 0]
         return torch.cat([(occupied + self.first)[None], self.bins[:, occupied]]).cpu()
 

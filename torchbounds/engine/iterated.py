@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.devices import HOST, as_the_caller
 from torchbounds.engine.checksum import checksum
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sources import Chunk, Source, check_shape
@@ -29,10 +30,21 @@ class Iterated(Source):
         self.opened: Iterator[Tensor] | None = itertools.chain([first], opened)
         self.row_shape = tuple(first.shape[1:])
         self.dtype = torch.promote_types(first.dtype, torch.float32)
-        self.device = device or (first.device if first.is_cuda else torch.device("cpu"))
+        self.device = device or (first.device if first.is_cuda else HOST)
+
+    def _items(self) -> Iterator[Any]:
+        """The iterable is the caller's code, so it runs under the caller's default device."""
+        with as_the_caller():
+            items, end = iter(self.iterable), object()
+        while True:
+            with as_the_caller():
+                item = next(items, end)
+            if item is end:
+                return
+            yield item
 
     def _tensors(self) -> Iterator[Tensor]:
-        for index, item in enumerate(self.iterable):
+        for index, item in enumerate(self._items()):
             if isinstance(item, list | tuple) and not is_plain(item):
                 if len(item) != 1:
                     raise ValueError(
@@ -54,7 +66,9 @@ class Iterated(Source):
             mine = turn % ranks.size == ranks.rank
             if start + len(theta) > (self.rows or math.inf):
                 raise self._miscounted("more")
-            yield Chunk(start, start + len(theta), theta.to(self.device) if mine else None)
+            yield Chunk(
+                start, start + len(theta), self._joined([theta], self.device) if mine else None
+            )
             start += len(theta)
         if self.rows not in (None, start):
             raise self._miscounted(start)
@@ -100,13 +114,25 @@ class Iterated(Source):
                 )
             while len(chunk):
                 # A copy, because a loader may fill the same memory again.
-                held.append(chunk[: size - count].to(self.dtype, copy=True))
+                held.append(self._joined([chunk[: size - count]], chunk.device, copy=True))
                 chunk, count = chunk[size - count :], count + len(held[-1])
                 if count == size:
-                    yield torch.cat(held)
+                    yield self._joined(held, held[0].device)
                     held, count = [], 0
         if held:
-            yield torch.cat(held)
+            yield self._joined(held, held[0].device)
+
+    def _joined(self, parts: list[Tensor], device: torch.device, copy: bool = False) -> Tensor:
+        """The parts as one tensor of the source's dtype, on this device unless it is full."""
+
+        def on(place: torch.device) -> Tensor:
+            moved = [part.to(place).to(self.dtype, copy=copy) for part in parts]
+            return torch.cat(moved) if len(moved) > 1 else moved[0].contiguous()
+
+        if device.type == "cuda" and not self.spilled:
+            with self._spilling():
+                return on(device)
+        return on(HOST)
 
 
 def is_plain(value: Any) -> bool:

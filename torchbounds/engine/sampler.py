@@ -39,14 +39,18 @@ class Sampler(Rows):
             raise ValueError(f"{prior!r} does not describe one row of shape {self.shape[1:]}")
         self.prior, self.seed = prior, seed
 
-    @torch.no_grad()
     def read(self, start: int, out: Tensor) -> None:
-        prior, generator = self.prior.to(out.device, self.dtype), torch.Generator(out.device)
-        block = max(1, _BLOCK[out.device.type] // math.prod(self.shape[1:]))
+        self.draw(start, out, out.device)
+
+    @torch.no_grad()
+    def draw(self, start: int, out: Tensor, device: torch.device) -> None:
+        """Fill `out`, wherever it is, with the rows that this device draws."""
+        prior, generator = self.prior.to(device).to(self.dtype), torch.Generator(device)
+        block = max(1, _BLOCK[device.type] // math.prod(self.shape[1:]))
         # Hashing keeps the blocks of nearby seeds apart.
         base = int.from_bytes(hashlib.sha256(str(self.seed).encode()).digest()[:7])
         for first in range(start - start % block, start + len(out), block):
             generator.manual_seed(base + first // block)
             draws = prior.sample((block, *self.shape[1:]), generator)
             wanted = draws[max(start - first, 0) : start + len(out) - first]
-            out[max(first - start, 0) :][: len(wanted)] = wanted
+            out[max(first - start, 0) :][: len(wanted)].copy_(wanted)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from torchbounds.devices import HOST
 from torchbounds.engine.checksum import checksum
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sampler import Sampler
@@ -40,6 +41,8 @@ class Source:
     device: torch.device
     resident = False  # whether chunks are views, which cost no memory and stay valid
     repeatable = True
+    may_spill = False  # whether the reader can take a chunk on the host when the device is full
+    spilled = False  # whether it has been full, so that chunks now stay on the host
     paths: list[Path]
 
     def chunks(self, size: int, ranks: Ranks) -> Iterator[Chunk]:
@@ -54,6 +57,20 @@ class Source:
     def identity(self) -> dict[str, Any]:
         """What can be told cheaply of which rows these are."""
         return {"shape": [self.rows, *self.row_shape]}
+
+    def draws(self) -> dict[str, str]:
+        """For a run's settings: the kind of device, if the rows depend on it."""
+        return {}
+
+    @contextlib.contextmanager
+    def _spilling(self) -> Iterator[None]:
+        """If the device is full and chunks may stay on the host, leave the block and go on."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            if not self.may_spill:
+                raise
+            self.spilled = True
 
     @property
     def row_bytes(self) -> int:
@@ -87,7 +104,7 @@ class Ranges(Source):
         home = rows.tensor.device if isinstance(rows, InMemory) else None
         self.data, self.name, self.dtype, self.paths = rows, rows.name, rows.dtype, rows.paths
         self.rows, self.row_shape = rows.shape[0], rows.shape[1:]
-        self.device = device or (home if home and home.type == "cuda" else torch.device("cpu"))
+        self.device = device or (home if home and home.type == "cuda" else HOST)
         self.resident = home == self.device
 
     def locate(self, row: int) -> tuple[str, int]:
@@ -97,6 +114,9 @@ class Ranges(Source):
         """The shape, and a checksum of the rows that are in memory, or else of the first."""
         known = self.data.whole() if isinstance(self.data, InMemory) else self.row(0)
         return super().identity() | {"checksum": checksum(known, 0)}
+
+    def draws(self) -> dict[str, str]:
+        return {"draws": self.device.type} if isinstance(self.data, Sampler) else {}
 
     def chunks(self, size: int, ranks: Ranks) -> Iterator[Chunk]:
         return self._in_turns(size, ranks, self._views if self.resident else self._read)
@@ -149,9 +169,18 @@ class Ranges(Source):
         return (self.data.whole()[start : start + size] for start in starts)
 
     def _read(self, starts: range, size: int) -> Iterator[Tensor]:
+        with self._spilling(), contextlib.closing(self._read_to(self.device, starts, size)) as read:
+            while starts and not self.spilled:
+                yield next(read)
+                starts = starts[1:]
+        yield from self._read_to(HOST, starts, size)
+
+    def _read_to(
+        self, device: torch.device, starts: range, size: int
+    ) -> Generator[Tensor, None, None]:
         """Read the next chunks on other threads, into buffers that are used again and again."""
-        staged = self.device.type == "cuda" and not isinstance(self.data, Sampler)
-        place = torch.device("cpu") if staged else self.device
+        staged = device.type == "cuda" and not isinstance(self.data, Sampler)
+        place = HOST if staged else device
         buffers = [
             torch.empty(size, *self.row_shape, dtype=self.dtype, device=place, pin_memory=staged)
             for _ in starts[: READ_AHEAD + 1]
@@ -160,9 +189,12 @@ class Ranges(Source):
         consumer = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
         def load(start: int, buffer: Tensor) -> Tensor:
-            chunk = buffer[: starts.stop - start]
+            chunk = buffer[: self.data.shape[0] - start]
             with torch.cuda.stream(stream or consumer) if consumer else contextlib.nullcontext():
-                self.data.read(start, chunk)
+                if isinstance(self.data, Sampler):
+                    self.data.draw(start, chunk, self.device)
+                else:
+                    self.data.read(start, chunk)
                 if stream is not None and consumer is not None:
                     chunk = chunk.to(self.device, non_blocking=True)
                     stream.synchronize()

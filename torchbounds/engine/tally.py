@@ -14,6 +14,22 @@ class Tally:
         self.peaks = torch.full_like(self.sums, -torch.inf)
         self.worst = self.sums.new_zeros(2, 0)  # bounds, and their rows
         self.bounds, self.phis = Histogram(device), Histogram(device)
+        self._committed = self.sums.clone(), self.peaks.clone(), self.worst
+
+    def commit(self) -> None:
+        """Make what has been added final. Like `undo`, this allocates nothing."""
+        sums, peaks, _ = self._committed
+        self._committed = sums.copy_(self.sums), peaks.copy_(self.peaks), self.worst
+        self.bounds.commit()
+        self.phis.commit()
+
+    def undo(self) -> None:
+        """Forget what has been added since the last `commit` or `merge`."""
+        sums, peaks, self.worst = self._committed
+        self.sums.copy_(sums)
+        self.peaks.copy_(peaks)
+        self.bounds.pending.clear()
+        self.phis.pending.clear()
 
     def add(self, settings: slice, sums: Tensor, peaks: Tensor) -> None:
         self.sums[settings] += sums
@@ -44,3 +60,4 @@ class Tally:
         self._keep_worst(state["worst"].to(device))
         self.bounds.merge(state["bounds"])
         self.phis.merge(state["phis"])
+        self.commit()
