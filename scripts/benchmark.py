@@ -9,20 +9,27 @@ import platform
 from pathlib import Path
 
 import torch
-from benchmarks import bounds, scale
+from benchmarks import bounds, calls, scale, tuning
 from benchmarks.timing import Bench
+
+from torchbounds.devices import resolve_device
 
 SECTIONS = {
     "closed": bounds.closed,
     "peers": bounds.peers,
     "exact": bounds.exact,
     "tight": bounds.tight,
-    "tuning": bounds.tuning,
+    "operations": calls.operations,
+    "compiled": calls.compiled,
+    "layer": calls.layer_kl,
+    "tuning": tuning.large,
+    "small-tuning": tuning.small,
     "memory": scale.memory,
     "grid": scale.grid,
     "growth": scale.growth,
     "file": scale.large_file,
     "bandwidth": scale.bandwidth,
+    "wide": scale.wide_rows,
     "billion": scale.billion,
 }
 
@@ -39,15 +46,14 @@ def hardware(device: torch.device) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--device", type=resolve_device, default="auto")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     parser.add_argument("--scratch", type=Path, help="where the 10 GB file may be written")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
-    versions = [
-        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba", "numpy")
-    ]
+    compiler = "triton" if options.device.type == "cuda" else "llvmlite"
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", compiler)]
     print(f"{hardware(options.device)}; {', '.join(versions)}")
     bench = Bench(options.device, options.shrink, options.scratch)
     for name in options.sections or SECTIONS:

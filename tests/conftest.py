@@ -1,8 +1,12 @@
+import importlib.util
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+
+from torchbounds.kernels import dispatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -24,3 +28,12 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def fused(request):
+    """Forces a backend, and gives the device that it reads. Without a GPU, Triton interprets."""
+    if request.param == "cuda" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    with dispatch.using(request.param), np.errstate(all="ignore"):  # the interpreter's padding
+        yield request.param if torch.cuda.is_available() else "cpu"

@@ -147,7 +147,7 @@ def test_auto_resumes_the_cpus_draws_on_the_cpu(monkeypatch, capsys, command, re
     [
         ["evaluate"],
         ["tune", "--prior", "gaussian,laplace"],
-        pytest.param(["tune"], marks=pytest.mark.xfail(strict=True, reason="records no draws")),
+        ["tune"],
     ],
 )
 def test_draws_of_two_kinds_of_device_are_never_mixed(capsys, command, device):

@@ -1,4 +1,4 @@
-"""The question that a prior is asked, and the answer that it gives."""
+"""What a bound is asked for, and the bound itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.numerics import records
+from torchbounds.numerics.primitives import rounding, sum_up
 from torchbounds.numerics.tensors import sum_features
 
 Method = Literal["closed", "exact", "tight"]
@@ -47,10 +48,10 @@ def mixed(log_weights: Tensor, parts: Bound, axis: int) -> Bound:
 
 
 @dataclass(frozen=True, eq=False)
-class Query:
+class BoundSpec:
     """All that a bound depends on besides the prior and θ.
 
-    Tensors are float64 with as many axes as θ. Priors answer with values and KLs that keep θ's
+    Tensors have as many axes as θ, and are float64 but for a φ as large as θ. Priors give values and KLs that keep θ's
     reduced axes, at size 1.
     """
 
@@ -66,11 +67,11 @@ class Query:
     predictors: int = 1  # weight vectors on the last axis that share the inputs
     inputs: Tensor | None = None  # √c x, (…, T, n), when the inputs are known and can be used
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Query":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "BoundSpec":
         tensors = {"curvature": self.curvature, "phi": self.phi, "inputs": self.inputs}
         return self.using(**{k: function(v) for k, v in tensors.items() if v is not None})
 
-    def using(self, **changes: Any) -> "Query":
+    def using(self, **changes: Any) -> "BoundSpec":
         return records.changed(self, **changes)
 
     def sum(self, terms: Tensor) -> Tensor:
@@ -93,12 +94,14 @@ class Query:
     def variance_cost(self, variance: Tensor) -> Tensor:
         """The first term of the bound, for a Q with these variances and independent features."""
         if self.ball:
-            return self.curvature / 2 * variance.amax(-1, keepdim=True)
-        return self.sum(self.curvature * variance) / 2
+            return self.curvature * ((1 + rounding(variance)) / 2) * variance.amax(-1, keepdim=True)
+        return sum_up(self.curvature * variance, self.features) / 2
 
-    def answer(self, kl: Tensor, phi: Tensor) -> Bound:
+    def at_width(self, kl: Tensor, phi: Tensor) -> Bound:
         """The bound for Q = N(θ, diag φ²)."""
         return Bound(kl + self.variance_cost(phi.square()), kl, phi)
 
 
-records.register(Query, ["curvature", "phi", "inputs"])
+records.register(
+    BoundSpec, ["curvature", "phi", "inputs"], features=records.Count, inputs=records.Carried
+)

@@ -9,7 +9,7 @@ from torch.distributions import constraints
 
 from torchbounds.likelihoods import Likelihood, Smooth, Softmax
 from torchbounds.numerics import records
-from torchbounds.numerics.tensors import TensorLike, broadcast_shape, checked
+from torchbounds.numerics.tensors import TensorLike, broadcast_shape, checked, widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,10 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor:
             "every class of a softmax sees every input, so the horizon and radius cannot differ "
             "between classes; for one value a row of θ (B, K, n), pass shape (B, 1, 1)"
         )
-    horizon, c, *radius = (value.to(device, torch.float64) for value in values.values())
+    # A few numbers on the host are cheaper to combine there, and to send once.
+    on_host = design.inputs is None and all(value.device.type == "cpu" for value in values.values())
+    device = design.horizon.device if on_host else device
+    horizon, c, *radius = (widened(value, device) for value in values.values())
     predictors, extras = layout_of(likelihood)
     width, left_over = (features - extras) // predictors, (features - extras) % predictors
     if left_over or width < 1:
@@ -93,14 +96,15 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor:
             f"followed by {extras} extras"
         )
     if design.kind == "ball":
-        return horizon * c * (predictors * radius[0].square() + extras)
+        reach = radius[0].square()
+        return horizon * c * (predictors * reach + extras if predictors + extras > 1 else reach)
     if design.inputs is None:
         return horizon * c
     if design.inputs.shape[-1] != width:
         raise ValueError(
             f"x has {design.inputs.shape[-1]} features, but θ has {width} for each predictor"
         )
-    energy = design.inputs.to(device, torch.float64).square().sum(-2)
+    energy = widened(design.inputs, device).square().sum(-2)
     energy = torch.cat([energy] * predictors + [horizon.expand(*energy.shape[:-1], extras)], -1)
     return c * (energy.unsqueeze(-2) if isinstance(likelihood, Softmax) else energy)
 

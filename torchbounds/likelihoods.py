@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.numerics import records
-from torchbounds.numerics.tensors import TensorLike, as_tensor, checked
+from torchbounds.numerics.tensors import TensorLike, as_tensor, checked, in_float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Linear(Likelihood):
         object.__setattr__(self, "noise", checked(self.noise, "noise", constraints.positive))
 
     def _curvature(self) -> Tensor:
-        return as_tensor(self.noise, "noise").double() ** -2
+        return in_float64(as_tensor(self.noise, "noise")) ** -2
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Logistic(Likelihood):
     name = "logistic"
 
     def _curvature(self) -> Tensor:
-        return torch.tensor(0.25, dtype=torch.float64)
+        return torch.tensor(0.25, dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Softmax(Likelihood):
     name = "softmax"
 
     def _curvature(self) -> Tensor:
-        return torch.tensor(0.5, dtype=torch.float64)
+        return torch.tensor(0.5, dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Smooth(Likelihood):
                 raise ValueError(f"{name} must be a whole number, {least} or more; got {count!r}")
 
     def _curvature(self) -> Tensor:
-        return as_tensor(self.curvature, "curvature").double()
+        return in_float64(as_tensor(self.curvature, "curvature"))
 
 
 records.register(Linear, ["noise"])

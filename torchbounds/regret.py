@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound
+from torchbounds.bound import Bound, BoundSpec
 from torchbounds.design import Design
-from torchbounds.kernels import dispatch, replay
-from torchbounds.layout import pose
-from torchbounds.likelihoods import Linear
-from torchbounds.numerics.tensors import TensorLike, as_tensor, checked, is_eager, result_dtype
-from torchbounds.priors.answer import answer
+from torchbounds.kernels import dispatch
+from torchbounds.kernels.fusion import fused
+from torchbounds.numerics.tensors import (
+    TensorLike,
+    as_tensor,
+    checked,
+    is_eager,
+    readable,
+    result_dtype,
+    without_reads,
+)
+from torchbounds.plan import plan
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import through
+from torchbounds.priors.blocks import at_valid_phi, fusing, is_repeated
+from torchbounds.priors.routes import backend_for, compute_bound
 
 
 def regret_bound(
@@ -25,6 +34,7 @@ def regret_bound(
     *,
     phi: TensorLike | None = None,
     method: str = "exact",
+    check: bool = True,
 ) -> Bound:
     """How much more log-loss a Bayesian learner with this prior can suffer than the weights θ.
 
@@ -38,6 +48,8 @@ def regret_bound(
         phi: Fixes Q = N(θ, diag φ²). By default the best φ is used.
         method: "closed" bounds the KL in closed form, "exact" computes it for a Gaussian Q, and
             "tight" lets Q take any shape. All are valid, and closed ≥ exact ≥ tight.
+        check: If False, no value is read back from the device, so the call can be captured in a
+            CUDA graph. A row with a bad θ or φ, or out of a kernel's range, then gives NaN.
 
     Returns:
         A `Bound` whose value has shape (…), on θ's device and in its dtype (float32 for half
@@ -46,35 +58,107 @@ def regret_bound(
     Raises:
         ValueError: For a bad shape or value. Under torch.compile a bad value gives NaN instead.
     """
-    weights = as_tensor(theta, "theta")
-    width = None if phi is None else checked(phi, "phi", constraints.positive)
-    dtype = result_dtype(weights)
-    # Apple's GPUs have no float64, which the accuracy depends on.
-    local = weights.cpu() if weights.device.type == "mps" else weights
-    layout, query = pose(prior, weights.shape, design, method, width, dtype, local.device)
-    arguments = layout.prior(prior), layout.pad(local), query
-    large = math.prod([*layout.batch, *layout.row]) >= dispatch.SMALLEST_TABLE
-    if dispatch.backend_for(local, 0 if large else dispatch.SMALLEST_TABLE) == "reference":
-        bound = layout.result(answer(*arguments), dtype)
-    else:
-        bound = layout.result(through(replay.with_second_derivatives, answer, *arguments), dtype)
-    if is_eager(bound.value) and not bound.value.detach().sum().isfinite():
-        refuse_bad_rows(weights, len(layout.row))
-    return bound if local is weights else _moved(bound, weights.device)
+    if not isinstance(design, Design):
+        raise ValueError(f"design must be a Design, such as Design.ball(…); got {design!r:.80}")
+    return Bound(*_call(prior, theta, design, phi, method, check))
 
 
 def kl_divergence(
-    prior: Prior, theta: TensorLike, phi: TensorLike, *, method: str = "exact"
+    prior: Prior, theta: TensorLike, phi: TensorLike, *, method: str = "exact", check: bool = True
 ) -> Tensor:
     """KL(N(θ, diag φ²) ‖ prior) in nats, or with method="closed" a closed-form upper bound on it.
 
     θ is (…, n), or (…, K, n) for a hierarchical prior, φ broadcasts against it, and the result is
-    (…). For a spike and slab, Q is a point mass wherever θᵢ = 0.
+    (…). For a spike and slab, Q is a point mass wherever θᵢ = 0. On a network's layer the result
+    may be up to 1e-4 nats a weight high. `check` is as for `regret_bound`.
     """
     if phi is None:
         raise ValueError("phi must be Q's standard deviation; got None")
-    no_inputs = Design.standardized(0.0, Linear())
-    return regret_bound(prior, theta, no_inputs, phi=phi, method=method).kl
+    return _call(prior, theta, None, phi, method, check)[0]
+
+
+def _call(
+    prior: Prior,
+    theta: TensorLike,
+    design: Design | None,
+    phi: TensorLike | None,
+    method: str,
+    check: bool,
+) -> list[Any]:
+    """The value, the KL and φ, or the KL alone if there is no design."""
+    weights = as_tensor(theta, "theta")
+    width = None if phi is None else as_tensor(phi, "phi")
+    # Apple's GPUs have no float64, which the accuracy depends on.
+    local = weights.cpu() if weights.is_mps else weights
+    layout, spec = plan(
+        prior, weights.shape, design, method, width, result_dtype(local), local.device
+    )
+    arguments = layout.prior(prior), layout.pad(local), spec, design is None
+    if torch.compiler.is_compiling():
+        from torchbounds import compiled  # It imports torch's compiler, which takes a second.
+
+        parts = compiled.as_one_operator(_unchecked, *arguments)
+    elif check:
+        parts = _compute(*arguments)
+        if (values := readable(parts[0])) is not None and not math.isfinite(values.sum()):
+            if width is not None:
+                checked(width, "phi", constraints.positive)
+            if is_eager(values):
+                refuse_bad_rows(weights, len(layout.row))
+            if backend_for(*arguments[:3]) != "reference":
+                with dispatch.using("reference"):  # The weights are only out of a kernel's range.
+                    parts = _compute(*arguments)
+    else:
+        parts = _unchecked(*arguments)
+    shaped: list[Any] = [layout.rows(part) for part in parts[:2]]
+    shaped += [layout.phi(parts[2], spec.dtype) if len(parts) > 2 else None]
+    return [x if x is None or local is weights else x.to(weights.device) for x in shaped]
+
+
+def _unchecked(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+    with without_reads(), dispatch.at_any_size():
+        return _compute(prior, theta, spec, only_kl)
+
+
+def _compute(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+    backend, options = backend_for(prior, theta, spec), fusing(prior, theta, spec)
+
+    def in_parts() -> list[Tensor]:
+        bound = compute_bound(prior, theta, spec)
+        if backend != "reference" and prior._is_traceable:
+            parts = fused(_rounded, bound.value, bound.kl, spec.dtype, only_kl, **options)
+        else:
+            bad = _bad_rows(theta, spec.phi, prior._event_axes)
+            wanted = (bound.kl,) if only_kl else (bound.value, bound.kl)
+            parts = [torch.where(bad, math.nan, part).to(spec.dtype) for part in wanted]
+        return parts if only_kl or bound.phi is None else [*parts, bound.phi]
+
+    with dispatch.using(backend):
+        if not prior._is_traceable or is_repeated(prior, theta, spec):
+            return in_parts()
+        return fused(_at_once, prior, theta, spec, only_kl, otherwise=in_parts, **options)
+
+
+def _at_once(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+    bound = at_valid_phi(compute_bound, prior, theta, spec)
+    parts = _rounded(bound.value, bound.kl, spec.dtype, only_kl)
+    if only_kl or bound.phi is None:
+        return parts
+    return [*parts, bound.phi if bound.phi is spec.phi else bound.phi.to(spec.dtype)]
+
+
+def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> list[Tensor]:
+    """In the caller's precision. A kernel turns a bad row into NaN or infinity, and this into NaN."""
+    wanted = [kl] if only_kl else [value, kl]
+    return [torch.where(wanted[0].abs() < math.inf, x, math.nan).to(dtype) for x in wanted]
+
+
+def _bad_rows(theta: Tensor, phi: Tensor | None, axes: int) -> Tensor:
+    row = tuple(range(-axes, 0))
+    bad = ~theta.detach().abs().amax(row, keepdim=True).isfinite()
+    if phi is None:
+        return bad
+    return bad | ~((phi.amin(row, keepdim=True) > 0) & phi.amax(row, keepdim=True).isfinite())
 
 
 def refuse_bad_rows(
@@ -96,8 +180,3 @@ def refuse_bad_rows(
                 f"{name}: row {row} holds {value} at position "
                 f"{', '.join(map(str, index[1:]))} (counting from 0); every weight must be finite"
             )
-
-
-def _moved(bound: Bound, device: torch.device) -> Bound:
-    phi = None if bound.phi is None else bound.phi.to(device)
-    return Bound(bound.value.to(device), bound.kl.to(device), phi)

@@ -8,7 +8,7 @@ from torch.distributions import constraints
 
 from torchbounds.numerics.roots import equation, find_root
 from torchbounds.numerics.special import log1p_gap, one_minus_exp
-from torchbounds.numerics.tensors import TensorLike, as_tensor, broadcast_shape, checked
+from torchbounds.numerics.tensors import TensorLike, as_tensor, broadcast_shape, checked, widened
 from torchbounds.priors.fields import probability
 
 _ROUNDING = 1e-13  # Relative. It covers the solver's error, which is near 1e-15.
@@ -27,9 +27,7 @@ def kl_inverse(q: TensorLike, epsilon: TensorLike) -> Tensor:
     level = checked(q, "q", constraints.unit_interval)
     budget = checked(unlimited.clamp(max=1e4), "epsilon", constraints.nonnegative)
     broadcast_shape({"q": level.shape, "epsilon": budget.shape})
-    return _rounded_up(
-        _inverse(level.to(device, torch.float64), budget.to(device, torch.float64)), dtype
-    )
+    return _rounded_up(_inverse(widened(level, device), widened(budget, device)), dtype)
 
 
 def risk_bound(
@@ -49,7 +47,7 @@ def risk_bound(
         "delta": checked(delta, "delta", probability),
     }
     broadcast_shape({name: value.shape for name, value in given.items()})
-    risk, divergence, size, chance = (value.to(device, torch.float64) for value in given.values())
+    risk, divergence, size, chance = (widened(value, device) for value in given.values())
     return _rounded_up(
         _inverse(risk, (divergence + (2 * size.sqrt() / chance).log()) / size), dtype
     )
@@ -58,7 +56,7 @@ def risk_bound(
 def _common(*values: TensorLike) -> tuple[torch.dtype, torch.device]:
     arrays = [as_tensor(value, "") for value in values if hasattr(value, "dtype")]
     dtype = functools.reduce(torch.promote_types, [a.dtype for a in arrays], torch.float32)
-    devices = [array.device for array in arrays if array.device.type != "cpu"]
+    devices = [array.device for array in arrays if array.device.type not in ("cpu", "mps")]
     return dtype if arrays else torch.float64, devices[0] if devices else torch.device("cpu")
 
 

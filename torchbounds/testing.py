@@ -35,7 +35,7 @@ def check_prior(prior: Prior, shape: tuple[int, ...] | None = None) -> None:
         shape: The shape of one θ, (n,) or (K, n). By default the smallest that fits the prior
             with at least 3 features.
     """
-    prior = prior._map(lambda name, value, _: value.detach().to("cpu", torch.float64))
+    prior = prior._map(lambda name, value, _: value.detach().cpu().double())
     shape = tuple(shape or _smallest_shape(prior))
     random = torch.Generator().manual_seed(0)
     theta = comparators(prior, (1, *shape)[-2:], 6, random).view(6, *shape)

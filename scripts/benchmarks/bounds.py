@@ -1,4 +1,4 @@
-"""Bounds and tuning on resident weights."""
+"""Bounds on resident weights."""
 
 import functools
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from torch.distributions import Normal, kl_divergence
 
 import torchbounds as tb
 from benchmarks import formulas
+from benchmarks.families import BALL, STANDARDIZED, families, shaped
 from benchmarks.timing import Bench
 
 ROWS, FEATURES = 2**19, 256
-BALL = tb.Design.ball(formulas.BUDGET, tb.Linear())
 FIVE = [
     tb.Gaussian(1.0),
     tb.StudentT(4.0, 1.0),
@@ -26,20 +26,19 @@ FIVE = [
 def bound(
     prior: tb.Prior, theta: Tensor, method: str, design: tb.Design = BALL
 ) -> Callable[[], Tensor]:
-    rows = theta.view(-1, 8, FEATURES) if prior.family == "hierarchical" else theta
+    rows = shaped(prior, theta)
     return lambda: tb.regret_bound(prior, rows, design, method=method).value
 
 
 def closed(bench: Bench) -> None:
     theta = bench.weights(ROWS, FEATURES)
     work = {prior.family: bound(prior, theta, "closed") for prior in FIVE}
-    deep = tb.HierarchicalGaussian([1.0, 0.5, 0.3], [[0, 0, 0, 1, 1, 2, 2, 2]])
+    deep = families(FEATURES)["hierarchical with groups"]
     work |= {"theta.sum()": theta.sum, "hierarchical with groups": bound(deep, theta, "closed")}
     taken = bench.time(work, rounds=31)
-    for prior in FIVE:
-        bench.target(
-            f"closed {prior.family} / sum", taken[prior.family] / taken["theta.sum()"], 1.5
-        )
+    for name in sorted(set(work) - {"theta.sum()"}):
+        aim = 1.3 if name == "hierarchical" else 1.5
+        bench.target(f"closed {name} / sum", taken[name] / taken["theta.sum()"], aim)
 
 
 def peers(bench: Bench) -> None:
@@ -79,7 +78,7 @@ def exact(bench: Bench) -> None:
     }
     taken = bench.time(work, agree=True)
     ratio = taken["torch.compile"] / taken["Laplace, torchbounds"]
-    bench.target("torch.compile / exact laplace", ratio, at_least=2 if theta.is_cuda else 3)
+    bench.target("torch.compile / exact laplace", ratio, at_least=3)
     # Whatever runs just after these can take twice as long, so they are timed apart.
     blocks = theta.split(2**20 if theta.is_cuda else 1024)
     slow = {"eager torch, in blocks": lambda: torch.cat([eager(part) for part in blocks])}
@@ -90,15 +89,19 @@ def exact(bench: Bench) -> None:
         array = jax.numpy.array(theta.cpu().numpy())
         slow["jax.jit"] = lambda: jitted(array).block_until_ready()
     bench.time({"torch.compile": work["torch.compile"], **slow}, rounds=1, agree=True)
-    taken = bench.time({"theta.sum()": theta.sum, "Student-t": bound(FIVE[1], theta, "exact")})
-    bench.target("exact student-t / sum", taken["Student-t"] / taken["theta.sum()"], 15)
+    student = torch.compile(functools.partial(formulas.exact_student_t, torch))
+    ours = {"Student-t, torchbounds": bound(FIVE[1], theta, "exact")}
+    taken = bench.time(ours | {"torch.compile": lambda: student(theta)}, agree=True)
+    ratio = taken["torch.compile"] / taken["Student-t, torchbounds"]
+    bench.target("torch.compile / exact student-t", ratio, at_least=3)
+    ours["Laplace, torchbounds"] = work["Laplace, torchbounds"]
+    taken = bench.time(ours | {"theta.sum()": theta.sum})
+    for name in ours:
+        bench.target(f"exact {name.split(',')[0]} / sum", taken[name] / taken["theta.sum()"], 15)
 
 
 def tight(bench: Bench) -> None:
-    theta, design = (
-        bench.weights(2**16, FEATURES),
-        tb.Design.standardized(formulas.BUDGET, tb.Linear()),
-    )
+    theta, design = bench.weights(2**16, FEATURES), STANDARDIZED
     limits = [(tb.Laplace(1.0), 10), (tb.SpikeAndSlab(0.5, 1.0), 10), (tb.Horseshoe(1.0), 50)]
     work = {f"tight {prior.family}": bound(prior, theta, "tight", design) for prior, _ in limits}
     work["exact laplace"] = bound(tb.Laplace(1.0), theta, "exact", design)
@@ -114,25 +117,3 @@ def tight(bench: Bench) -> None:
     for prior, limit in limits:
         name = f"tight {prior.family}"
         bench.target(f"{name} / exact laplace", taken[name] / taken["exact laplace"], limit)
-
-
-def tuning(bench: Bench) -> None:
-    source = tb.StudentT(5.0, 0.7).to(bench.device, torch.float32)
-    theta = source.sample((ROWS // bench.shrink, FEATURES))
-
-    def converged(prior: tb.Prior, method: str) -> None:
-        tuned = tb.tune(prior, theta, BALL, method=method)
-        assert tuned.converged, tuned.message
-
-    taken = bench.time(
-        {
-            "theta.sum()": theta.sum,
-            "tune a closed Student-t": lambda: converged(FIVE[1], "closed"),
-            "one exact Laplace": bound(FIVE[2], theta, "exact"),
-            "tune an exact Laplace": lambda: converged(FIVE[2], "exact"),
-        },
-        rounds=5,
-    )
-    total, student, once, laplace = taken.values()
-    bench.target("tuning student-t / sum", student / total, 25)
-    bench.target("tuning laplace / one evaluation", laplace / once, 8)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-BUDGET = 250.0
+BUDGET = 250.0  # of a logistic loss with horizon 1000
 PEAK = math.sqrt(2 / math.pi)
 
 
@@ -28,6 +28,38 @@ def exact_laplace(xp: Any, erf: Callable[[Any], Any], theta: Any) -> Any:
     z = theta / phi
     folded = (theta * erf(z / math.sqrt(2)) + phi * PEAK * xp.exp(-z * z / 2)).sum(-1)
     return folded + (BUDGET * phi**2 / 2 + n * (xp.log(PEAK / phi) - 0.5))[:, 0]
+
+
+def exact_student_t(xp: Any, theta: Any, df: float = 4.0) -> Any:
+    """σ = 1, with three Newton steps from the closed φ, and 40 nodes in E ln(1 + W)'s integral.
+
+    It is in float64 after the sum of squares, since terms of size n ln n cancel.
+    """
+    n = theta.shape[-1]
+    squares = (theta * theta).sum(-1, keepdim=True).double()
+    middle = BUDGET + df * n / (df + squares)
+    variance = 2 * n / (middle + xp.sqrt(middle**2 + 4 * BUDGET * n * n / (df + squares)))
+    t = xp.arange(40, dtype=squares.dtype, device=theta.device) / 4 - 3
+    weights = (1 + xp.exp(-t)) / 4
+
+    def nodes(variance: Any) -> tuple[Any, Any, Any, Any]:
+        u = xp.exp(t - xp.exp(-t)) / (df + squares + n * variance)
+        shrink = 1 / (1 + 2 * u * variance)
+        return u, shrink, xp.exp(n / 2 * xp.log(shrink) - u * (squares * shrink + df)), 1 / variance
+
+    for _ in range(3):
+        u, shrink, transform, precision = nodes(variance)
+        rate = u * shrink * (n - 2 * u * squares * shrink)
+        bend = 2 * (u * shrink) ** 2 * (4 * u * squares * shrink - n) - rate**2
+        first, second = ((weights * transform * x).sum(-1, keepdim=True) for x in (rate, bend))
+        slope = BUDGET - n * precision + (df + n) * first
+        variance = variance - slope / (n * precision**2 + (df + n) * second)
+    u, _, transform, _ = nodes(variance)
+    reach = df + squares + n * variance
+    gap = (weights * (transform - xp.exp(-u * reach))).sum(-1, keepdim=True)
+    constant = math.lgamma(df / 2) - math.lgamma((df + n) / 2) + n / 2 * (math.log(df / 2) - 1)
+    tail = (df + n) / 2 * (xp.log(reach / df) - gap)
+    return (constant + BUDGET * variance / 2 - n / 2 * xp.log(variance) + tail)[:, 0]
 
 
 def student_t_grid(xp: Any, lgamma: Callable[[Any], Any], theta: Any, df: Any, scale: Any) -> Any:

@@ -17,7 +17,8 @@ import torch
 
 import torchbounds as tb
 from benchmarks import formulas
-from benchmarks.bounds import BALL, FEATURES, FIVE, ROWS, bound
+from benchmarks.bounds import FEATURES, FIVE, ROWS, bound
+from benchmarks.families import BALL
 from benchmarks.timing import Bench
 
 COMMAND = [
@@ -179,7 +180,20 @@ def bandwidth(bench: Bench) -> None:
     for prior in FIVE:
         last = bound(prior, theta[-8:].cpu(), "closed")()
         torch.testing.assert_close(work[prior.family]()[-len(last) :].cpu(), last)
-        bench.target(f"{prior.family} / bandwidth", best / taken[prior.family], at_least=0.8)
+        bench.target(f"{prior.family} / bandwidth", best / taken[prior.family], at_least=0.9)
+
+
+def wide_rows(bench: Bench) -> None:
+    """One row as large as a network, which all of a GPU must share."""
+    size = (8 * 10**8 if bench.device.type == "cuda" else 2**27) // bench.shrink
+    theta = bench.weights(1, size)
+    work = {
+        "closed gaussian": bound(FIVE[0], theta, "closed"),
+        "exact student-t": bound(FIVE[1], theta, "exact"),
+        "exact laplace": bound(FIVE[2], theta, "exact"),
+        "theta.sum()": theta.sum,
+    }
+    bench.time(work, rounds=5)
 
 
 def billion(bench: Bench) -> None:

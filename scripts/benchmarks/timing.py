@@ -50,7 +50,7 @@ class Bench:
                 taken[name].append(self._now() - began)
         medians = {name: statistics.median(times) for name, times in taken.items()}
         for name, seconds in medians.items():
-            print(f"{1000 * seconds:11.1f} ms  {name}")
+            print(f"{1000 * seconds:11.3f} ms  {name}")
         return medians
 
     def _now(self) -> float:

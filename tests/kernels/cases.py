@@ -1,8 +1,11 @@
-"""Bounds that between them reach every kernel, forward and backward."""
+"""Bounds that between them reach every route and instruction, forward and backward."""
+
+from unittest import mock
 
 import torch
 
 import torchbounds as tb
+from torchbounds.kernels import tables
 
 BALL = tb.Design.ball(200, tb.Logistic())
 STANDARDIZED = tb.Design.standardized(30, tb.Linear())
@@ -23,6 +26,7 @@ def hierarchy(groups):
 
 
 SCALES, LOC, ONE = features(0.5, 2), features(-0.3, 0.4), wide(1.3)
+MIXED, TIGHT = [wide(0.5, 0.3, 0.2), wide(0.1, 0.5, 2.0)], {"method": "tight"}
 ROW_BALL = tb.Design.ball(torch.arange(37.0)[:, None], tb.Linear())
 
 # name: (family, hyperparameters, θ's shape, design, options)
@@ -38,16 +42,35 @@ CASES = {
     "laplace given phi": (tb.Laplace, [ONE, LOC], FLAT, BALL, {"phi": 0.4}),
     "laplace table": (tb.Laplace, [ONE, LOC], FLAT, STANDARDIZED, {}),
     "laplace table per feature": (tb.Laplace, [SCALES[:2]], (9, 2), STANDARDIZED, {}),
+    "laplace for each weight": (tb.Laplace, [ONE], FLAT, STANDARDIZED, {}),
+    "laplace long": (tb.Laplace, [ONE], (2, 70_000), BALL, {}),
+    "tight laplace table": (tb.Laplace, [ONE], FLAT, STANDARDIZED, TIGHT),
+    "horseshoe": (tb.Horseshoe, [ONE], (4, 5), STANDARDIZED, {}),
+    "scale mixture table": (tb.ScaleMixture, MIXED, FLAT, STANDARDIZED, {}),
+    "scale mixture under the ball": (tb.ScaleMixture, MIXED, (9, 5), BALL, {}),
+    "student-t table": (tb.StudentT, [wide(3.0), ONE], (2**13, 2), BALL, {}),
+    "student-t per feature": (tb.StudentT, [wide(3.0), SCALES], FLAT, BALL, {}),
+    "tight student-t": (tb.StudentT, [wide(3.0), ONE], FLAT, STANDARDIZED, TIGHT),
+    "multivariate": (tb.MultivariateGaussian, [SCALES.diag(), LOC], FLAT, BALL, {}),
     "closed student-t": (tb.StudentT, [wide(3.0), ONE], FLAT, BALL, {"method": "closed"}),
     "student-t": (tb.StudentT, [wide(3.0), ONE, LOC], FLAT, BALL, {}),
     "spike": (tb.SpikeAndSlab, [wide(0.7), ONE], FLAT, BALL, {}),
     "spike per feature": (tb.SpikeAndSlab, [features(0.1, 0.9), SCALES], FLAT, BALL, {}),
     "one level": (hierarchy([]), [wide(1.0, 0.4), LOC], TREE, BALL, {}),
     "one level wide": (hierarchy([]), [wide(1.0, 0.4)], (2, 3, 1100), BALL, {}),
+    "tree per feature": (hierarchy(GROUPS[:1]), [SCALES.expand(3, 19)], TREE, BALL, {}),
+    "many tasks": (hierarchy([]), [wide(1.0, 0.4), LOC], (3, 17, 19), BALL, {}),
+    "large tree": (
+        hierarchy([[k % 3 for k in range(17)]]),
+        [wide(1.0, 0.6, 0.3)],
+        (3, 17, 19),
+        BALL,
+        {},
+    ),
     "tree": (hierarchy(GROUPS), [wide(1.0, 0.6, 0.8, 0.3), LOC], TREE, STANDARDIZED, {}),
 }
 # Its table is held to single precision whatever θ's, so it has tolerances of its own.
-CAPPED = (tb.Laplace, [SCALES[:2], LOC[:2]], (9, 2), BALL, {"method": "tight"})
+CAPPED = (tb.Laplace, [SCALES[:2], LOC[:2]], (9, 2), BALL, TIGHT)
 
 
 def weights(shape, dtype=torch.float64):
@@ -58,11 +81,16 @@ def weights(shape, dtype=torch.float64):
     return theta.to(dtype)
 
 
+def is_tabulated(name):
+    return "table" in name or name == "capped"
+
+
 def results(name, theta):
     """The bound's three parts, then the gradients of a mixture of them in θ and the prior."""
     family, values, _, design, options = CAPPED if name == "capped" else CASES[name]
     inputs = [x.detach().to(theta.device).requires_grad_() for x in (theta, *values)]
-    bound = tb.regret_bound(family(*inputs[1:]), inputs[0], design, **options)
+    with mock.patch.object(tables, "FEWEST_USES", 1e-9 if is_tabulated(name) else 1.0):
+        bound = tb.regret_bound(family(*inputs[1:]), inputs[0], design, **options)
     parts = [part for part in (bound.value, bound.kl, bound.phi) if part is not None]
     rows = torch.linspace(0.5, 1.5, len(theta), device=theta.device)
     total = sum((part.movedim(0, -1) * rows).sum() / k for k, part in enumerate(parts, 1))

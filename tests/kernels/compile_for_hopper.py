@@ -1,16 +1,22 @@
-"""Compiles every Triton launch that the parity cases make, for sm_90, and says what came out."""
+"""Compiles the Triton launches that the parity cases make, for sm_90, and says what came out.
+
+Nothing runs, so every result is unset memory. No route may depend on a value.
+"""
 
 import json
 import re
+import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+import torchbounds as tb
+from scripts.benchmarks.families import families, layer
 from tests.kernels.cases import CAPPED, CASES, results, weights
 from torchbounds.kernels import dispatch
-from torchbounds.kernels.cuda import affine, tiles
+from torchbounds.kernels.cuda import launch
 
 POINTERS = {
     torch.float64: "fp64",
@@ -18,44 +24,49 @@ POINTERS = {
     torch.bfloat16: "bf16",
     torch.int64: "i64",
 }
+OPTIONS = "num_warps", "launch_cooperative_grid", "maxnreg"
 compiled = {}
 
 
-def compile_instead(kernel, programs, like, *arguments, **constants):
-    given = dict(zip(kernel.arg_names, arguments, strict=False))
+def compile_instead(kernel, grid, like, *arguments, **named):
+    options = {name: named.pop(name) for name in OPTIONS if name in named}
+    options["enable_fp_fusion"] = True
+    given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+    fixed = {p.name for p in kernel.params if p.is_constexpr}
     # As in a real launch, None and 1 become constants.
-    ones = {k for k, v in given.items() if isinstance(v, int) and v == 1} - {
-        *kernel.do_not_specialize
-    }
-    constants |= {k: v for k, v in given.items() if v is None or k in ones}
+    ones = {k for k, v in given.items() if isinstance(v, int) and v == 1}
+    fixed |= (ones - {*kernel.do_not_specialize}) | {k for k, v in given.items() if v is None}
     kinds = {k: f"*{POINTERS[v.dtype]}" if torch.is_tensor(v) else "i32" for k, v in given.items()}
-    signature = {k: "constexpr" if k in constants else kinds[k] for k in kernel.arg_names}
-    binary = triton.compile(
-        ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32)
-    )
-    name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.__name__}"
-    compiled[name] = {
+    signature = {k: "constexpr" if k in fixed else kinds[k] for k in kernel.arg_names}
+    source = ASTSource(kernel, signature, {k: given[k] for k in fixed})
+    binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    traits = {
+        kernel.__name__: True,
+        "cooperative": "launch_cooperative_grid" in options,
+        "resident": "(0 + lane)" in kernel.src,
+    }
+    compiled[binary.hash] = {
         "cubin": len(binary.asm["cubin"]),
         "target": re.search(r"\.target (\w+)", binary.asm["ptx"])[1],
+        "kinds": [name for name, holds in traits.items() if holds],
     }
 
 
-def alongside(on_cpu, on_gpu):
-    """Compiles the Triton version, and answers with the numba one so that the bound goes on."""
-    return lambda *arguments: [on_gpu(*arguments), on_cpu(*arguments)][1]
+def unchecked(*arguments, bound=tb.regret_bound, **options):
+    return bound(*arguments, **options, check=False)
 
 
 if __name__ == "__main__":
-    tiles.launch = affine.launch = compile_instead
-    for kernel in "affine", "folded_sums", "power_sums", "tables", "tree_sums":
-        cpu, cuda = dispatch.load("cpu", kernel), dispatch.load("cuda", kernel)
-        for name in {"forward", "backward"} & set(vars(cpu)):
-            setattr(cpu, name, alongside(getattr(cpu, name), getattr(cuda, name)))
-    with dispatch.using("cpu"):
-        for name, case in CASES.items():
-            results(name, weights(case[2], torch.float32))
-        results("capped", weights(CAPPED[2], torch.float32))
-        for name in "laplace", "one level":
-            for dtype in torch.float64, torch.bfloat16:
-                results(name, weights(CASES[name][2], dtype))
+    launch.launch, launch.processors = compile_instead, lambda device: 132
+    tb.regret_bound = unchecked
+    jobs = [(name, torch.float32) for name in (*CASES, "capped")]
+    jobs += [("laplace", torch.float64), ("one level", torch.bfloat16)]
+    part, parts = map(int, sys.argv[1:] or (0, 1))
+    with dispatch.using("cuda"):
+        for name, dtype in jobs[part::parts]:
+            results(name, weights(CASES.get(name, CAPPED)[2], dtype))
+        for name in ["student-t", "horseshoe", "scale-mixture"][part::parts]:
+            inputs = [x.requires_grad_() for x in layer((64, 64))]
+            kl = tb.kl_divergence(families(64)[name], *inputs, check=False)
+            torch.autograd.grad(kl.sum(), inputs)
     print(json.dumps(compiled))

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import torchbounds as tb
 from tests.kernels.cases import weights
-from torchbounds.kernels import caps, dispatch
-from torchbounds.kernels.tables import tabulate
-from torchbounds.priors.factorized import _before, _capped
+from torchbounds.kernels import dispatch
+from torchbounds.numerics.primitives import Table
+from torchbounds.priors import caps
 
 SHARES = torch.logspace(-2, 0, 9, dtype=torch.float64)
 
@@ -31,26 +31,34 @@ def by_linear_program(row):
     return optimize.linprog([*kl.ravel(), 1], *within_cap, np.c_[each, np.zeros(n)], np.ones(n)).fun
 
 
+def option_of(theta):
+    kl, cost = options(theta.abs()).unflatten(0, (-1, 2)).unbind(1)
+    return (
+        kl,
+        cost,
+        lambda j: [x.gather(0, j.long().expand(theta.shape)[None])[0] for x in (kl, cost)],
+    )
+
+
 @pytest.mark.parametrize("n", [2, 19, 150])
-@pytest.mark.parametrize("fused", [False, True])
-def test_the_cap_is_the_best_one(n, fused):
+@pytest.mark.parametrize("search", ["sorting", "selection"])
+def test_the_cap_is_the_best_one(n, search):
     theta = weights((12, n))  # with ties: many zeros, and a row of nothing else
-    with dispatch.using("cpu"):
-        table = tabulate(options, theta, None, resolution=torch.tensor(0.1), dtype=torch.float64)
-    if fused:
-        within = caps.first_in_table(table, theta, None, SHARES)
+    kl, cost, option = option_of(theta)
+    if search == "sorting":
+        found = caps.capped(option, caps.first_within_cap(kl, cost, SHARES))
     else:
-        within = caps.first_within_cap(options(theta.abs()), SHARES)
-    found = _capped(table.window(theta, None, _before(within), 4), within).value[:, 0]
-    np.testing.assert_allclose(found, [by_linear_program(row) for row in theta], rtol=1e-7)
+        limits = Table(torch.from_numpy(caps.price_limits(SHARES.numpy())))
+        found = caps.least_capped(option, SHARES.new_full((1, 1), len(SHARES)), limits)
+    expected = [by_linear_program(row) for row in theta]
+    np.testing.assert_allclose(found.value[:, 0], expected, rtol=1e-7)
 
 
 def test_any_choice_of_options_is_valid():
     theta = weights((12, 5))
-    within = torch.randint(len(SHARES), theta.shape)
-    pairs = options(theta.abs()).gather(0, _before(within) + torch.arange(4).view(4, 1, 1))
+    found = caps.capped(option_of(theta)[2], torch.randint(len(SHARES), theta.shape))
     best = torch.tensor([by_linear_program(row) for row in theta])
-    assert (_capped(pairs, within).value[:, 0] >= best - 1e-9).all()
+    assert (found.value[:, 0] >= best - 1e-9).all()
 
 
 @pytest.mark.parametrize("horizon", [0, 1e-12, 1e12])

@@ -1,25 +1,25 @@
 """The fused kernels against the torch reference. Without a GPU, Triton runs in its interpreter."""
 
-import importlib.util
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchbounds as tb
-from tests.kernels.cases import BALL, CAPPED, CASES, results, weights
-from torchbounds.kernels import dispatch
-from torchbounds.kernels.tables import Table
-
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's masked lanes
+from tests.kernels.cases import BALL, CAPPED, CASES, is_tabulated, results, weights
+from torchbounds.kernels import dispatch, tables
+from torchbounds.kernels.program import Program
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_triton)])
-def fused(request):
-    """Forces a backend, and gives the device that it reads."""
-    with dispatch.using(request.param):
-        yield request.param if torch.cuda.is_available() else "cpu"
+@pytest.fixture
+def launched(monkeypatch):
+    """The programs that have run, and the tables that were built."""
+    found = {"programs": [], "tables": []}
+    forward, build = Program.forward, tables.Interpolant.__init__
+    monkeypatch.setattr(Program, "forward", lambda *a: found["programs"].append(1) or forward(*a))
+    monkeypatch.setattr(
+        tables.Interpolant, "__init__", lambda *a: found["tables"].append(1) or build(*a)
+    )
+    return found
 
 
 def reference(name, theta):
@@ -38,23 +38,20 @@ def assert_all_close(found, expected, tolerance):
     ("dtype", "in_values", "in_gradients"),
     [(torch.float64, 1e-9, 1e-7), (torch.float32, 2e-6, 1e-4)],
 )
-def test_values_and_gradients(fused, name, dtype, in_values, in_gradients, monkeypatch):
-    loaded, load = [], dispatch.load
-    monkeypatch.setattr(dispatch, "load", lambda *names: loaded.append(names) or load(*names))
+def test_values_and_gradients(fused, name, dtype, in_values, in_gradients, launched):
     theta = weights(CASES[name][2], dtype).to(fused)
     values, gradients = results(name, theta)
-    assert any(kernel == "tables" for _, kernel in loaded) if "table" in name else loaded
+    assert launched["programs"]
+    assert bool(launched["tables"]) == is_tabulated(name)
     expected = reference(name, theta)
     assert_all_close(values, expected[0], in_values)
     assert_all_close(gradients, expected[1], in_gradients)
 
 
-def test_each_weights_own_outputs_of_a_table(fused, monkeypatch):
-    calls, window = [], Table.window
-    monkeypatch.setattr(Table, "window", lambda *a: calls.append(1) or window(*a))
+def test_each_weights_own_outputs_of_a_table(fused, launched):
     theta = weights(CAPPED[2]).to(fused)
     found, expected = results("capped", theta), reference("capped", theta)
-    assert calls
+    assert launched["tables"]
     assert_all_close(found[0], expected[0], 2e-6)
     assert_all_close(found[1], expected[1], 1e-4)
 
@@ -99,7 +96,9 @@ def test_the_laplace_search_converges_on_extreme_rows(fused, dtype, tolerance, s
     assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["gaussian", "laplace", "student-t", "spike", "tree"])
+@pytest.mark.parametrize(
+    "name", ["gaussian", "laplace", "student-t", "spike", "tree", "large tree"]
+)
 @pytest.mark.parametrize("vectorize", [False, True])
 def test_hessians_pass_through_the_kernels(name, vectorize):
     family, values, shape, design, _ = CASES[name]
@@ -122,13 +121,11 @@ def test_hessians_pass_through_the_kernels(name, vectorize):
     assert_all_close(derivatives("cpu"), derivatives("reference"), 1e-8)
 
 
-def test_large_inputs_are_fused_without_asking_and_small_ones_are_not(monkeypatch):
-    loaded, load = [], dispatch.load
-    monkeypatch.setattr(dispatch, "load", lambda *names: loaded.append(names) or load(*names))
+def test_large_inputs_are_fused_without_asking_and_small_ones_are_not(launched):
     tb.regret_bound(tb.Laplace(1.0), torch.randn(10, 10), BALL)
-    assert not loaded
+    assert not launched["programs"]
     tb.regret_bound(tb.Laplace(1.0), torch.randn(1024, 64), BALL)
-    assert loaded == [("cpu", "folded_sums")]
+    assert len(launched["programs"]) == 1
 
 
 @pytest.mark.parametrize("borrow_openmp", [True, False])

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import torchbounds as tb
-from tests.kernels.cases import BALL, STANDARDIZED
+from tests.kernels.cases import BALL, CASES, STANDARDIZED
 from torchbounds.kernels import dispatch
 
 pytest.importorskip("triton")
@@ -23,7 +23,10 @@ def test_every_kernel_compiles_for_sm_90():
     )
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = json.loads(done.stdout)
-    assert len(compiled) == 8
+    assert len(compiled) > 2 * len(CASES)
+    assert {"resident", "cooperative", "_walk"} <= {
+        kind for k in compiled.values() for kind in k["kinds"]
+    }
     assert all(k["cubin"] > 0 and k["target"].startswith("sm_90") for k in compiled.values())
 
 

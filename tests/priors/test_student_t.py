@@ -1,4 +1,4 @@
-"""Many unequal scales, for which a few stand in."""
+"""Many unequal scales."""
 
 import itertools
 
@@ -8,8 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import torchbounds as tb
-from torchbounds.numerics import jensen
-from torchbounds.priors import student_t
+from torchbounds.kernels import dispatch
 
 
 def scales(spread, n=120):
@@ -33,25 +32,22 @@ def kl_by_mpmath(theta, phi, df, scale):
 @pytest.mark.parametrize(("spread", "df"), [(1, 3), (4, 0.1), (30, 1e8)])
 def test_the_kl_against_mpmath(spread, df):
     theta, scale = torch.randn(60, dtype=torch.float64), scales(spread, 60)
-    assert jensen.gathered(scale**-2) is not None
     with mp.workdps(30):
         expected = kl_by_mpmath(theta.tolist(), 0.7, df, scale.tolist())
     found = tb.kl_divergence(tb.StudentT(df, scale), theta, 0.7).item()
     assert found == pytest.approx(expected, rel=1e-10)
 
 
-def test_the_extremes_match_a_sum_over_every_feature(monkeypatch):
+def test_the_kernels_match_the_reference_at_the_extremes():
     theta = torch.randn(6, 120, dtype=torch.float64) * torch.logspace(-6, 6, 6)[:, None]
     theta[0], theta[3, 1:], theta[4, :-1] = 0, 0, 0
     for spread, unit, df, horizon in itertools.product(
         [3, 500], [1e-5, 1, 1e5], [0.1, 1e8], [0, 50, 1e12]
     ):
         prior, design = tb.StudentT(df, unit * scales(spread)), tb.Design.ball(horizon, tb.Linear())
-        assert jensen.gathered(prior.scale**-2) is not None
-        found = tb.regret_bound(prior, theta, design)
-        with monkeypatch.context() as patch:
-            patch.setattr(student_t, "gathered", lambda _: None)
-            expected = tb.regret_bound(prior, theta, design)
+        expected = tb.regret_bound(prior, theta, design)
+        with dispatch.using("cpu"):
+            found = tb.regret_bound(prior, theta, design)
         assert_close(found.value, expected.value, rtol=1e-10, atol=1e-10)
         assert_close(found.phi, expected.phi, rtol=1e-7, atol=0)
 
@@ -64,6 +60,5 @@ def test_two_derivatives_in_the_scales(spread):
         return tb.regret_bound(tb.StudentT(3.0, scale), theta, design).value
 
     scale = scales(spread, 40).requires_grad_()
-    assert jensen.gathered(scale**-2) is not None
     assert torch.autograd.gradcheck(value, scale, fast_mode=True)
     assert torch.autograd.gradgradcheck(value, scale, fast_mode=True)

@@ -48,7 +48,7 @@ def command(
     """
     from torchbounds.audit import record, trials
     from torchbounds.cli import building
-    from torchbounds.layout import row_axes
+    from torchbounds.plan import row_axes
     from torchbounds.regret import regret_bound
     from torchbounds.runs import stored
 

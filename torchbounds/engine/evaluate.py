@@ -20,8 +20,8 @@ from torchbounds.engine.pieces import Pieces
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sweep import Sweep
 from torchbounds.engine.tally import Tally
-from torchbounds.layout import row_axes
 from torchbounds.numerics.tensors import TensorLike
+from torchbounds.plan import row_axes
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run

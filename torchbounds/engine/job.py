@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Query
+from torchbounds.bound import BoundSpec
 from torchbounds.design import Design
 from torchbounds.engine.sources import READ_AHEAD, Source
-from torchbounds.kernels import dispatch
-from torchbounds.layout import Layout, pose
-from torchbounds.priors.answer import summarize, summary_reads
+from torchbounds.plan import Layout, plan
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import batch_shape
+from torchbounds.priors.routes import summarize, summary_reads
 
 _WORKING_BYTES = 96  # for each bound in a chunk: its summary, its results and their temporaries
+_FEWEST_CONDENSED = 2**12  # Fewer rows would need as many points.
 
 
 def line_up(
@@ -24,11 +24,11 @@ def line_up(
     method: str,
     dtype: torch.dtype,
     leading: tuple[int, ...] = (),
-) -> tuple[Layout, Query]:
-    """The layout and query for all of a source's rows, behind any `leading` axes of a grid."""
+) -> tuple[Layout, BoundSpec]:
+    """The layout and spec for all of a source's rows, behind any `leading` axes of a grid."""
     shape = (*leading, source.rows or 1, *source.row_shape)
     try:
-        layout, query = pose(prior, shape, design, method, None, dtype, source.device)
+        layout, spec = plan(prior, shape, design, method, None, dtype, source.device)
     except ValueError as error:
         raise ValueError(f"{source.name}: {error}") from error
     found = (*layout.batch, *layout.row)
@@ -40,9 +40,9 @@ def line_up(
             f"the prior and design must give one bound for each row of {source.name}, but they "
             f"broadcast its shape to {found}; to try many settings, pass a grid to evaluate"
         )
-    if _differs_by_row(layout.prior(prior), query, len(leading)):
+    if differs_by_row(layout.prior(prior), spec, len(leading)):
         source.require_fixed_order("a prior or design with values for each row")
-    return layout, query
+    return layout, spec
 
 
 def rows_per_chunk(
@@ -62,25 +62,25 @@ def bounds_per_row(source: Source, layout: Layout) -> int:
     return math.prod(source.row_shape) // math.prod(layout.row)
 
 
-def _differs_by_row(prior: Prior, query: Query, axis: int) -> bool:
+def differs_by_row(prior: Prior, spec: BoundSpec, axis: int) -> bool:
     """Whether an aligned prior or the design has its own values for each row along this axis."""
-    one_row = query.curvature.new_empty((1,) * query.curvature.ndim)
-    return batch_shape(prior, one_row, query)[axis] > 1
+    one_row = spec.curvature.new_empty((1,) * spec.curvature.ndim)
+    return batch_shape(prior, one_row, spec)[axis] > 1
 
 
-def reusable_summary(prior: Prior, theta: Tensor, query: Query, moving: set[str]) -> Tensor | None:
+def reusable_summary(
+    prior: Prior, theta: Tensor, spec: BoundSpec, moving: set[str]
+) -> Tensor | None:
     """A summary of θ that stays true while the named hyperparameters move."""
     if summary_reads(prior) & moving:
         return None
-    return summarize(prior, theta, query)
+    return summarize(prior, theta, spec)
 
 
-def can_condense(prior: Prior, summary: Tensor, query: Query, row_axis: int) -> bool:
+def can_condense(prior: Prior, summary: Tensor, spec: BoundSpec, row_axis: int) -> bool:
     """Whether the bound is one smooth, rising function of the summary for all of these rows."""
     alike = (
-        math.prod(batch_shape(prior, summary.new_empty((1,) * summary.ndim), query)[row_axis:]) == 1
+        math.prod(batch_shape(prior, summary.new_empty((1,) * summary.ndim), spec)[row_axis:]) == 1
     )
-    smooth = prior._summary_is_norm and query.method != "tight"
-    return (
-        smooth and alike and dispatch.backend_for(summary, dispatch.SMALLEST_TABLE) != "reference"
-    )
+    smooth = prior._summary_is_norm and spec.method != "tight"
+    return smooth and alike and summary.numel() >= _FEWEST_CONDENSED

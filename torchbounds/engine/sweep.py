@@ -1,12 +1,13 @@
 """One chunk of rows under every setting of a grid, with no tensor of settings × rows × n."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query
+from torchbounds.bound import Bound, BoundSpec
 from torchbounds.design import Design
 from torchbounds.engine import job
 from torchbounds.engine.grid import Grid
@@ -14,12 +15,13 @@ from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sources import Chunk, Ranges, Source
 from torchbounds.engine.tally import Tally
+from torchbounds.kernels import dispatch
 from torchbounds.kernels.tables import condense
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import result_dtype
-from torchbounds.priors.answer import answer
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
+from torchbounds.priors.routes import compute_bound, from_summary
 
 _PIECE_BYTES = {False: 2**23, True: 2**26}  # to stay in cache if read, or else mapped
 _SUMMARIES = 2**19  # More to a chunk would gain nothing, and make progress coarse.
@@ -43,13 +45,13 @@ class Sweep:
         self.dtype = result_dtype(probe)
         job.line_up(prior, design, source, method, self.dtype)
         priors, designs = grid.batched(prior, design, 1 + len(source.row_shape))
-        self.layout, query = job.line_up(priors, designs, source, method, self.dtype, (grid.size,))
-        self.prior, self.query = self.layout.prior(priors), query.using(wants_phi=wants_phi)
-        self.first_setting = select_rows(self.prior, self.query, 0, slice(1))
+        self.layout, spec = job.line_up(priors, designs, source, method, self.dtype, (grid.size,))
+        self.prior, self.spec = self.layout.prior(priors), spec.using(wants_phi=wants_phi)
+        self.first_setting = select_rows(self.prior, self.spec, 0, slice(1))
         self.phi_size, self.reduced = 0, False
         if wants_phi or outputs.writers:
             first = select_rows(*self.first_setting, 1, slice(1))
-            bound = self._shaped(answer(first[0], self.layout.pad(probe), first[1]), 1, 1)
+            bound = self._shaped(compute_bound(first[0], self.layout.pad(probe), first[1]), 1, 1)
             outputs.expect(bound.value[0], None if bound.phi is None else bound.phi[0])
             self.phi_size = 0 if bound.phi is None else bound.phi.numel()
 
@@ -77,33 +79,39 @@ class Sweep:
 
     def _summary(self, theta: Tensor, start: int) -> Tensor | None:
         """A summary that serves every setting, if there is one."""
-        prior, query = select_rows(*self.first_setting, 1, slice(start, start + len(theta)))
-        return job.reusable_summary(prior, self.layout.pad(theta[None]), query, self.moving)
+        prior, spec = select_rows(*self.first_setting, 1, slice(start, start + len(theta)))
+        return job.reusable_summary(prior, self.layout.pad(theta[None]), spec, self.moving)
 
     def _shaped(self, bound: Bound, settings: int, rows: int) -> Bound:
         layout = records.changed(self.layout, batch=(settings, rows, *self.layout.batch[2:]))
-        phi = bound.phi if self.query.wants_phi else None
-        return layout.result(Bound(bound.value, bound.value, phi), self.dtype)
+        value, wanted = layout.rows(bound.value.to(self.dtype)), self.spec.wants_phi
+        phi = layout.phi(bound.phi, self.dtype) if wanted and bound.phi is not None else None
+        return Bound(value, value, phi)
 
     def add(self, tally: Tally, theta: Tensor, start: int) -> None:
-        prior, query = select_rows(self.prior, self.query, 1, slice(start, start + len(theta)))
+        prior, spec = select_rows(self.prior, self.spec, 1, slice(start, start + len(theta)))
         summary = self._summary(theta, start) if self.grid.size > 1 and not self.reduced else None
         summary = theta[None] if self.reduced else summary
         data = self.layout.pad(theta[None]) if summary is None else summary
         only_totals = bool(self.grid.axes) and not self.outputs.writers
-        if summary is not None and only_totals and job.can_condense(prior, summary, query, 1):
+        if summary is not None and only_totals and job.can_condense(prior, summary, spec, 1):
             self._require_numbers(summary, theta, start)
-            self._add_condensed(tally, prior, summary, query)
-            return
+            if condensed := condense(summary.reshape(-1, 1)):
+                self._add_condensed(tally, prior, summary, spec, *condensed)
+                return
         kept = []
         for settings in self._groups(data):
-            some, asked = select_rows(prior, query, 0, settings)
-            bound = (
-                answer(some, data, asked) if summary is None else some._from_summary(summary, asked)
-            )
-            bound = self._shaped(bound, settings.stop - settings.start, len(theta))
-            values = bound.value.flatten(1)
-            sums = values.sum(1, dtype=torch.float64)
+            some, asked = select_rows(prior, spec, 0, settings)
+            # Out of a kernel's range a bound is not finite, and the reference then gives it.
+            for backend in None, "reference":
+                with dispatch.using(backend) if backend else contextlib.nullcontext():
+                    route = compute_bound if summary is None else from_summary
+                    bound = route(some, data, asked)
+                bound = self._shaped(bound, settings.stop - settings.start, len(theta))
+                values = bound.value.flatten(1)
+                sums = values.sum(1, dtype=torch.float64)
+                if sums.sum().isfinite() or not theta.isfinite().all():
+                    break
             self._require_numbers(sums, theta, start)
             tally.add(settings, sums, values.amax(1))
             if self.outputs.writers:
@@ -114,15 +122,20 @@ class Sweep:
         if kept:
             self.outputs.write(start, torch.cat(kept), phi)
 
-    def _add_condensed(self, tally: Tally, prior: Prior, summary: Tensor, query: Query) -> None:
+    def _add_condensed(
+        self,
+        tally: Tally,
+        prior: Prior,
+        summary: Tensor,
+        spec: BoundSpec,
+        points: Tensor,
+        weights: Tensor,
+    ) -> None:
         """Each setting's sum from a few hundred weighted points, and its peak from the largest."""
-        points, weights = condense(summary.reshape(-1, 1))
-        points = torch.cat([points, summary.max().view(1, 1)]).view(
-            1, -1, *(1,) * (summary.ndim - 2)
-        )
+        points = torch.cat([points, summary.max().view(1)]).view(1, -1, *(1,) * (summary.ndim - 2))
         for settings in self._groups(points):
-            some, asked = select_rows(prior, query.using(dtype=torch.float64), 0, settings)
-            values = some._from_summary(points, asked).value.flatten(1)
+            some, asked = select_rows(prior, spec.using(dtype=torch.float64), 0, settings)
+            values = from_summary(some, points, asked).value.flatten(1)
             if not values.sum().isfinite():
                 raise ValueError(
                     "the bound overflows at some of the grid's settings; narrow the grid"

@@ -22,13 +22,16 @@ def with_second_derivatives(function: Function, inputs: list[Tensor]) -> list[Te
     return list(_SecondDerivatives.apply(function, len(inputs), *inputs, *function(*inputs)))
 
 
-def _replay(ctx: Any, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
+def again(
+    function: Function, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The gradients in the saved inputs, with a graph of their own if one is being recorded."""
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh aliases, or an input computed from another would be counted twice.
-        inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-        pairs = zip(ctx.function(*inputs), upstream, strict=True)
-    used = [(output, g) for output, g in pairs if g is not None and output.requires_grad]
+        inputs = [tensor.view_as(tensor) for tensor in saved]
+        pairs = zip(function(*inputs), upstream, strict=True)
+        used = [(x.expand(g.shape), g) for x, g in pairs if g is not None and x.requires_grad]
     if not used:
         return [None] * len(inputs)
     outputs, weights = zip(*used, strict=True)
@@ -37,6 +40,11 @@ def _replay(ctx: Any, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
         torch.autograd.grad(outputs, wanted, weights, create_graph=keep_graph, allow_unused=True)
     )
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+def needs_reference(upstream: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass is being recorded or batched, which no kernel can serve."""
+    return torch.is_grad_enabled() or any(map(_is_batched, upstream))
 
 
 class _Recomputed(torch.autograd.Function):
@@ -51,7 +59,7 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(g is None for g in upstream):
             return (None,) * (1 + len(ctx.saved_tensors))
-        return None, *ctx.context.run(_replay, ctx, upstream)
+        return None, *ctx.context.run(again, ctx.function, ctx.saved_tensors, upstream)
 
 
 class _SecondDerivatives(torch.autograd.Function):
@@ -64,10 +72,15 @@ class _SecondDerivatives(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled() and not any(map(_is_batched, upstream)):
+        if not needs_reference(upstream):
             return (None,) * (2 + len(ctx.saved_tensors)) + upstream
         with dispatch.using("reference"):
-            return None, None, *_replay(ctx, upstream), *(None for _ in upstream)
+            return (
+                None,
+                None,
+                *again(ctx.function, ctx.saved_tensors, upstream),
+                *(None for _ in upstream),
+            )
 
 
 def _is_batched(gradient: Tensor | None) -> bool:

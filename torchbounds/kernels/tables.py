@@ -1,42 +1,39 @@
-"""Costly smooth functions of one number, computed at a few hundred points and interpolated.
+"""Costly smooth functions of one number, computed at some points and interpolated.
 
 The function stays in torch, so its mathematics is written once and autograd reaches its
 hyperparameters through the coefficients. Panels are cut by the leading bits of x + origin: they
-are even near zero, geometric beyond, and found without a logarithm.
+are even near zero, geometric beyond, and found without a logarithm. A table is built on the
+device without a look at any value, so on a GPU it covers a fixed range.
 """
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbounds.kernels import dispatch
+from torchbounds.kernels.fusion import fused
+from torchbounds.numerics import records
+from torchbounds.numerics.primitives import (
+    Table,
+    column_index,
+    exponent,
+    look_up,
+    polynomial,
+    power_of_two,
+    surrogate,
+)
+from torchbounds.numerics.tensors import centered, widened
 
 TERMS = 8
-_FINEST_BITS = 7
-
-
-class Panels(NamedTuple):
-    origin: float  # a power of two
-    bits: int  # each octave of x + origin has 2**bits panels
-    size: int
-
-    @classmethod
-    def covering(cls, largest: float, resolution: float, bits: int) -> "Panels":
-        origin = 2.0 ** math.floor(math.log2(resolution))
-        fraction, exponent = math.frexp(largest / origin + 1)
-        return cls(origin, bits, ((exponent - 1) << bits) + int((2 * fraction - 1) * 2**bits) + 1)
-
-    def points(self) -> Tensor:
-        """The interpolation points, (panels, TERMS). Each panel's ends are among them."""
-        octave, position = np.divmod(np.arange(self.size)[:, None], 2**self.bits)
-        within = (position + (_basis()[0] + 1) / 2) / 2**self.bits
-        return torch.from_numpy(self.origin * ((2.0**octave - 1) + 2.0**octave * within))
+OCTAVES = 48  # above the origin
+FEWEST_USES = 1.0  # of each point, on average, for a table to be worth building
+_MOST_ENTRIES = 2**24  # float32 counts no further
+_SAFETY = 16  # The last two Chebyshev terms, times this, exceed the error even at a kink.
 
 
 @functools.cache
@@ -44,131 +41,186 @@ def _basis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Chebyshev points on [−1, 1], and maps from values there to two kinds of coefficient."""
     points = np.polynomial.chebyshev.chebpts2(TERMS)
     to_powers = np.linalg.inv(np.polynomial.polynomial.polyvander(points, TERMS - 1))
-    to_chebyshev = np.linalg.inv(np.polynomial.chebyshev.chebvander(points, TERMS - 1))
-    return points, to_powers.T, to_chebyshev.T
+    return points, to_powers, np.linalg.inv(np.polynomial.chebyshev.chebvander(points, TERMS - 1))
 
 
-@dataclass(frozen=True)
-class Table:
-    panels: Panels
-    coefficients: Tensor  # (1 or n, panels, outputs, TERMS)
-    backend: dispatch.Backend
+def _unit_points(bits: int, octaves: int) -> np.ndarray:
+    """The interpolation points for an origin of 1, as (TERMS, panels)."""
+    octave, position = np.divmod(np.arange(octaves << bits), 2**bits)
+    within = (position + (_basis()[0][:, None] + 1) / 2) / 2**bits
+    return (2.0**octave - 1) + 2.0**octave * within
 
-    def outputs(self, selection: slice) -> "Table":
-        return Table(self.panels, self.coefficients[:, :, selection], self.backend)
 
-    def sums(self, theta: Tensor, loc: Tensor | None = None) -> Tensor:
-        """Σᵢ f(|θᵢ − locᵢ|) for each output f, as (outputs, …, 1) in float64."""
-        return self._apply(theta, loc, None, (self.coefficients.shape[2], 1), torch.float64)
+def constant(values: np.ndarray, device: torch.device) -> Tensor:
+    """A tensor that may be kept, and used in any later mode."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(values.copy()).to(device)
 
-    def values(self, theta: Tensor, loc: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """f(|θᵢ − locᵢ|) for each output f, as (outputs, …, n)."""
-        return self._apply(theta, loc, None, (self.coefficients.shape[2], theta.shape[-1]), dtype)
 
-    def window(self, theta: Tensor, loc: Tensor | None, skipped: Tensor, count: int) -> Tensor:
-        """The `count` outputs after each weight's own `skipped`, as (count, …, n) in float64."""
-        n = theta.shape[-1]
-        skipped = skipped.reshape(-1, n).contiguous()
-        return self._apply(theta, loc, skipped, (count, n), torch.float64)
+def _grid(
+    bits: int, octaves: int, options: tuple[float, ...], ndim: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    points, each = np.broadcast_arrays(_unit_points(bits, octaves)[..., None], np.array(options))
+    shape = -1, *(1,) * (ndim - 1)
+    return constant(points.reshape(shape), device), constant(each.reshape(shape), device)
 
-    def _apply(
-        self,
-        theta: Tensor,
-        loc: Tensor | None,
-        skipped: Tensor | None,
-        each_row: tuple[int, int],
-        dtype: torch.dtype,
-    ) -> Tensor:
-        n = theta.shape[-1]
-        tensors = theta.reshape(-1, n), dispatch.as_column(loc, n), self.coefficients.contiguous()
-        result = _Interpolate.apply(*tensors, skipped, self.panels, self.backend, each_row, dtype)
-        return result.view(-1, *theta.shape[:-1], result.shape[-1])
+
+# A CUDA graph goes on reading a grid, so none on a GPU is ever dropped.
+_GRIDS = {"cpu": functools.lru_cache(64)(_grid), "cuda": functools.cache(_grid)}
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolant:
+    """Polynomials for each panel, option, column and output, in that order."""
+
+    table: Table
+    origin: Tensor  # a power of two
+    bits: int  # each octave of x + origin has 2**bits panels
+    outputs: int
+
+    def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The panel of x ≥ 0, and the position in [−1, 1] there. Out of range, that is NaN."""
+        return _locate(x, self.origin, self.bits)
+
+    def at(self, entry: Tensor, position: Tensor, output: int) -> Tensor:
+        return polynomial(position, look_up(entry * self.outputs + output, self.table))
+
+
+records.register(Interpolant, ["table", "origin"])
+
+
+def _locate(x: Tensor, origin: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    x = x / origin
+    octave = exponent(x + 1)
+    stretch = power_of_two(bits - octave)
+    step = ((x + 1) * stretch).detach().floor()
+    position = torch.where(octave < OCTAVES, 2 * (x * stretch - (step - stretch)) - 1, math.nan)
+    return step + (octave - 1) * 2**bits, position
+
+
+def origin_below(resolution: Tensor) -> Tensor:
+    return power_of_two(exponent(resolution.detach().amin(-1, keepdim=True)))
 
 
 def tabulate(
-    function: Callable[[Tensor], Tensor],
+    function: Callable[[Tensor, Tensor], Tensor],
     data: Tensor,
     loc: Tensor | None,
+    origin: Tensor,
     *,
-    resolution: Tensor,
-    dtype: torch.dtype,
+    bits: int,
+    options: tuple[float, ...] = (1.0,),
     columns: int = 1,
-) -> Table | None:
-    """A table of `function` over the range of |data − loc|, or None if none would serve.
+) -> Interpolant | None:
+    """A table over the range of |data − loc|, or None where one would not pay.
 
-    `function` maps points (m, 1) to (outputs, m, columns), and has no detail finer than
-    `resolution`. Panels are halved until the last Chebyshev terms are within the tolerance of
-    `dtype`, and the size of those terms is added to the result so that it errs upward.
+    function(points, options) maps two tensors (m, …, 1) to (outputs, m, …, columns), and has no
+    detail finer than `origin`. Its estimated error is added, so that it errs upward.
     """
-    backend = dispatch.backend_for(data, dispatch.SMALLEST_TABLE)
+    backend = dispatch.backend_for(data)
     if backend == "reference":
         return None
-    ends = torch.stack(data.detach().aminmax()).abs().max().double()
-    largest = float(ends if loc is None else ends + loc.detach().abs().max())
-    finest = float(resolution.detach().min())
-    if not (0 < finest < 2.0**500 and largest < finest * 2.0**200):
+    size = TERMS * 2**bits * len(options) * columns
+    if size * FEWEST_USES > data.numel():
         return None
-    tolerance, coarsest = (1e-10, 4) if dtype == torch.float64 else (2e-7, 2)
-    _, to_powers, to_chebyshev = (torch.from_numpy(m).to(data.device) for m in _basis())
-    for bits in range(coarsest, _FINEST_BITS + 1):
-        panels = Panels.covering(largest, finest, bits)
-        if panels.size * TERMS * columns > max(data.numel(), 2**13):
-            break
-        values = function(panels.points().to(data.device).view(-1, 1))
-        values = values.unflatten(1, (-1, TERMS)).permute(3, 1, 0, 2)
-        # Fitting the differences keeps rounding proportional to a panel's variation.
-        base = values[..., :1]
-        differences = values - base
-        error = (differences.detach() @ to_chebyshev[:, -2:]).abs().sum(-1, keepdim=True)
-        size = values.detach().abs().amin(-1, keepdim=True) + 1 / data.shape[-1]
-        if (error <= tolerance * size).all():
-            constant = torch.nn.functional.pad(base + error, (0, TERMS - 1))
-            return Table(panels, differences @ to_powers + constant, backend)
-    return None
+    octaves = _octaves(data, loc, origin) if backend == "cpu" else OCTAVES
+    if octaves > OCTAVES or size * octaves > min(data.numel() / FEWEST_USES, _MOST_ENTRIES):
+        return None
+    points, each = _GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device)
+    values = function(points * origin, each)
+    by_term = values.view(len(values), TERMS, -1, 1).permute(1, 2, 0, 3)
+    coefficients = fused(_coefficients, by_term, like=origin.view(1, 1, 1), axes=2)
+    return Interpolant(Table(coefficients), origin, bits, len(values))
 
 
-def condense(x: Tensor, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _octaves(data: Tensor, loc: Tensor | None, origin: Tensor) -> int:
+    """How many octaves the data span. A CPU can afford to look, as it has no queue to drain."""
+    reach = fused(_largest, data.detach() if data.requires_grad else data, loc, like=data)
+    largest = dispatch.load("cpu", "launch").largest
+    ratio = largest(reach) / largest(origin)
+    return math.ceil(math.log2(2 + min(ratio, 2.0**OCTAVES) * 1.001))
+
+
+def _largest(data: Tensor, loc: Tensor | None) -> Tensor:
+    return centered(data, loc).detach().abs().amax(-1, keepdim=True)
+
+
+def _coefficients(values: Tensor) -> Tensor:
+    # Fitting the differences keeps rounding proportional to a panel's variation.
+    base, *others = values
+    differences = [value - base for value in others]
+
+    def combined(weights: np.ndarray) -> Tensor:
+        terms = [x * float(weight) for x, weight in zip(differences, weights[1:], strict=True)]
+        return sum(terms[1:], terms[0])
+
+    _, to_powers, to_chebyshev = _basis()
+    error = combined(to_chebyshev[-1]).abs() + combined(to_chebyshev[-2]).abs()
+    first, *higher = map(combined, to_powers)
+    return torch.stack([base + first + _SAFETY * error, *higher])
+
+
+class Moments:
+    """Weighted powers of each value's position in its panel, which stand for all of the values.
+
+    Σ share f(x) = Σ weight f(point) then holds for every f that a table could hold, at once.
+    """
+
+    def __init__(self, origin: float, bits: int, device: torch.device, columns: int = 1) -> None:
+        self.origin, self.bits = 2.0 ** math.floor(math.log2(origin)), bits
+        self.sums = torch.zeros(TERMS, OCTAVES << bits, columns, dtype=torch.float64, device=device)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def add(self, x: Tensor, loc: Tensor | None, shares: Tensor) -> None:
+        """Count |x − loc| of shape (…, n), with shares of shape (…, 1).
+
+        The moments are the gradient of a table's sum in its coefficients.
+        """
+        blank = torch.zeros_like(self.sums, requires_grad=True)
+        origin = blank.new_full((1,) * x.ndim, self.origin)
+        table = Interpolant(Table(blank), origin, self.bits, 1)
+        total = fused(
+            _counted,
+            table,
+            self.sums.shape[2] > 1,
+            x.detach(),
+            loc,
+            records.Count(x.shape[-1]),
+            like=x,
+            wide=True,
+        )
+        self.sums += torch.autograd.grad(total, blank, shares.expand(total.shape))[0]
+
+    def points(self) -> tuple[Tensor, Tensor]:
+        """Points (m,) and weights (m, columns), which are NaN if a value was out of range."""
+        occupied, device = self.sums[0].any(-1), self.sums.device
+        points = widened(torch.from_numpy(_unit_points(self.bits, OCTAVES)), device) * self.origin
+        weights = widened(torch.from_numpy(_basis()[1]), device).T @ self.sums[:, occupied].flatten(
+            1
+        )
+        return points[:, occupied].flatten(), weights.view(-1, self.sums.shape[2])
+
+
+def _counted(table: Interpolant, by_column: bool, x: Tensor, loc: Tensor | None, n: int) -> Tensor:
+    offset = centered(x, loc)
+    panel, position = table.locate(offset.abs())
+    entry = panel * n + column_index(offset) if by_column else panel
+    total = table.at(entry, position, 0).sum(-1, keepdim=True)
+    return surrogate(torch.zeros_like(total), total)  # The value itself is never computed.
+
+
+def condense(x: Tensor, shares: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
     """Points and weights with Σ weight f(point) = Σ share f(x), for x ≥ 0 of shape (rows, 1).
 
-    This holds to about 1e-11 for every f that is analytic off the negative axis, at once.
+    This holds to about 1e-11 for every f that is analytic off the negative axis, at once. Gives
+    None if x spans too many octaves.
     """
-    largest = float(x.max())
-    smallest = float(torch.where(x > 0, x, max(largest, 1.0)).min())
-    panels = Panels.covering(largest, max(smallest, largest * 2.0**-900), bits=3)
-    kernel = dispatch.load(dispatch.backend_for(x, smallest=0), "tables")
-    blank = x.new_zeros(1, panels.size, 1, TERMS)
-    upstream = (x.new_ones(1) if shares is None else shares).view(1, -1, 1).expand(1, len(x), 1)
-    only_table = False, False, True
-    moments = kernel.backward(x, None, blank, None, panels, upstream, only_table)[2][0, :, 0]
-    occupied = moments[:, 0] > 0
-    weights = moments[occupied] @ torch.from_numpy(_basis()[1]).to(x.device).T
-    return panels.points().to(x.device)[occupied].view(-1, 1), weights.view(-1)
-
-
-class _Interpolate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        theta: Tensor,
-        loc: Tensor | None,
-        coefficients: Tensor,
-        skipped: Tensor | None,
-        panels: Panels,
-        backend: dispatch.Backend,
-        each_row: tuple[int, int],
-        dtype: torch.dtype,
-    ) -> Tensor:
-        ctx.kernel, ctx.panels = dispatch.load(backend, "tables"), panels
-        ctx.save_for_backward(theta, loc, coefficients, skipped)
-        ctx.set_materialize_grads(False)
-        out = theta.new_empty(each_row[0], len(theta), each_row[1], dtype=dtype)
-        ctx.kernel.forward(theta, loc, coefficients, skipped, panels, out)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        if upstream is None:
-            return (None,) * 8
-        upstream = upstream.expand(-1, *ctx.saved_tensors[0].shape)
-        needed = ctx.needs_input_grad[:3]
-        return *ctx.kernel.backward(*ctx.saved_tensors, ctx.panels, upstream, needed), *[None] * 5
+    smallest, largest = torch.stack(x.aminmax()).tolist()
+    smallest = smallest or float(torch.where(x > 0, x, largest or 1.0).min())
+    if not largest < smallest * 2.0 ** (OCTAVES - 2):
+        return None
+    moments = Moments(smallest, 3, x.device)
+    moments.add(x, None, x.new_ones(1, 1) if shares is None else shares.reshape(-1, 1))
+    points, weights = moments.points()
+    return points, weights[:, 0]

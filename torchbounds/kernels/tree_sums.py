@@ -1,12 +1,19 @@
-"""The hierarchical prior's pass over θ: squared steps along the edges of a tree of tasks."""
+"""The hierarchical prior's pass over θ: squared steps along the edges of a tree of tasks.
 
+A small tree is unrolled into a fused formula. These kernels walk a large one, in float64.
+"""
+
+import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchbounds.kernels import dispatch
+from torchbounds.kernels import dispatch, replay
+from torchbounds.kernels.fusion import MOST_UNROLLED, fused
+from torchbounds.numerics.primitives import precise, sum_up, whole_numbers
 from torchbounds.numerics.tensors import centered
 from torchbounds.numerics.tree import Messages, Tree
 
@@ -22,34 +29,64 @@ class Layout(NamedTuple):
     slack: Tensor  # (nodes,) how far a node is drawn from its own mean towards its parent
 
 
-def center_and_spread(theta: Tensor, loc: Tensor | None) -> Tensor:
-    """‖θ̄‖² and Σₖ ‖θₖ − θ̄‖² for θ − loc of shape (…, K, n), as (…, 1, 2)."""
-    if not dispatch.is_fused(theta, loc, axes=2):
-        offset = centered(theta, loc)
-        differences = offset - offset[..., :1, :]
-        mean = differences.mean(-2, keepdim=True)
-        parts = offset[..., :1, :] + mean, differences - mean
-        return torch.cat([part.square().sum((-2, -1), keepdim=True) for part in parts], -1)
-    count = theta.shape[-2]
-    index = torch.arange(count + 1, device=theta.device)
-    one = torch.ones(1, dtype=torch.float64, device=theta.device)
-    star = Layout(index[:-1], index[::count].contiguous(), index[:1], index[:1], one, 0 * one)
-    return _run(_OneLevel, theta, loc, star)
+def walks(theta: Tensor, loc: Tensor | None, scales: Tensor | None = None) -> bool:
+    """Whether these kernels serve: the tree is large, and the same for every row and feature."""
+    if dispatch.backend_for(theta) == "reference" or theta.shape[-2] <= MOST_UNROLLED:
+        return False
+    return (loc is None or loc.shape[:-2].numel() == 1) and (
+        scales is None or scales[0].numel() == 1
+    )
 
 
-def tree_quadratic(
-    theta: Tensor, loc: Tensor | None, tree: Tree, variances: Tensor, messages: Messages
-) -> Tensor:
-    """Σᵢ θᵢᵀ Σ⁻¹ θᵢ for θ − loc of shape (…, K, n), as (…, 1, 1)."""
-    if variances[0].numel() > 1 or not dispatch.is_fused(theta, loc, axes=2):
-        return tree.quadratic(centered(theta, loc), messages).sum(-1, keepdim=True)
-    with torch.no_grad():
-        layout = _layout(tree, variances, messages)
-    return _run(_Quadratic, theta, loc, layout, variances.flatten())
+def center_and_spread(theta: Tensor, loc: Tensor | None) -> tuple[Tensor, Tensor]:
+    """‖θ̄‖² and Σₖ ‖θₖ − θ̄‖² for θ − loc of shape (…, K, n), each as (…, 1, 1)."""
+    if not walks(theta, loc):
+        return fused(_center_and_spread, theta, loc, like=theta, axes=2)
+
+    def walk(theta: Tensor, loc: Tensor | None = None) -> list[Tensor]:
+        if dispatch.backend_for(theta) == "reference":
+            return list(_center_and_spread(theta, loc))
+        count = theta.shape[-2]
+        index = torch.arange(count + 1, device=theta.device)
+        one = torch.ones(1, dtype=torch.float64, device=theta.device)
+        star = Layout(index[:-1], index[::count].contiguous(), index[:1], index[:1], one, 0 * one)
+        return list(_run(_OneLevel, theta, loc, star).split(1, -1))
+
+    center, spread = _guarded(walk, theta, loc)
+    return center, spread
+
+
+def _center_and_spread(theta: Tensor, loc: Tensor | None) -> tuple[Tensor, Tensor]:
+    offset = theta.double() if loc is None else precise(centered(theta, loc))
+    differences = offset - offset[..., :1, :]
+    mean = differences.mean(-2, keepdim=True)
+    spread = (differences - mean).square().sum(-2, keepdim=True)
+    return sum_up((offset[..., :1, :] + mean).square(), 1), sum_up(spread, 1)
+
+
+def quadratic(theta: Tensor, loc: Tensor | None, tree: Tree, variances: Tensor) -> Tensor:
+    """Σᵢ θᵢᵀ Σ⁻¹ θᵢ for θ − loc of shape (…, K, n), as (…, 1, 1), where `walks` allows."""
+
+    def walk(theta: Tensor, variances: Tensor, loc: Tensor | None = None) -> list[Tensor]:
+        messages = tree.upward(variances, 1 / variances[-1])
+        if dispatch.backend_for(theta) == "reference":
+            return [tree.quadratic(centered(theta, loc), messages).sum(-1, keepdim=True)]
+        with torch.no_grad():
+            layout = _layout(tree, variances, messages)
+        return [_run(_Quadratic, theta, loc, layout, variances.flatten())]
+
+    return _guarded(walk, theta, variances, loc)[0]
+
+
+def _guarded(walk: Callable[..., list[Tensor]], *tensors: Tensor | None) -> list[Tensor]:
+    given = [tensor for tensor in tensors if tensor is not None]
+    with contextlib.suppress(dispatch.CannotCompile):
+        return replay.with_second_derivatives(walk, given)
+    return walk(*given)  # which now takes the reference
 
 
 def _layout(tree: Tree, variances: Tensor, messages: Messages) -> Layout:
-    *inner, holders = tree.parents
+    *inner, holders = (whole_numbers(level, variances.device) for level in tree.parents)
     firsts = list(itertools.accumulate(tree.sizes[:-1], initial=0))
     parents = [holders.new_zeros(1), *(p + first for p, first in zip(inner, firsts, strict=False))]
     shares = [torch.ones_like(messages.sent[0])]
@@ -67,16 +104,19 @@ def _layout(tree: Tree, variances: Tensor, messages: Messages) -> Layout:
 
 def _run(function: Any, theta: Tensor, loc: Tensor | None, *arguments: Any) -> Tensor:
     event = theta.shape[-2:]
-    sums = function.apply(theta.reshape(-1, *event), dispatch.as_column(loc, *event), *arguments)
+    loc = None if loc is None else loc.reshape(loc.shape[-2:]).expand(event).contiguous()
+    sums = function.apply(theta.reshape(-1, *event), loc, *arguments)
     return sums.view(*theta.shape[:-2], 1, -1)
 
 
 def _energies(ctx: Any, theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> Tensor:
     """Each level's summed squared steps from parent to child, as (rows, levels)."""
-    ctx.kernel = dispatch.load(dispatch.backend_for(theta), "tree_sums")
+    backend = dispatch.backend_for(theta)
+    ctx.kernel = dispatch.load(backend, "tree_sums")
     ctx.layout = layout
     ctx.set_materialize_grads(False)
-    return ctx.kernel.forward(theta, loc, layout, levels)
+    with dispatch.compiling(backend):
+        return ctx.kernel.forward(theta, loc, layout, levels)
 
 
 def _gradients(ctx: Any, on_step: Tensor, on_node: Tensor) -> tuple[Tensor | None, Tensor | None]:

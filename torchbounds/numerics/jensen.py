@@ -4,59 +4,56 @@ With M(u) = E e^(−uW), the gap is ∫₀^∞ (M(u) − e^(−u E W)) e^(−u) 
 negative, so cutting the range short can only raise a bound that subtracts it.
 
 W = Σᵢ (√qᵢ + √λᵢ zᵢ)². Arguments are (…, n), or (…, 1) when all n terms share one λ, and q is
-then their sum. With `counts`, they are (…, m), and each λ stands that many times.
+then their sum.
 """
 
 import math
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.numerics.primitives import rounding, sum_over
 from torchbounds.numerics.special import log1p_gap, one_minus_exp
-from torchbounds.numerics.tensors import everywhere, is_eager
+from torchbounds.numerics.tensors import sum_features
 
 _STEP = 0.25
 _FIRST = -3.0
 _NEGLIGIBLE = -36.0  # ln of the integrand where the range may end
 _ENDS = (4.0, 6.0, 9.0, 14.0, 22.0, 40.0)
-_DIGITS = 14  # to which `gathered` interpolates
+_MOST_NODES = 304
 TYPICAL_NODES = 32
 
 
-def gathered(lam: Tensor) -> tuple[Tensor, Tensor] | None:
-    """A few values (m,) that can stand for many λ, and weights (n, m) that share each λ among them.
+def jensen_gap(q: Tensor, lam: Tensor, n: int, slack: Tensor | None = None) -> Tensor:
+    """ln(1 + E W) − E ln(1 + W), as (…, 1). It may be low by about `slack`, and is never high."""
 
-    Every term of ln M is analytic within π of the real axis in ln λ, so Chebyshev interpolation
-    converges at a known rate, for every u and every common factor of the λ. Gives None
-    where that would save little.
+    def integrand(u: Tensor) -> list[Tensor]:
+        x, shift = _terms(u, q, lam)
+        excess = sum_features(log1p_gap(x), n) / 2 + (shift * x).sum(-1, keepdim=True)
+        return [_log_transform(u, q, lam, n).exp() * one_minus_exp(excess)]
+
+    if slack is None:
+        gap = _integrals(integrand, q, lam, n)[0]
+    else:
+        series, following = _series(q, lam, n)
+        rough = ~(following <= slack)
+        gap = torch.where(rough, _integrals(integrand, q, lam, n, rough)[0], series)
+    return gap * (1 - 16 * rounding(q, lam))
+
+
+def _series(q: Tensor, lam: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """The gap from three cumulants, which is never high as ln has a negative fourth derivative.
+
+    The second result is the series' next term.
     """
-    n = lam.shape[-1]
-    if lam.numel() > n or n < 2 * _DIGITS or not is_eager(lam):
-        return None
-    logs = lam.log().flatten()
-    low, high = torch.stack(logs.detach().aminmax()).tolist()
-    half = max((high - low) / 2, 0.5)  # Derivatives in λ need some width.
-    digits_a_point = math.asinh(math.pi / half) / math.log(10)
-    if not 0.7 * n * digits_a_point > _DIGITS:
-        return None
-    count = math.ceil(_DIGITS / digits_a_point) + 1
-    x, points = (logs - (low + high) / 2) / half, np.polynomial.chebyshev.chebpts1(count)
-    basis = [torch.ones_like(x), x]
-    while len(basis) < count:
-        basis.append(2 * x * basis[-1] - basis[-2])
-    inverse = np.linalg.inv(np.polynomial.chebyshev.chebvander(points, count - 1))
-    values = np.exp((low + high) / 2 + half * points)
-    return lam.new_tensor(values), torch.stack(basis, -1) @ lam.new_tensor(inverse)
-
-
-def jensen_gap(q: Tensor, lam: Tensor, n: int, counts: Tensor | None = None) -> Tensor:
-    """ln(1 + E W) − E ln(1 + W), as (…, 1)."""
-    u, weights = _nodes(q, lam, n, counts)
-    x, shift, copies = _terms(u, q, lam, n, counts)
-    excess = (copies / 2 * log1p_gap(x) + shift * x).sum(-2)
-    integrand = _log_transform(u, q, lam, n, counts).exp() * one_minus_exp(excess)
-    return (integrand * weights).sum(-1, keepdim=True)
+    unit = 1 / (1 + _mean(q, lam, n))
+    q, lam = q * unit, lam * unit
+    second, third, fourth = (
+        (factor * lam ** (order - 1) * (lam + order * q)).sum(-1, keepdim=True)
+        for order, factor in ((2, 2), (3, 8), (4, 48))
+    )
+    return second / 2 - third / 3, (3 * second.square() + fourth) / 4
 
 
 def jensen_gap_of_matrix(mean: Tensor, factor: Tensor) -> Tensor:
@@ -70,66 +67,82 @@ def jensen_gap_of_matrix(mean: Tensor, factor: Tensor) -> Tensor:
     mean, rotated = (basis @ mean.unsqueeze(-1)).squeeze(-1), basis @ factor
     covariance, n = rotated @ rotated.mT, mean.shape[-1]
     q, lam = mean.square(), covariance.diagonal(dim1=-2, dim2=-1)
-    u, weights = _nodes(q, lam, n, None)
-    rest = (covariance - covariance.detach()) * (1 - torch.eye(n, dtype=u.dtype, device=u.device))
-    gain = 2 * u.unsqueeze(-2) / (1 + 2 * lam.unsqueeze(-1) * u.unsqueeze(-2))
-    pulled = gain * mean.unsqueeze(-1)
-    pushed = rest @ pulled
-    change = (gain * (rest.square() @ gain) / 4 + (pulled - gain * pushed) * pushed / 2).sum(-2)
-    correction = _log_transform(u, q, lam, n, None).exp() * (change + change.square() / 2)
-    return jensen_gap(q, lam, n) + (correction * weights).sum(-1, keepdim=True)
+    rest = (covariance - covariance.detach()) * (1 - torch.eye(n, dtype=q.dtype, device=q.device))
+
+    def correction(u: Tensor) -> list[Tensor]:
+        gain = (2 * u / (1 + 2 * lam * u)).movedim(0, -1)
+        pulled = gain * mean.unsqueeze(-1)
+        pushed = rest @ pulled
+        change = gain * (rest.square() @ gain) / 4 + (pulled - gain * pushed) * pushed / 2
+        change = change.movedim(-1, 0).sum(-1, keepdim=True)
+        return [_log_transform(u, q, lam, n).exp() * (change + change.square() / 2)]
+
+    return jensen_gap(q, lam, n) + _integrals(correction, q, lam, n)[0]
 
 
-def jensen_gap_slopes(
-    q: Tensor, lam: Tensor, n: int, counts: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def jensen_gap_slopes(q: Tensor, lam: Tensor, n: int) -> list[Tensor]:
     """The gap's first two derivatives in t, where every λ is proportional to e^(2t)."""
-    u, weights = _nodes(q, lam, n, counts)
-    x, shift, copies = _terms(u, q, lam, n, counts)
-    part = x / (1 + x)
-    first = (part * (2 * shift - copies)).sum(-2)
-    second = (part * (4 * shift * (1 - x) - 2 * copies) / (1 + x)).sum(-2)
-    linear = (copies * x).sum(-2)
-    true, at_mean = (
-        _log_transform(u, q, lam, n, counts).exp(),
-        torch.exp(-u * _mean(q, lam, n, counts) - u),
-    )
-    slope = true * first + at_mean * linear
-    bend = true * (first.square() + second) - at_mean * linear * (linear - 2)
-    return (slope * weights).sum(-1, keepdim=True), (bend * weights).sum(-1, keepdim=True)
+
+    def integrands(u: Tensor) -> list[Tensor]:
+        x, shift = _terms(u, q, lam)
+        shrink = 1 / (1 + x)
+        part = x * shrink
+        first = 2 * (part * shift).sum(-1, keepdim=True) - sum_features(part, n)
+        second = 4 * (part * shift * (1 - x) * shrink).sum(-1, keepdim=True)
+        second = second - 2 * sum_features(part * shrink, n)
+        linear = 2 * u * sum_features(lam, n)
+        true, at_mean = _log_transform(u, q, lam, n).exp(), torch.exp(-u * (_mean(q, lam, n) + 1))
+        return [
+            true * first + at_mean * linear,
+            true * (first.square() + second) - at_mean * linear * (linear - 2),
+        ]
+
+    return _integrals(integrands, q, lam, n)
 
 
-def _mean(q: Tensor, lam: Tensor, n: int, counts: Tensor | None) -> Tensor:
-    return (q + lam * (n / lam.shape[-1] if counts is None else counts)).sum(-1, keepdim=True)
+def _mean(q: Tensor, lam: Tensor, n: int) -> Tensor:
+    return q.sum(-1, keepdim=True) + sum_features(lam, n)
 
 
-def _terms(
-    u: Tensor, q: Tensor, lam: Tensor, n: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | float]:
-    x = 2 * lam.unsqueeze(-1) * u.unsqueeze(-2)
-    copies = n / lam.shape[-1] if counts is None else counts.unsqueeze(-1)
-    return x, q.unsqueeze(-1) * u.unsqueeze(-2) / (1 + x), copies
+def _terms(u: Tensor, q: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+    x = lam * (2 * u)
+    return x, q * u * (1 / (1 + x))
 
 
-def _log_transform(u: Tensor, q: Tensor, lam: Tensor, n: int, counts: Tensor | None) -> Tensor:
+def _log_transform(u: Tensor, q: Tensor, lam: Tensor, n: int) -> Tensor:
     """ln M(u) − u."""
-    x, shift, copies = _terms(u, q, lam, n, counts)
-    return -(copies / 2 * x.log1p() + shift).sum(-2) - u
+    x, shift = _terms(u, q, lam)
+    return -(sum_features(x.log1p(), n) / 2 + shift.sum(-1, keepdim=True)) - u
 
 
-def _nodes(q: Tensor, lam: Tensor, n: int, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+def _integrals(
+    integrands: Callable[[Tensor], Sequence[Tensor]],
+    q: Tensor,
+    lam: Tensor,
+    n: int,
+    wanted: Tensor | None = None,
+) -> list[Tensor]:
     """The trapezoid rule in t, where u (1 + E W) = exp(t − e^(−t))."""
     q, lam = q.detach(), lam.detach()
-    unit = 1 / (1 + _mean(q, lam, n, counts))
+    unit = 1 / (1 + _mean(q, lam, n))
     # M falls at least as fast as a chi-square's transform with this many degrees of freedom.
-    freedom = n if lam.shape[-1] == 1 else 1
-    last = math.log(freedom / 2 * math.expm1(-2 * _NEGLIGIBLE / freedom)) + _STEP
+    freedom = torch.full_like(unit, 1.0) * (n if lam.shape[-1] == 1 else 1)
+    last = (freedom / 2 * (-2 * _NEGLIGIBLE / freedom).expm1()).log() + _STEP
+    # ln(1 + x) is concave, so the largest λ bounds every term of ln M without another pass.
+    squares, spread = q.sum(-1, keepdim=True), sum_features(lam, n)
+    widest = lam.amax(-1, keepdim=True)
     for end in _ENDS:
-        if end < last and everywhere(
-            ~(_log_transform(unit * math.exp(end), q, lam, n, counts) > _NEGLIGIBLE)
-        ):
-            last = end
-            break
-    count = math.ceil((last - _FIRST) / _STEP) + 1
-    t = _FIRST + _STEP * torch.arange(count, dtype=q.dtype, device=q.device)
-    return unit * torch.exp(t - torch.exp(-t)), _STEP * (1 + torch.exp(-t))
+        u = unit * math.exp(end)
+        x = 2 * widest * u
+        ceiling = -u * (1 + squares / (1 + x)) - spread / (2 * widest) * x.log1p()
+        last = torch.where(ceiling > _NEGLIGIBLE, last, last.clamp(max=end))
+    count = (last - _FIRST) / _STEP + 1
+
+    def terms(k: Tensor) -> list[Tensor]:
+        t = _FIRST + _STEP * k
+        fall = torch.exp(-t)
+        return [_STEP * (1 + fall) * x for x in integrands(unit * torch.exp(t - fall))]
+
+    return sum_over(
+        count if wanted is None else torch.where(wanted, count, 0.0), terms, _MOST_NODES
+    )

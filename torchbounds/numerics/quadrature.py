@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.numerics.special import LOG_2_PI
-from torchbounds.numerics.tensors import concrete, everywhere
+from torchbounds.numerics.tensors import everywhere, readable
 
 _REACH = 3.2
 _REACHES = 9.0, 16.0, 30.0  # standard deviations
@@ -29,6 +29,7 @@ def gaussian_kl(
     mean: Tensor,
     deviation: Tensor,
     peaks: Sequence[float] = (0.0,),
+    tolerance: float = 1e-10,
 ) -> Tensor:
     """KL(N(mean, deviation²) ‖ p) for each element, plus the quadrature's estimated error.
 
@@ -53,9 +54,10 @@ def gaussian_kl(
         reach = torch.where(cut, wider, reach)
         if everywhere(~cut):
             break
-    for nodes in _NODE_COUNTS:
+    # Where the error cannot be looked at, one generous rule must do.
+    for nodes in _NODE_COUNTS if readable(mean) is not None else _NODE_COUNTS[2:3]:
         cross, error = _cross_entropy(floored, mean, deviation, reach, peaks, nodes)
-        if concrete(error) is None or everywhere(~(error > 1e-10 * cross.abs().clamp(min=1))):
+        if everywhere(~(error > tolerance * cross.abs().clamp(min=1))):
             break
     kl = cross + torch.where(cut, torch.inf, error) - deviation.log() - (LOG_2_PI + 1) / 2
     return kl - kl.detach().clamp(max=0)

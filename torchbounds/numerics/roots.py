@@ -1,18 +1,20 @@
 """Batched root finding by Newton's method inside a bracket, with implicit derivatives."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.tensors import concrete, everywhere, is_eager, needs_derivatives
+from torchbounds.numerics.primitives import is_narrow, iterate, surrogate
+from torchbounds.numerics.tensors import needs_derivatives
 
 Equation = Callable[..., tuple[Tensor, Tensor]]
 """Maps (x, *arguments) to a residual that rises through zero, and its slope in x."""
 
 _MAX_STEPS = 100
 _LAST_STEP = 1e-9  # Newton's error after a step this small is at the level of rounding.
-_MANY = 256  # Fewer elements cost no less to step than to pick out.
+_LAST_NARROW_STEP = 1e-3  # likewise, for sums of float32 terms
 _EQUATIONS: dict[str, Equation] = {}
 
 
@@ -32,63 +34,57 @@ def find_root(
     low: Tensor,
     high: Tensor,
     *arguments: Tensor,
-    elementwise: bool = False,
+    relative: bool = False,
 ) -> Tensor:
-    """The root in [low, high], twice differentiable in the arguments.
+    """The root in [low, high], twice differentiable in the arguments, and once in a kernel.
 
     `start` has the shape of the result. The tolerance is absolute, so x should be a logarithm
-    or have a natural unit of 1. `elementwise` lets solved elements be set aside: each argument
-    must then broadcast against x, or have all its axes and then further ones.
+    or have a natural unit of 1, unless it is positive and the tolerance `relative`.
     """
     inputs = [tensor.detach() for tensor in (start, low, high, *arguments)]
-    if torch.compiler.is_compiling():
-        root = _search_operator(_name(function), inputs)
+    if torch.compiler.is_compiling() and not start.is_meta:
+        root = _search_operator(_name(function), inputs, relative)
     else:
-        root = _search(function, inputs, elementwise and all(map(is_eager, inputs)))
-    if needs_derivatives(*arguments):
-        # Each step with the slope frozen makes one more order of derivative right.
-        for _ in range(2):
-            residual, slope = function(root, *arguments)
-            root = root - (residual - residual.detach()) / torch.where(
-                slope > 0, slope.detach(), torch.inf
-            )
+        root = _search(function, inputs, relative)
+    # Each step with the slope frozen makes one more order of derivative right.
+    for _ in range(2 * needs_derivatives(*arguments) if isinstance(root, Tensor) else 1):
+        residual, slope = function(root, *arguments)
+        frozen = torch.where(slope > 0, slope.detach(), math.inf)
+        root = surrogate(root, root - residual / frozen)
     return root
 
 
-def _search(function: Equation, inputs: list[Tensor], shrinks: bool = False) -> Tensor:
-    x, low, high, *arguments = inputs
-    earlier_step = last_step = torch.full_like(x, torch.inf)
-    done = torch.zeros_like(x, dtype=torch.bool)
-    for _ in range(_MAX_STEPS):
+def _search(function: Equation, inputs: list[Tensor], relative: bool) -> Tensor:
+    start, low, high, *arguments = inputs
+    small = _LAST_NARROW_STEP if any(map(is_narrow, arguments)) else _LAST_STEP
+
+    def step(x: Tensor, low: Tensor, high: Tensor, earlier: Tensor, last: Tensor) -> list[Tensor]:
         residual, slope = function(x, *arguments)
         low, high = torch.where(residual < 0, x, low), torch.where(residual > 0, x, high)
         newton = x - residual / slope
-        length = (newton - x).abs()
+        per_unit = 1 / x if relative else 1.0
+        length, middle = (newton - x).abs() * per_unit, _middle(low, high, relative)
         # Steps must keep shrinking, or Newton could cycle between the ends of the bracket.
-        trusted = (newton >= low) & (newton <= high) & (length <= earlier_step / 2)
-        arrived = (length <= _LAST_STEP) & (residual.abs() <= 1)
-        following = torch.where(
-            (trusted & (length > _LAST_STEP)) | arrived, newton, (low + high) / 2
-        )
-        earlier_step, last_step = last_step, (following - x).abs()
-        x = torch.where(done, x, following)
-        done = done | ~(last_step > _LAST_STEP) | residual.isnan()
-        if concrete(done) is None or everywhere(done):
-            break
-        if shrinks and x.numel() >= _MANY and 2 * int(done.sum()) > x.numel():
-            left = (~done).nonzero(as_tuple=True)
-            rest = [
-                v.expand(*x.shape, *v.shape[x.ndim :])[left] for v in (x, low, high, *arguments)
-            ]
-            return x.index_put(left, _search(function, rest, shrinks))
-    return x
+        trusted = (newton >= low) & (newton <= high) & (length <= earlier / 2) & (length > small)
+        arrived = (length <= small) & (residual.abs() <= 1)
+        following = torch.where(trusted | arrived, newton, middle)
+        moved = (following - x).abs() * per_unit
+        done = arrived | ~(moved > max(_LAST_STEP, small**2)) | residual.isnan()
+        return [following, low, high, last, moved, done]
+
+    unlimited = torch.full_like(start, math.inf)
+    return iterate(start, [low, high, unlimited, unlimited], step, _MAX_STEPS)[0]
+
+
+def _middle(low: Tensor, high: Tensor, relative: bool) -> Tensor:
+    return (low * high).sqrt() if relative else (low + high) / 2
 
 
 @torch.library.custom_op("torchbounds::find_root", mutates_args=())
-def _search_operator(name: str, inputs: list[Tensor]) -> Tensor:
-    return _search(_EQUATIONS[name], inputs).contiguous()
+def _search_operator(name: str, inputs: list[Tensor], relative: bool) -> Tensor:
+    return _search(_EQUATIONS[name], inputs, relative).contiguous()
 
 
 @_search_operator.register_fake
-def _search_shape(name: str, inputs: list[Tensor]) -> Tensor:
+def _search_shape(name: str, inputs: list[Tensor], relative: bool) -> Tensor:
     return inputs[0].new_empty(inputs[0].shape)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchbounds.numerics.primitives import is_narrow, sum_up
+
 SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 LOG_2_PI = math.log(2 * math.pi)
 _EULER = 0.5772156649015329
@@ -18,11 +20,17 @@ def ratio_gap(ratio: Tensor) -> Tensor:
     return (ratio - 1) - ratio.log()
 
 
+def summed_ratio_gaps(ratio: Tensor, features: int) -> Tensor:
+    """Σᵢ (rᵢ − 1 − ln rᵢ), kept, plus a bound on its rounding."""
+    gap = ratio_gap(ratio)
+    return sum_up(gap, features, lambda: gap + (ratio - 1).abs())
+
+
 def log1p_gap(x: Tensor) -> Tensor:
     """x − ln(1 + x), to full relative precision."""
-    small = x.abs() < 1e-3
+    small = x.abs() < (0.08 if is_narrow(x) else 1e-3)
     y = torch.where(small, x, 0.0)
-    series = y * y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y * (1 / 5 - y / 6))))
+    series = y * y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y * (1 / 5 - y * (1 / 6 - y / 7)))))
     return torch.where(small, series, x - x.log1p())
 
 
@@ -37,16 +45,28 @@ def stirling_remainder(x: Tensor) -> Tensor:
     large = x > 15
     near = torch.where(large, 1.0, x)
     direct = near.lgamma() - (near - 0.5) * near.log() + near - LOG_2_PI / 2
-    inverse = 1 / torch.where(large, x, 15.0)
+    return torch.where(large, stirling_series(torch.where(large, x, 15.0)), direct)
+
+
+def stirling_series(x: Tensor) -> Tensor:
+    """That remainder, for x ≥ 15."""
+    inverse = 1 / x
     y = inverse * inverse
-    series = inverse * (1 / 12 - y * (1 / 360 - y * (1 / 1260 - y * (1 / 1680 - y / 1188))))
-    return torch.where(large, series, direct)
+    return inverse * (1 / 12 - y * (1 / 360 - y * (1 / 1260 - y * (1 / 1680 - y / 1188))))
 
 
 def folded_mean(mean: Tensor, deviation: Tensor) -> Tensor:
-    """E|w| for w ~ N(mean, deviation²), in the erf form, whose curvature is right at mean 0."""
-    z = mean / deviation
-    return mean * torch.erf(z / math.sqrt(2)) + deviation * SQRT_2_OVER_PI * torch.exp(-z * z / 2)
+    """E|w| for w ~ N(mean, deviation²)."""
+    return deviation * SQRT_2_OVER_PI + folded_gain(mean, deviation)
+
+
+def folded_gain(mean: Tensor, deviation: Tensor) -> Tensor:
+    """What the mean adds to E|w|, in the erf form, whose curvature is right at mean 0.
+
+    Its rounding error is relative to |mean|.
+    """
+    y = mean * (math.sqrt(0.5) / deviation)
+    return mean * torch.erf(y) + deviation * SQRT_2_OVER_PI * torch.expm1(-(y * y))
 
 
 def scaled_exponential_integral(x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Turning arguments into tensors, and checking them under any torch transform."""
 
+import contextlib
+import contextvars
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +23,8 @@ _WORDS: dict[constraints.Constraint, str] = {
     constraints.simplex: "non-negative and sum to 1",
     constraints.lower_cholesky: "lower triangular with a positive diagonal",
 }
+_may_read = contextvars.ContextVar("may_read", default=True)
+_copied_by_graphs: list[Tensor] = []  # A CUDA graph reads them again at each replay.
 
 
 def as_tensor(value: TensorLike, name: str) -> Tensor:
@@ -30,8 +34,9 @@ def as_tensor(value: TensorLike, name: str) -> Tensor:
     elif isinstance(value, list | tuple) and any(isinstance(x, Tensor | np.ndarray) for x in value):
         parts = [as_tensor(part, name) for part in value]
         device = max((part.device for part in parts), key=lambda device: device.type != "cpu")
+        device = torch.device("cpu") if device.type == "mps" else device
         shape = broadcast_shape({f"{name}[{i}]": part.shape for i, part in enumerate(parts)})
-        value = torch.stack([part.to(device, torch.float64).expand(shape) for part in parts])
+        value = torch.stack([widened(part, device).expand(shape) for part in parts])
     elif not isinstance(value, Tensor):
         try:
             value = torch.tensor(value, dtype=torch.float64)
@@ -64,15 +69,57 @@ def result_dtype(theta: Tensor) -> torch.dtype:
 
 def concrete(tensor: Tensor) -> Tensor | None:
     """The plain values behind a tensor (all of them, under vmap), or None if it has none."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not isinstance(tensor, Tensor):
         return None
-    plain = torch.func.debug_unwrap(tensor.detach())
+    plain = torch.func.debug_unwrap(tensor.detach()) if is_transforming() else tensor
     return None if plain.is_meta or isinstance(plain, FakeTensor) else plain
+
+
+@contextlib.contextmanager
+def without_reads() -> Iterator[None]:
+    """Inside, loops run for a fixed count and nothing else waits for a value either."""
+    token = _may_read.set(False)
+    try:
+        yield
+    finally:
+        _may_read.reset(token)
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """As `concrete`, but None where the host may not wait for the values."""
+    values = concrete(tensor)
+    if values is None or not _may_read.get() or is_capturing(values.device):
+        return None
+    return values.detach()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """The tensor widened where it is, or on the host if it is on one of Apple's GPUs."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def widened(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor in float64 on a device. A copy from the host neither waits nor spoils a graph."""
+    if device.type != "cuda" or tensor.device.type != "cpu" or not is_eager(tensor):
+        # Apple's GPUs have no float64, and may give zeros if asked to widen as they move.
+        return tensor.to(device).double()
+    if tensor.numel() == 1 and not needs_derivatives(tensor):
+        value = np.ravel(tensor.tolist())[0]
+        return torch.full(tensor.shape, value, dtype=torch.float64, device=device)
+    tensor = tensor.double()
+    if is_capturing(device):
+        tensor = tensor.pin_memory()
+        _copied_by_graphs.append(tensor.detach())
+    return tensor.to(device, non_blocking=is_capturing(device) or not tensor.is_pinned())
 
 
 def everywhere(condition: Tensor) -> bool:
     """Whether a condition is known to hold for every element, as an early exit needs."""
-    values = concrete(condition)
+    values = readable(condition)
     return values is not None and bool(values.all())
 
 
@@ -97,7 +144,7 @@ def needs_derivatives(*tensors: Tensor | None) -> bool:
 def checked(value: TensorLike, name: str, constraint: constraints.Constraint) -> Tensor:
     """The value as a tensor, or a ValueError that shows the offending entry.
 
-    Compiled code cannot raise on values, so there a bad entry becomes NaN, never a low bound.
+    Where values cannot be read, as in compiled code, a bad entry becomes NaN, never a low bound.
     """
     tensor = as_tensor(value, name)
     if tensor.ndim < constraint.event_dim:
@@ -106,9 +153,9 @@ def checked(value: TensorLike, name: str, constraint: constraints.Constraint) ->
         )
     valid = constraint.check(tensor)
     valid = valid.reshape(valid.shape + (1,) * constraint.event_dim) & tensor.isfinite()
-    if torch.compiler.is_compiling():
+    if readable(valid) is None:
         return torch.where(valid, tensor, torch.nan)
-    if concrete(valid) is not None and not everywhere(valid):
+    if not everywhere(valid):
         words = _WORDS.get(constraint) or getattr(constraint, "words", f"within {constraint}")
         raise ValueError(f"{name} must be {words}; got {_offender(tensor, valid, constraint)}")
     return tensor

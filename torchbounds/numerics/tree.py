@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbounds.numerics.primitives import take_tasks, task_sums
+
 
 def parents_of(groups: Sequence[Sequence[Hashable]], tasks: int) -> list[list[int]]:
     """For each level below the root, each node's parent in the level above."""
@@ -30,28 +32,20 @@ class Messages(NamedTuple):
 
 
 class Tree:
-    def __init__(
-        self, groups: Sequence[Sequence[Hashable]], tasks: int, device: torch.device
-    ) -> None:
-        if groups:
-            levels = parents_of(groups, tasks)
-            self.parents = [torch.tensor(level, device=device) for level in levels]
-            self.sizes = [1, *map(len, levels)]
-        else:
-            self.parents = [torch.zeros(tasks, dtype=torch.long, device=device)]
-            self.sizes = [1, tasks]
+    def __init__(self, groups: Sequence[Sequence[Hashable]], tasks: int) -> None:
+        self.parents = parents_of(groups, tasks)
+        self.sizes = [1, *map(len, self.parents)]
 
     def gather(self, values: Tensor, level: int) -> Tensor:
         """For each node of a level, the sum of its children's values."""
         values = values.expand(*values.shape[:-2], self.sizes[level + 1], values.shape[-1])
         if self.sizes[level] == 1:
             return values.sum(-2, keepdim=True)
-        empty = values.new_zeros(*values.shape[:-2], self.sizes[level], values.shape[-1])
-        return empty.index_add(-2, self.parents[level], values)
+        return task_sums(values, self.parents[level], self.sizes[level])
 
     def spread(self, values: Tensor, level: int) -> Tensor:
         """For each child of a level's nodes, its parent's value."""
-        return values if values.shape[-2] == 1 else values.index_select(-2, self.parents[level])
+        return values if values.shape[-2] == 1 else take_tasks(values, self.parents[level])
 
     def upward(self, variances: Tensor, leaves: Tensor) -> Messages:
         """The messages when each leaf tells its parent's value with the given precision."""
@@ -81,12 +75,16 @@ class Tree:
 
     def quadratic(self, theta: Tensor, messages: Messages) -> Tensor:
         """θᵀΣ⁻¹θ for each feature, as (…, 1, n), from the messages of exactly known leaves."""
-        # Differences from one task keep their digits when the tasks nearly agree.
-        pivot = theta[..., :1, :]
-        means, total = theta - pivot, torch.zeros_like(pivot)
+        # Differences from each node's first task keep their digits when the tasks nearly agree.
+        pivots, shifts, total = theta, None, None
         for level in reversed(range(len(self.parents))):
-            weight = messages.sent[level + 1]
-            above = self.gather(weight * means, level) / messages.received[level]
-            steps = means - self.spread(above, level)
-            means, total = above, total + (weight * steps.square()).sum(-2, keepdim=True)
-        return total + messages.sent[0] * (means + pivot).square()
+            weight, parents = messages.sent[level + 1], self.parents[level]
+            first = {parent: child for child, parent in reversed(list(enumerate(parents)))}
+            above = take_tasks(pivots, [first[parent] for parent in range(len(first))])
+            means = pivots - self.spread(above, level)
+            means = means if shifts is None else means + shifts
+            shares = weight / self.spread(messages.received[level], level)
+            pivots, shifts = above, self.gather(shares * means, level)
+            squares = (weight * (means - self.spread(shifts, level)).square()).sum(-2, keepdim=True)
+            total = squares if total is None else total + squares
+        return total + messages.sent[0] * (pivots + shifts).square()

@@ -11,9 +11,11 @@ from torchbounds.numerics.tensors import (
     TensorLike,
     broadcast_shape,
     checked,
-    concrete,
     everywhere,
+    in_float64,
+    readable,
     result_dtype,
+    widened,
 )
 
 
@@ -25,7 +27,7 @@ class Arguments:
         if tensor.ndim < axes or 0 in tensor.shape[tensor.ndim - axes :]:
             wanted = "(…, n)" if axes == 1 else "(…, K, n)"
             raise ValueError(f"{name} must have shape {wanted}; got {tuple(tensor.shape)}")
-        self.first, self.dtype, self.axes = tensor.double(), result_dtype(tensor), axes
+        self.first, self.dtype, self.axes = in_float64(tensor), result_dtype(tensor), axes
         self.shapes = {name: tuple(tensor.shape)}
 
     def take(
@@ -36,7 +38,7 @@ class Arguments:
         shared: int | None = None,
     ) -> Tensor:
         """An argument that broadcasts against the first, and is constant on `shared` last axes."""
-        tensor = checked(value, name, constraint).to(self.first.device, torch.float64)
+        tensor = widened(checked(value, name, constraint), self.first.device)
         shared = self.axes if shared is None else shared
         tensor = tensor.reshape((1,) * (self.axes - tensor.ndim) + tensor.shape)
         if tensor.shape[tensor.ndim - shared :].numel() != 1:
@@ -54,12 +56,12 @@ class Arguments:
         return rounds * self.take(curvature, "curvature", constraints.nonnegative, shared)
 
     def cholesky(self, matrix: TensorLike, name: str, size: int) -> Tensor:
-        tensor = checked(matrix, name, constraints.real).to(self.first.device, torch.float64)
+        tensor = widened(checked(matrix, name, constraints.real), self.first.device)
         if tensor.shape[-2:] != (size, size):
             raise ValueError(f"{name} must be (…, {size}, {size}); got {tuple(tensor.shape)}")
         factor, failed = torch.linalg.cholesky_ex((tensor + tensor.mT) / 2)
         skew = (tensor - tensor.mT).abs().amax((-2, -1)) / tensor.abs().amax((-2, -1))
-        if concrete(failed) is not None and not everywhere((failed == 0) & (skew < 1e-4)):
+        if readable(failed) is not None and not everywhere((failed == 0) & (skew < 1e-4)):
             raise ValueError(f"{name} must be symmetric and positive definite")
         return factor
 

@@ -10,7 +10,7 @@ from torchbounds.numerics.jensen import jensen_gap_of_matrix
 from torchbounds.numerics.special import SQRT_2_OVER_PI, one_minus_exp, ratio_gap
 from torchbounds.numerics.tensors import TensorLike
 from torchbounds.paper.arguments import Arguments, is_exact, warn_as_printed
-from torchbounds.priors.student_t import kl_from_squares, log_gamma_ratio
+from torchbounds.priors.student_t import closed_kl, log_gamma_ratio
 
 
 def gaussian_kl(
@@ -49,7 +49,7 @@ def student_t_kl(
     log_det = _diagonal(factor).square().log()
     if is_exact(method):
         correlation = (variances.log() - log_det).sum(-1, keepdim=True) / 2
-        kl = kl_from_squares(offset.square(), variances, nu, k, exact=False) + correlation
+        kl = closed_kl(offset.square(), variances, 1.0, nu, k) + correlation
         root = nu.sqrt()
         kl = kl - (nu + k) / 2 * jensen_gap_of_matrix(offset / root, factor / root.unsqueeze(-1))
         kl = kl - kl.detach().clamp(max=0)

@@ -1,15 +1,17 @@
 """What every prior is: an immutable value that knows its KL from a Gaussian."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query
+from torchbounds.bound import Bound, BoundSpec
 from torchbounds.numerics import records
-from torchbounds.numerics.tensors import checked
+from torchbounds.numerics.primitives import is_narrow, sum_up
+from torchbounds.numerics.tensors import centered, checked
 from torchbounds.priors.fields import Declaration, hyperparameter
 
 FAMILIES: dict[str, type["Prior"]] = {}
@@ -32,6 +34,8 @@ class Prior:
     _event_axes: ClassVar[int] = 1
     _declared: ClassVar[dict[str, Declaration]] = {}
     _summary_is_norm: ClassVar[bool] = False  # one number, in which the bound rises smoothly
+    _traceable: ClassVar[bool] = False  # whether its formulas may become kernels
+    _carried: ClassVar[tuple[str, ...]] = ()  # fields that those formulas never read
     _keeps_ratios: ClassVar[bool] = False  # for components, which equal scales would merge
     _nested: ClassVar[tuple[str, ...]] = ()  # fields that hold tuples of priors
 
@@ -40,7 +44,13 @@ class Prior:
         fields = dataclasses.fields(cls)
         cls._declared = {f.name: f.metadata["declaration"] for f in fields if f.metadata}
         cls.family = cls.__dict__.get("family", cls.__name__)
-        records.register(cls, [*cls._declared, *cls._nested])
+        carried = [*cls._carried, *(name for name, d in cls._declared.items() if d.is_matrix)]
+        wrappers = dict.fromkeys(carried, records.Carried)
+        records.register(cls, [*cls._declared, *cls._nested], **wrappers)
+        # Only our own formulas are traced: a user's might depend on anything.
+        cls._traceable = cls.__dict__.get("_traceable", False)
+        if "log_prob" in cls.__dict__:
+            cls.log_prob = _on_thetas_device(cls.log_prob)  # type: ignore[method-assign]
         FAMILIES[cls.family] = cls
 
     def __post_init__(self) -> None:
@@ -79,7 +89,13 @@ class Prior:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The same prior with `Tensor.to` applied to each hyperparameter."""
-        return self._map(lambda name, value, declared: value.to(*args, **kwargs))
+        device = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})[
+            0
+        ]
+        # Apple's GPUs have no float64, so a tensor leaves one before it widens.
+        return self._map(
+            lambda name, value, _: (value.to(device) if value.is_mps else value).to(*args, **kwargs)
+        )
 
     def __repr__(self) -> str:
         shown = [f.name for f in dataclasses.fields(self) if f.repr]
@@ -95,6 +111,10 @@ class Prior:
         if any(d is None or d.is_matrix or d.stacked for d in declared):
             return None
         return {name: cls._declared[name].start for name in needed}
+
+    @property
+    def _is_traceable(self) -> bool:
+        return self._traceable
 
     def _described(self) -> dict[str, Any]:
         """JSON for any fields that are not tensors, priors or plain values."""
@@ -125,19 +145,36 @@ class Prior:
     # The speed-ups below are optional. They see hyperparameters in float64, on θ's device and
     # with θ's number of axes, while θ keeps its own dtype.
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor | None:
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, ...] | None:
         """A few numbers a row from which `_from_summary` can answer, or None if θ is needed.
 
         They may depend on a location and on per-feature fields, and on nothing else.
         """
         return None
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
         raise NotImplementedError
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound | None:
+    def _sums_over_sizes(self, spec: BoundSpec) -> bool:
+        """Whether the bound is a sum over the weights of a smooth function of |θᵢ − locᵢ|."""
+        return False
+
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound | None:
         """The answer from θ itself, or None to have φ searched for through `kl`."""
         return None
+
+
+def _on_thetas_device(log_prob: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(log_prob)
+    def moved(prior: Prior, theta: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(theta, Tensor) and theta.is_mps:
+            return moved(prior, theta.cpu(), *args, **kwargs).to(theta.dtype).to(theta.device)
+        device = theta.device if isinstance(theta, Tensor) else None
+        if device and any(value.device != device for _, value, _ in prior._hyperparameters()):
+            prior = prior.to(device)
+        return log_prob(prior, theta, *args, **kwargs)
+
+    return moved
 
 
 def brief(value: Any) -> str:
@@ -150,13 +187,23 @@ def brief(value: Any) -> str:
     return f"[{', '.join(map(brief, value))}]" if value.ndim else f"{value.item():.6g}"
 
 
-def split_scale(scale: Tensor, power: int) -> tuple[Tensor | None, Tensor]:
-    """scale^(−power) as weights inside a sum over features, and a factor outside it.
+def shared_part(scale: Tensor) -> Tensor:
+    """The scale if the features share it, and otherwise 1.
 
-    A scale that the features share stays outside, so that the sum need not be made again.
+    A shared scale stays outside a sum over features, so that the sum need not be made again.
     """
-    inverse = scale**-power
-    return (None, inverse) if scale.shape[-1] == 1 else (inverse, torch.ones_like(scale[..., :1]))
+    return scale if scale.shape[-1] == 1 else torch.full_like(scale.amax(-1, keepdim=True), 1.0)
+
+
+def summed_powers(theta: Tensor, loc: Tensor | None, scale: Tensor, power: int) -> Tensor:
+    """Σᵢ |θᵢ − locᵢ|^power, in units of the scale unless that is shared, as (…, 1)."""
+    offset, shared = centered(theta, loc), scale.shape[-1] == 1
+    # Even a shared scale is worth measuring in, where it keeps float32 squares within range.
+    rescaled = shared and power > 1 and is_narrow(offset)
+    unit = scale.detach() if shared else scale
+    offset = offset / unit if rescaled or not shared else offset
+    total = sum_up(offset.square() if power == 2 else offset.abs(), 1)
+    return total * unit**power if rescaled else total
 
 
 def normal_like(like: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:

@@ -1,5 +1,6 @@
-"""Torch code run on a few rows at a time, so that its temporaries stay small."""
+"""Running a formula over rows: fused, or else a few at a time so that temporaries stay small."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,26 +9,29 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from torchbounds.bound import Bound, Query
-from torchbounds.kernels import replay
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels import dispatch, replay
+from torchbounds.kernels.fusion import fused
+from torchbounds.numerics.primitives import is_narrow
 from torchbounds.numerics.tensors import broadcast_shape, is_eager, needs_derivatives
 from torchbounds.priors.base import Prior
 
 P = TypeVar("P", bound=Prior)
 _BLOCK = {"cpu": 2**18}  # Elements. On a CPU the temporaries should fit in cache.
 _DEVICE_BLOCK = 2**24
+_SMALLEST_NARROW_PHI = 1e-18  # Its square is still a normal float32.
 
 
 def block_size(like: Tensor) -> int:
     return _BLOCK.get(like.device.type, _DEVICE_BLOCK)
 
 
-def batch_shape(prior: Prior, data: Tensor, query: Query) -> tuple[int, ...]:
-    """The shape of the bounds that answer a query."""
+def batch_shape(prior: Prior, data: Tensor, spec: BoundSpec) -> tuple[int, ...]:
+    """The shape of the bounds that answer a spec."""
     axes = data.ndim - prior._event_axes
-    shapes = {"theta": data.shape[:axes], "design": query.curvature.shape[:axes]}
-    if query.phi is not None:
-        shapes["phi"] = query.phi.shape[:axes]
+    shapes = {"theta": data.shape[:axes], "design": spec.curvature.shape[:axes]}
+    if spec.phi is not None:
+        shapes["phi"] = spec.phi.shape[:axes]
     for name, value, declared in prior._hyperparameters():
         shapes[name] = value.shape[declared.stacked :][:axes]
     return broadcast_shape(dict(shapes))
@@ -38,37 +42,91 @@ def select(tensor: Tensor, axis: int, index: slice | Tensor) -> Tensor:
     return tensor if tensor.shape[axis] == 1 else tensor[(slice(None),) * axis + (index,)]
 
 
-def select_rows(prior: P, query: Query, axis: int, index: slice | Tensor) -> tuple[P, Query]:
+def select_rows(prior: P, spec: BoundSpec, axis: int, index: slice | Tensor) -> tuple[P, BoundSpec]:
     some = prior._map(lambda name, value, declared: select(value, axis + declared.stacked, index))
-    return some, query.map(lambda value: select(value, axis, index))
+    return some, spec.map(lambda value: select(value, axis, index))
+
+
+def over_rows(
+    function: Callable[..., Bound],
+    prior: Prior,
+    data: Tensor,
+    spec: BoundSpec,
+    cost: float = 1,
+    *shared: Any,
+) -> Bound:
+    """function(prior, data, spec, *shared), as kernels where it can be, and else `in_blocks`."""
+    if not isinstance(data, Tensor):
+        return function(prior, data, spec, *shared)
+
+    def run(prior: Prior, data: Tensor, spec: BoundSpec) -> Bound:
+        arguments = function, prior, data, spec, *shared
+        unfused = functools.partial(in_blocks, function, prior, data, spec, cost, *shared)
+        return fused(at_valid_phi, *arguments, otherwise=unfused, **fusing(prior, data, spec))
+
+    if not prior._is_traceable or dispatch.backend_for(data) == "reference":
+        return in_blocks(function, prior, data, spec, cost, *shared)
+    if is_repeated(prior, data, spec):
+        return in_blocks(run, prior, data, spec)  # A kernel needs a copy of each row it reads.
+    return run(prior, data, spec)
+
+
+def fusing(prior: Prior, data: Tensor, spec: BoundSpec) -> dict[str, Any]:
+    """The options of `fused` for a bound."""
+    return {"like": data, "axes": prior._event_axes, "wide": spec.dtype == torch.float64}
+
+
+def at_valid_phi(
+    function: Callable[..., Any], prior: Any, data: Any, spec: BoundSpec, *shared: Any
+) -> Any:
+    """A formula's entry: a φ that is not positive, or too small for float32, gives NaN."""
+    if spec.phi is None:
+        return function(prior, data, spec, *shared)
+    phi = spec.phi.double()
+    phi = torch.where(phi > (_SMALLEST_NARROW_PHI if is_narrow(phi) else 0.0), phi, math.nan)
+    found = function(prior, data, spec.using(phi=phi), *shared)
+    given = isinstance(found, Bound) and found.phi is phi
+    return Bound(found.value, found.kl, spec.phi) if given else found
+
+
+def is_repeated(prior: Prior, data: Tensor, spec: BoundSpec) -> bool:
+    """Whether each of several rows serves more than one bound."""
+    rows = data.shape[: data.ndim - prior._event_axes]
+    return len(rows) > 1 and 1 < rows.numel() < math.prod(batch_shape(prior, data, spec))
 
 
 def in_blocks(
     function: Callable[..., Bound],
     prior: P,
     data: Tensor,
-    query: Query,
+    spec: BoundSpec,
     cost: float = 1,
-    *shared: Tensor,
+    *shared: Any,
 ) -> Bound:
-    """function(prior, data, query, *shared), which uses `cost` values an element of data."""
-    batch = batch_shape(prior, data, query)
-    if not batch or not is_eager(data):
-        return function(prior, data, query, *shared)
+    """function(prior, data, spec, *shared), which uses `cost` values an element of data.
+
+    Gradients do not reach what is `shared`.
+    """
+
+    def run(prior: P, data: Tensor, spec: BoundSpec) -> Bound:
+        return at_valid_phi(function, prior, data, spec, *shared)
+
+    if not is_eager(data) or not (batch := batch_shape(prior, data, spec)):
+        return run(prior, data, spec)
     axis = max(range(len(batch)), key=batch.__getitem__)
     elements = math.prod((*batch, *data.shape[len(batch) :])) * cost
     step = max(1, int(block_size(data) * batch[axis] / max(elements, 1)))
     if step >= batch[axis]:
-        return function(prior, data, query, *shared)
+        return run(prior, data, spec)
     starts = range(0, batch[axis], step)
     # One split has one backward pass, where slices would each fill a tensor of θ's size.
     pieces = data.split(step, axis) if data.shape[axis] > 1 else [data] * len(starts)
     parts = []
     for start, piece in zip(starts, pieces, strict=True):
         rows = slice(start, min(start + step, batch[axis]))
-        some, asked = select_rows(prior, query, axis, rows)
-        part = through(replay.recomputed, function, some, piece, asked, *shared)
-        parts.append(_spread(part, axis, rows.stop - start, query.dtype))
+        some, asked = select_rows(prior, spec, axis, rows)
+        part = _recomputed(run, some, piece, asked)
+        parts.append(_spread(part, axis, rows.stop - start, spec.dtype))
     return pytree.tree_map(lambda *columns: torch.cat(columns, axis), *parts)
 
 
@@ -80,12 +138,8 @@ def _spread(bound: Bound, axis: int, size: int, dtype: torch.dtype) -> Bound:
     return Bound(spread(bound.value), spread(bound.kl), phi)
 
 
-def through(
-    wrapper: Callable[[replay.Function, list[Tensor]], list[Tensor]],
-    function: Callable[..., Bound],
-    *arguments: Any,
-) -> Bound:
-    """function(*arguments), by way of one of `replay`'s wrappers if it has gradients to carry."""
+def _recomputed(function: Callable[..., Bound], *arguments: Any) -> Bound:
+    """function(*arguments), which keeps only its arguments for the backward pass."""
     tensors, structure = pytree.tree_flatten(arguments)
     if not needs_derivatives(*tensors):
         return function(*arguments)
@@ -93,5 +147,5 @@ def through(
     def flat(*inputs: Tensor) -> list[Tensor]:
         return pytree.tree_leaves(function(*pytree.tree_unflatten(inputs, structure)))
 
-    value, kl, *phi = wrapper(flat, tensors)
+    value, kl, *phi = replay.recomputed(flat, tensors)
     return Bound(value, kl, phi[0] if phi else None)

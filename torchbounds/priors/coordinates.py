@@ -1,80 +1,114 @@
 """Bounds that are a sum over coordinates of one costly, even function of θᵢ − locᵢ."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from torchbounds.bound import Bound, Query
-from torchbounds.kernels import dispatch, replay
-from torchbounds.kernels.tables import Table, tabulate
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels import dispatch
+from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.tables import Interpolant, origin_below, tabulate
+from torchbounds.numerics import records
+from torchbounds.numerics.primitives import column_index, precise, sum_up
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import block_size, in_blocks
+from torchbounds.priors.blocks import over_rows
 
 P = TypeVar("P", bound=Prior)
+Formula = Callable[..., Sequence[Tensor]]
+"""Maps (prior, θᵢ − locᵢ, h) to a coordinate's bound, its KL and perhaps its φ."""
 
 
 def coordinatewise(
-    function: Callable[[P, Tensor, Tensor], Bound],
-    prior: P,
+    formula: Formula,
+    resolution: Callable[[Any, Tensor], Tensor],
+    prior: Prior,
     theta: Tensor,
-    query: Query,
-    *,
-    resolution: Tensor,
+    spec: BoundSpec,
     cost: int = 1,
 ) -> Bound:
-    """The sum of function(prior, offset, h) over coordinates, from a table where that pays."""
-    loc = getattr(prior, "loc", None)
+    """The sum of a formula over coordinates, from a table where that pays.
 
-    def stacked(plain: P, offset: Tensor, curvature: Tensor) -> Tensor:
-        return torch.stack(pytree.tree_leaves(function(plain, offset, curvature)))
-
-    table = coordinate_table(stacked, prior, theta, query.curvature, resolution, query.dtype, cost)
+    The formula has no detail finer than resolution(prior, h).
+    """
+    bits = 6 if theta.dtype == torch.float64 else 4
+    table = coordinate_table(_outputs, formula, resolution, prior, theta, spec, bits)
     if table is None:
+        return over_rows(_directly, prior, theta, spec, cost, formula)
+    # Unlike a formula, a table has gradients to carry, so it does not go by `over_rows`.
+    arguments = table, has_columns(prior, spec), theta, loc_of(prior), spec
+    return fused(_from_table, *arguments, like=theta, wide=spec.dtype == torch.float64)
 
-        def directly(prior: P, theta: Tensor, query: Query) -> Bound:
-            each = function(prior, centered(theta, getattr(prior, "loc", None)), query.curvature)
-            return Bound(
-                query.sum(each.value), query.sum(each.kl), each.phi if query.wants_phi else None
-            )
 
-        return in_blocks(directly, prior, theta, query, cost)
-    value, kl = table.outputs(slice(2)).sums(theta, loc)
-    if table.coefficients.shape[2] == 2 or not query.wants_phi:
-        return Bound(value, kl, None)
-    return Bound(value, kl, table.outputs(slice(2, 3)).values(theta, loc, query.dtype)[0])
+def loc_of(prior: Prior) -> Tensor | None:
+    return getattr(prior, "loc", None)
+
+
+def without_loc(prior: P) -> P:
+    return prior if loc_of(prior) is None else records.changed(prior, loc=None)
+
+
+def has_columns(prior: Prior, spec: BoundSpec) -> bool:
+    """Whether each feature has a function of its own."""
+    hyperparameters = (v for _, v, d in prior._hyperparameters() if d.units != "loc")
+    return any(value.shape[-1] > 1 for value in (spec.curvature, *hyperparameters))
+
+
+def rows_are_alike(prior: Prior, spec: BoundSpec) -> bool:
+    shapes = [v.shape[d.stacked :] for _, v, d in prior._hyperparameters() if d.units != "loc"]
+    return all(shape[:-1].numel() == 1 for shape in (spec.curvature.shape, *shapes))
 
 
 def coordinate_table(
-    function: Callable[[P, Tensor, Tensor], Tensor],
-    prior: P,
+    outputs: Callable[..., Tensor],
+    formula: Formula,
+    resolution: Callable[[Any, Tensor], Tensor],
+    prior: Prior,
     theta: Tensor,
-    curvature: Tensor,
-    resolution: Tensor,
-    dtype: torch.dtype,
-    cost: int,
-) -> Table | None:
-    """A table of function(prior, offset, h), if θ is large and every row has the same function."""
-    fields = {name: v[0] if d.stacked else v for name, v, d in prior._hyperparameters()}
-    if not dispatch.is_fused(theta, curvature, *fields.values()):
+    spec: BoundSpec,
+    bits: int,
+    options: tuple[float, ...] = (1.0,),
+) -> Interpolant | None:
+    """A table of outputs(formula, prior, offset, option, curvature), if one would serve all rows."""
+    if not theta.numel() or not prior._is_traceable or dispatch.backend_for(theta) == "reference":
         return None
-    loc = fields.pop("loc", None)
-    columns = max(value.shape[-1] for value in (curvature, *fields.values()))
-    plain = prior._map(lambda name, v, d: v.reshape(*v.shape[: d.stacked], 1, v.shape[-1]))
-    curvature = curvature.reshape(1, -1)
-    tensors, structure = pytree.tree_flatten((plain, curvature))
+    if not rows_are_alike(prior, spec):
+        return None
+    plain = without_loc(prior)
+    with torch.no_grad():
+        origin = fused(_origin, resolution, plain, spec.curvature, like=spec.curvature)
 
-    def piece(offset: Tensor, *leaves: Tensor) -> list[Tensor]:
-        rebuilt, h = pytree.tree_unflatten(leaves, structure)
-        return [function(rebuilt, offset, h)]
+    def values(points: Tensor, option: Tensor) -> Tensor:
+        return fused(outputs, formula, plain, points, option, spec.curvature, like=points)
 
-    def in_pieces(offsets: Tensor) -> Tensor:
-        pieces = offsets.split(max(1, block_size(offsets) // (2 * columns * cost)))
-        if len(pieces) == 1:
-            return function(plain, offsets, curvature)
-        return torch.cat([replay.recomputed(piece, [x, *tensors])[0] for x in pieces], 1)
+    columns = spec.features if has_columns(prior, spec) else 1
+    return tabulate(
+        values, theta, loc_of(prior), origin, bits=bits, options=options, columns=columns
+    )
 
-    return tabulate(in_pieces, theta, loc, resolution=resolution, dtype=dtype, columns=columns)
+
+def _origin(resolution: Callable[[Any, Tensor], Tensor], prior: Prior, h: Tensor) -> Tensor:
+    return origin_below(resolution(prior, h))
+
+
+def _outputs(formula: Formula, prior: Prior, offset: Tensor, option: Tensor, h: Tensor) -> Tensor:
+    return torch.stack(list(formula(prior, offset, h)))
+
+
+def _directly(prior: Prior, theta: Tensor, spec: BoundSpec, formula: Formula) -> Bound:
+    value, kl, *phi = formula(prior, precise(centered(theta, loc_of(prior))), spec.curvature)
+    wanted = phi[0].to(spec.dtype) if phi and spec.wants_phi else None
+    return Bound(spec.sum(value), spec.sum(kl), wanted)
+
+
+def _from_table(
+    table: Interpolant, by_column: bool, theta: Tensor, loc: Tensor | None, spec: BoundSpec
+) -> Bound:
+    offset = centered(theta, loc)
+    entry, position = table.locate(offset.abs())
+    entry = entry * spec.features + column_index(offset) if by_column else entry
+    value, kl, *phi = (table.at(entry, position, output) for output in range(table.outputs))
+    wanted = phi[0].to(spec.dtype) if phi and spec.wants_phi else None
+    return Bound(sum_up(value, spec.features), sum_up(kl, spec.features), wanted)

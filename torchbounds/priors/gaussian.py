@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query
-from torchbounds.kernels.affine import affine
-from torchbounds.kernels.power_sums import power_sums
+from torchbounds.bound import Bound, BoundSpec
 from torchbounds.kernels.tree_sums import center_and_spread
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
-from torchbounds.priors.base import Prior, normal_like, shifted, split_scale
+from torchbounds.priors.base import Prior, normal_like, shared_part, shifted, summed_powers
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian_widths import tight_width_cost, width_cost
 
@@ -28,6 +26,7 @@ class Gaussian(Prior):
 
     family = "gaussian"
     factorized = True
+    _traceable = True
     _summary_is_norm = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -39,27 +38,28 @@ class Gaussian(Prior):
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
         return shifted(normal_like(self.scale, shape, generator) * self.scale, self.loc)
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor:
-        return squared_distance(theta, self.scale, self.loc, query)
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor]:
+        return (squared_distance(theta, self.scale, self.loc, spec),)
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
-        cost = tight_width_cost if query.method == "tight" else width_cost
-        width, slope = cost(self.scale**-2, query), split_scale(self.scale, 2)[1] / 2
-        value, kl = affine(summary, [slope, slope], [width.value, width.kl], query.dtype)
-        return Bound(value, kl, width.phi)
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
+        cost = tight_width_cost if spec.method == "tight" else width_cost
+        width, distance = (
+            cost(self.scale**-2, spec),
+            summary[0] * (shared_part(self.scale) ** -2 / 2),
+        )
+        return Bound(width.value + distance, width.kl + distance, width.phi)
 
 
-def squared_distance(theta: Tensor, scale: Tensor, loc: Tensor | None, query: Query) -> Tensor:
+def squared_distance(theta: Tensor, scale: Tensor, loc: Tensor | None, spec: BoundSpec) -> Tensor:
     """Σᵢ (θᵢ − locᵢ)², in units of the scale if that differs between features.
 
     A softmax ignores a shift common to all classes, so its tight bound measures from their mean.
     """
-    weight = split_scale(scale, 2)[0]
-    if query.method != "tight" or not query.classes:
-        return power_sums(theta, 2, loc, weight)
-    by_class = (query.classes, -1)
-    if weight is not None:
+    if spec.method != "tight" or not spec.classes:
+        return summed_powers(theta, loc, scale, 2)
+    by_class = (spec.classes, -1)
+    if scale.shape[-1] > 1:
         theta, loc = centered(theta, loc) / scale, None
     if loc is not None:
         loc = loc.unflatten(-1, by_class if loc.shape[-1] > 1 else (1, 1))
-    return center_and_spread(theta.unflatten(-1, by_class), loc)[..., 0, 1:]
+    return center_and_spread(theta.unflatten(-1, by_class), loc)[1].squeeze(-1)

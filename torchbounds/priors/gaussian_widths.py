@@ -3,43 +3,43 @@
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query
-from torchbounds.numerics.special import ratio_gap
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.numerics.special import summed_ratio_gaps
 
 
-def width_cost(precision: Tensor, query: Query) -> Bound:
+def width_cost(precision: Tensor, spec: BoundSpec) -> Bound:
     """Independent weights with these precisions, and Q = N(·, diag φ²) at the best or given φ."""
-    phi = query.phi
+    phi = spec.phi
     if phi is None:
-        phi = (query.pooled(precision) + query.per_coordinate).rsqrt()
-    return query.answer(query.sum(ratio_gap(phi.square() * precision)) / 2, phi)
+        phi = (spec.pooled(precision) + spec.per_coordinate).rsqrt()
+    return spec.at_width(summed_ratio_gaps(phi.square() * precision, spec.features) / 2, phi)
 
 
-def tight_width_cost(precision: Tensor, query: Query) -> Bound:
+def tight_width_cost(precision: Tensor, spec: BoundSpec) -> Bound:
     """The same weights, with the best covariance of any form."""
-    if query.classes:
-        single, copies = one_contrast(query), query.classes - 1
+    if spec.classes:
+        single, copies = one_contrast(spec), spec.classes - 1
         width = tight_width_cost(precision[..., : single.features], single)
         return Bound(copies * width.value, copies * width.kl, None)
-    if query.inputs is not None:
-        return _with_known_inputs(precision, query)
-    if query.ball and precision.shape[-1] > 1:
-        return width_cost(precision, query.using(phi=capped_deviations(precision, query.curvature)))
-    return width_cost(precision, query)
+    if spec.inputs is not None:
+        return _with_known_inputs(precision, spec)
+    if spec.ball and precision.shape[-1] > 1:
+        return width_cost(precision, spec.using(phi=capped_deviations(precision, spec.curvature)))
+    return width_cost(precision, spec)
 
 
-def one_contrast(query: Query) -> Query:
-    """The query for one of a softmax's K − 1 contrasts between classes.
+def one_contrast(spec: BoundSpec) -> BoundSpec:
+    """The spec for one of a softmax's K − 1 contrasts between classes.
 
     A Gaussian Q that treats the contrasts alike meets the loss's Hessian only through its trace,
     which is at most (K − 1)/K. So each contrast has curvature 1/K, where c is 1/2.
     """
-    classes, merged = query.classes, query.classes if query.tasks == 1 else 1
-    features, curvature = query.features // merged, query.curvature * (2 / classes)
-    return query.using(
+    classes, merged = spec.classes, spec.classes if spec.tasks == 1 else 1
+    features, curvature = spec.features // merged, spec.curvature * (2 / classes)
+    return spec.using(
         features=features,
-        curvature=curvature / merged if query.ball else curvature[..., :features],
-        inputs=None if query.inputs is None else query.inputs * (2 / classes) ** 0.5,
+        curvature=curvature / merged if spec.ball else curvature[..., :features],
+        inputs=None if spec.inputs is None else spec.inputs * (2 / classes) ** 0.5,
         classes=0,
         predictors=1,
     )
@@ -66,23 +66,23 @@ def log_det_cost(whitened: Tensor) -> Bound:
     return Bound(value - value.detach().clamp(max=0), kl - kl.detach().clamp(max=0), None)
 
 
-def whitened_blocks(scale: Tensor, query: Query) -> Tensor:
+def whitened_blocks(scale: Tensor, spec: BoundSpec) -> Tensor:
     """√c X diag(scale) for each predictor, or once for all if they share a scale: (…, p, T, n)."""
-    assert query.inputs is not None
-    width = query.inputs.shape[-1] if scale.shape[-1] > 1 else 1
-    blocks = scale[..., : query.predictors * width].unflatten(-1, (-1, width))
-    return query.inputs.unsqueeze(-3) * blocks.unsqueeze(-2)
+    assert spec.inputs is not None
+    width = spec.inputs.shape[-1] if scale.shape[-1] > 1 else 1
+    blocks = scale[..., : spec.predictors * width].unflatten(-1, (-1, width))
+    return spec.inputs.unsqueeze(-3) * blocks.unsqueeze(-2)
 
 
-def _with_known_inputs(precision: Tensor, query: Query) -> Bound:
-    assert query.inputs is not None
-    weights, shared = query.predictors * query.inputs.shape[-1], precision.shape[-1] == 1
-    each = log_det_cost(whitened_blocks(precision.rsqrt(), query))
+def _with_known_inputs(precision: Tensor, spec: BoundSpec) -> Bound:
+    assert spec.inputs is not None
+    weights, shared = spec.predictors * spec.inputs.shape[-1], precision.shape[-1] == 1
+    each = log_det_cost(whitened_blocks(precision.rsqrt(), spec))
     value, kl = (
-        part.sum(-2) * (query.predictors if shared else 1) for part in (each.value, each.kl)
+        part.sum(-2) * (spec.predictors if shared else 1) for part in (each.value, each.kl)
     )
-    if weights == query.features:
+    if weights == spec.features:
         return Bound(value, kl, None)
-    rest = query.using(features=query.features - weights, curvature=query.curvature[..., weights:])
+    rest = spec.using(features=spec.features - weights, curvature=spec.curvature[..., weights:])
     extras = width_cost(precision if shared else precision[..., weights:], rest)
     return Bound(value + extras.value, kl + extras.kl, None)

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query
-from torchbounds.kernels import dispatch
-from torchbounds.kernels.affine import affine
-from torchbounds.kernels.tree_sums import center_and_spread, tree_quadratic
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels import tree_sums
+from torchbounds.numerics.primitives import precise, sum_up
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
 from torchbounds.numerics.tree import Messages, Tree
 from torchbounds.priors.base import Prior, normal_like, shifted
-from torchbounds.priors.blocks import in_blocks
+from torchbounds.priors.blocks import at_valid_phi, over_rows
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.tree_widths import tree_width_cost, with_root
 
@@ -37,6 +36,7 @@ class HierarchicalGaussian(Prior):
 
     family = "hierarchical"
     _event_axes = 2
+    _traceable = True
     scales: Tensor = hyperparameter(constraints.positive, units="scale", stacked=True)
     groups: tuple[tuple[Any, ...], ...] = ()
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -82,47 +82,48 @@ class HierarchicalGaussian(Prior):
     def _tree(self, tasks: int) -> Tree:
         if self.groups and len(self.groups[0]) != tasks:
             raise ValueError(f"groups label {len(self.groups[0])} tasks, but θ has {tasks}")
-        return Tree(self.groups, tasks, self.scales.device)
+        return Tree(self.groups, tasks)
 
     def _messages(self, tasks: int, variances: Tensor) -> tuple[Tree, Messages]:
         tree = self._tree(tasks)
         return tree, tree.upward(variances, 1 / variances[-1])
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor | None:
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, Tensor] | None:
         if self.groups or self.scales.shape[-1] > 1:
             return None
-        return center_and_spread(theta, self.loc)
+        return tree_sums.center_and_spread(theta, self.loc)
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
         variances = self._variances()
-        tree, messages = self._messages(query.tasks, _for_distance(variances, query))
-        quadratic = torch.addcdiv(
-            summary[..., :1] * messages.sent[0], summary[..., 1:], variances[-1]
-        )
-        return _with_width(quadratic, tree, variances, query)
+        tree, messages = self._messages(spec.tasks, _for_distance(variances, spec))
+        quadratic = summary[0] * messages.sent[0] + summary[1] * (1 / variances[-1])
+        return _with_width(quadratic, tree, variances, spec)
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        if self.scales[0].numel() == 1 and dispatch.is_fused(theta, self.loc, axes=2):
-            return self._from_weights(theta, query)
-        return in_blocks(HierarchicalGaussian._from_weights, self, theta, query)
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        if tree_sums.walks(theta, self.loc, self.scales):
+            return at_valid_phi(HierarchicalGaussian._by_walking, self, theta, spec)
+        return over_rows(HierarchicalGaussian._from_weights, self, theta, spec)
 
-    def _from_weights(self, theta: Tensor, query: Query) -> Bound:
-        variances = _for_distance(self._variances(), query)
-        tree, messages = self._messages(query.tasks, variances)
-        quadratic = tree_quadratic(theta, self.loc, tree, variances, messages)
-        return _with_width(quadratic, tree, self._variances(), query)
+    def _by_walking(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        tree, variances = self._tree(spec.tasks), self._variances()
+        quadratic = tree_sums.quadratic(theta, self.loc, tree, _for_distance(variances, spec))
+        return _with_width(quadratic, tree, variances, spec)
+
+    def _from_weights(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        tree, messages = self._messages(spec.tasks, _for_distance(self._variances(), spec))
+        offset = theta.double() if self.loc is None else precise(centered(theta, self.loc))
+        quadratic = sum_up(tree.quadratic(offset, messages), spec.features)
+        return _with_width(quadratic, tree, self._variances(), spec)
 
 
-def _for_distance(variances: Tensor, query: Query) -> Tensor:
+def _for_distance(variances: Tensor, spec: BoundSpec) -> Tensor:
     """A softmax ignores a shift common to all classes, so under `tight` such a shift is free."""
-    return with_root(variances, 1e40) if query.method == "tight" and query.classes else variances
+    return with_root(variances, 1e40) if spec.method == "tight" and spec.classes else variances
 
 
-def _with_width(quadratic: Tensor, tree: Tree, variances: Tensor, query: Query) -> Bound:
-    width = tree_width_cost(tree, variances, query)
-    half = quadratic.new_full((), 0.5)
-    value, kl = affine(quadratic, [half, half], [width.value, width.kl], query.dtype)
-    return Bound(value, kl, width.phi)
+def _with_width(quadratic: Tensor, tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
+    width = tree_width_cost(tree, variances, spec)
+    return Bound(width.value + quadratic / 2, width.kl + quadratic / 2, width.phi)
 
 
 def _labels(groups: Any) -> tuple[tuple[Any, ...], ...]:

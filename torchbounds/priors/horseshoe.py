@@ -1,5 +1,6 @@
 """Independent weights with a pole at zero and Cauchy tails."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,20 +8,23 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels.fusion import fused
+from torchbounds.numerics.primitives import sum_over
 from torchbounds.numerics.quadrature import GAUSSIAN_NODES, gaussian_kl
 from torchbounds.numerics.special import scaled_exponential_integral
-from torchbounds.numerics.tensors import concrete
-from torchbounds.priors.answer import from_kl
+from torchbounds.priors import scale_table
 from torchbounds.priors.base import Prior, normal_like
+from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
+from torchbounds.priors.routes import from_kl
 from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import mixture_coordinate
+from torchbounds.priors.tilted_mixture import Term, mixture_coordinate
 
 _STEP = 0.2  # in ln of the local scale
 _TAIL = 3.2  # The rule runs this far past each end of its core, in ever longer strides.
-_TYPICAL_NODES, _MOST_NODES = 64, 384
+_TYPICAL_NODES, _MOST_NODES = 64, 768
 _QUADRATURE_ERROR = 2e-10  # relative, and added
 
 
@@ -32,6 +36,7 @@ class Horseshoe(Prior):
 
     family = "horseshoe"
     factorized = True
+    _traceable = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
     def log_prob(self, theta: Tensor) -> Tensor:
@@ -48,28 +53,59 @@ class Horseshoe(Prior):
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
         # Raising h from 0 is on the safe side, and bounds the range of scales that matter.
         offset, h = offset / self.scale, h * self.scale.square() + 1e-22
-        value, variance = mixture_coordinate(offset, h, *_local_scales(offset.detach(), h.detach()))
-        return Coordinate(value * (1 + _QUADRATURE_ERROR), variance * self.scale.square())
+        noise = -h.detach().log() / 2
+        high = torch.maximum(noise + 1.5, offset.detach().abs().log()).clamp(min=0) + 2.5
+        low = noise.clamp(max=0) - 2.5
+        widest = (2 * (high + _TAIL + math.exp(_TAIL))).exp() * 1.01
+        (total,) = _local_scales(lambda weight, _: [weight], low, high)
+        value, variance = mixture_coordinate(offset, h, widest, _local_scales, low, high)
+        value = (value + total.log()) * (1 + _QUADRATURE_ERROR)
+        value = value - value.detach().clamp(max=0)
+        return Coordinate(value, variance * self.scale.square())
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        if query.phi is not None:
-            return from_kl(self, theta, query, GAUSSIAN_NODES)
-        return tight_bound(Horseshoe._coordinate, self, theta, query, _TYPICAL_NODES)
+    def _sums_over_sizes(self, spec: BoundSpec) -> bool:
+        return not spec.ball
+
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        if spec.phi is None:
+            return tight_bound(self, theta, spec, _TYPICAL_NODES)
+        if not scale_table.serves(self, theta):
+            return from_kl(self, theta, spec, GAUSSIAN_NODES)
+        return over_rows(_from_table, self, theta, spec, 16, _cross_entropy(theta.device))
+
+
+def _from_table(
+    prior: Horseshoe, theta: Tensor, spec: BoundSpec, table: scale_table.CrossEntropy
+) -> Bound:
+    assert spec.phi is not None
+    kl = table.kl(theta.double() / prior.scale, spec.phi / prior.scale)
+    return spec.at_width(kl.sum(-1, keepdim=True), spec.phi)
+
+
+@functools.cache
+def _cross_entropy(device: torch.device) -> scale_table.CrossEntropy:
+    def log_density(x: Tensor) -> Tensor:
+        return fused(_log_density, x.reshape(-1, 1), like=x.reshape(-1, 1)).view(x.shape)
+
+    return scale_table.cross_entropy(log_density, device, even=True)
 
 
 def _log_density(x: Tensor) -> Tensor:
     return scaled_exponential_integral(x.square() / 2).log() - math.log(2 * math.pi**3) / 2
 
 
-def _local_scales(offset: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-    """Log weights and variances of a trapezoid rule in ln λ, whose density is sech/π."""
-    noise = -h.log() / 2
-    low = noise.clamp(max=0) - 2.5
-    high = torch.maximum(noise + 1.5, offset.abs().log()).clamp(min=0) + 2.5
-    span, count = high - low + 2 * _TAIL, _MOST_NODES
-    if (known := concrete(span)) is not None and known.numel():
-        count = min(math.ceil(float(known.nan_to_num(0, 0).max()) / _STEP) + 2, 4 * _MOST_NODES)
-    s = span.unsqueeze(-1) * torch.linspace(0, 1, count, dtype=h.dtype, device=h.device) - _TAIL
-    below, above = torch.exp(-s), torch.exp(s - (high - low).unsqueeze(-1))
-    t = low.unsqueeze(-1) + s - below + above
-    return ((1 + below + above) / t.cosh()).log().log_softmax(-1), torch.exp(2 * t)
+def _local_scales(term: Term, low: Tensor, high: Tensor) -> list[Tensor]:
+    """A trapezoid rule in ln λ, whose density is sech/π. Its weights sum to about 1."""
+    span = high - low + 2 * _TAIL
+    count = ((span / _STEP).floor() + 2).clamp(max=_MOST_NODES)
+    step, far = span / (count - 1), torch.exp(low - high)
+
+    def node(k: Tensor) -> Sequence[Tensor]:
+        s = k * step - _TAIL
+        below = torch.exp(-s)
+        above = far / below
+        local = torch.exp(low + s - below + above)
+        weight = (1 + below + above) * local / (1 + local.square()) * (step * (2 / math.pi))
+        return term(weight, local.square())
+
+    return sum_over(count, node, _MOST_NODES)

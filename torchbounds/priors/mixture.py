@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query, mixed
-from torchbounds.priors.answer import answer
+from torchbounds.bound import Bound, BoundSpec, mixed
+from torchbounds.kernels.fusion import fused
 from torchbounds.priors.base import Prior
 from torchbounds.priors.fields import hyperparameter, shares
+from torchbounds.priors.routes import compute_bound
 
 
 class Mixture(Prior):
@@ -40,6 +41,10 @@ class Mixture(Prior):
     def _event_axes(self) -> int:  # type: ignore[override]
         return self.components[0]._event_axes
 
+    @property
+    def _is_traceable(self) -> bool:
+        return type(self) is Mixture and all(part._is_traceable for part in self.components)
+
     def _log_weights(self) -> Tensor:
         return self.weights.double().log().log_softmax(0)
 
@@ -58,11 +63,17 @@ class Mixture(Prior):
             draws = torch.where(pick >= passed, part.sample(shape, generator), draws)
         return draws
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        asked = query.using(wants_phi=False)
-        bounds = [answer(part, theta, asked) for part in self.components]
-        values, kls = (
-            torch.stack(torch.broadcast_tensors(*parts)).double()
-            for parts in ([b.value for b in bounds], [b.kl for b in bounds])
-        )
-        return mixed(self._log_weights(), Bound(values, kls, query.phi), axis=0)
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        asked = spec.using(wants_phi=False)
+        bounds = [compute_bound(part, theta, asked) for part in self.components]
+        arguments = self.weights, [Bound(x.value, x.kl, None) for x in bounds]
+        both = fused(_mixed, *arguments, like=bounds[0].value, axes=self._event_axes)
+        return Bound(both.value, both.kl, spec.phi)
+
+
+def _mixed(weights: Tensor, bounds: list[Bound]) -> Bound:
+    values, kls = (
+        torch.stack(torch.broadcast_tensors(*parts)).double()
+        for parts in ([b.value for b in bounds], [b.kl for b in bounds])
+    )
+    return mixed(weights.log().log_softmax(0), Bound(values, kls, None), axis=0)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query, lower_of
+from torchbounds.bound import Bound, BoundSpec, lower_of
+from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, normal_like, shifted
@@ -24,6 +25,7 @@ class MultivariateGaussian(Prior):
     """
 
     family = "multivariate-gaussian"
+    _traceable = True
     scale_tril: Tensor = hyperparameter(constraints.lower_cholesky, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
@@ -56,32 +58,46 @@ class MultivariateGaussian(Prior):
         return self.scale_tril.double().diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
 
     def _distance(self, theta: Tensor) -> Tensor:
-        whitened = torch.einsum("...ij,...j->...i", self._inverse(), centered(theta, self.loc))
-        return whitened.square().sum(-1, keepdim=True)
+        inverse, offset = self._inverse(), centered(theta, self.loc)
+        if inverse.shape[:-2].numel() == 1 and inverse.ndim <= offset.ndim + 1:
+            whitened = torch.nn.functional.linear(offset, inverse.reshape(inverse.shape[-2:]))
+        else:
+            whitened = torch.einsum("...ij,...j->...i", inverse, offset)
+        return fused(_squared_norm, whitened, like=whitened)
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor:
-        return self._distance(theta)
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor]:
+        return (self._distance(theta),)
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
-        width = self._diagonal_width(query)
-        if query.method == "tight" and query.ball:
-            precision = torch.linalg.svdvals(self.scale_tril.tril()) ** -2
-            width = lower_of(tight_width_cost(precision, query.using(classes=0)), width)
-        elif query.method == "tight" and query.inputs is not None:
-            width = log_det_cost(self._whitened_inputs(query.inputs, query))
-        return Bound(width.value + summary / 2, width.kl + summary / 2, width.phi)
-
-    def _diagonal_width(self, query: Query) -> Bound:
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
         precision = self._inverse().square().sum(-2)
-        width = width_cost(precision, query)
-        ignored = self._half_log_det() + precision.log().sum(-1, keepdim=True) / 2
-        ignored = ignored - ignored.detach().clamp(max=0)
-        return Bound(width.value + ignored, width.kl + ignored, width.phi)
+        arguments = precision, self.scale_tril.diagonal(dim1=-2, dim2=-1), spec
+        width = fused(_diagonal_width, *arguments, like=summary[0])
+        if spec.method == "tight" and spec.ball:
+            precision = torch.linalg.svdvals(self.scale_tril.tril()) ** -2
+            width = lower_of(tight_width_cost(precision, spec.using(classes=0)), width)
+        elif spec.method == "tight" and spec.inputs is not None:
+            width = log_det_cost(self._whitened_inputs(spec.inputs, spec))
+        return fused(_with_distance, width, summary[0], like=summary[0])
 
-    def _whitened_inputs(self, inputs: Tensor, query: Query) -> Tensor:
+    def _whitened_inputs(self, inputs: Tensor, spec: BoundSpec) -> Tensor:
         """√c X L, where each predictor reads the inputs and each extra reads a constant."""
-        factor, weights = self.scale_tril.tril(), query.predictors * inputs.shape[-1]
-        blocks = factor[..., :weights, :].unflatten(-2, (query.predictors, -1))
+        factor, weights = self.scale_tril.tril(), spec.predictors * inputs.shape[-1]
+        blocks = factor[..., :weights, :].unflatten(-2, (spec.predictors, -1))
         read = (inputs.unsqueeze(-3) @ blocks).flatten(-3, -2)
-        extras = query.curvature[..., weights:].sqrt().unsqueeze(-1) * factor[..., weights:, :]
+        extras = spec.curvature[..., weights:].sqrt().unsqueeze(-1) * factor[..., weights:, :]
         return torch.cat([read, extras.expand(*read.shape[:-2], -1, -1)], -2)
+
+
+def _squared_norm(x: Tensor) -> Tensor:
+    return x.square().sum(-1, keepdim=True)
+
+
+def _diagonal_width(precision: Tensor, diagonal: Tensor, spec: BoundSpec) -> Bound:
+    width = width_cost(precision, spec)
+    ignored = (diagonal.log() + precision.log() / 2).sum(-1, keepdim=True)
+    ignored = ignored - ignored.detach().clamp(max=0)
+    return Bound(width.value + ignored, width.kl + ignored, width.phi)
+
+
+def _with_distance(width: Bound, distance: Tensor) -> Bound:
+    return Bound(width.value + distance / 2, width.kl + distance / 2, width.phi)

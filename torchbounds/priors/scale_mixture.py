@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query
-from torchbounds.numerics.quadrature import GAUSSIAN_NODES, gaussian_kl
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.numerics.mixture_kl import TYPICAL_NODES, mixture_kl
 from torchbounds.numerics.special import LOG_2_PI
-from torchbounds.priors.answer import from_kl
 from torchbounds.priors.base import Prior, normal_like
+from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, shares
 from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import mixture_coordinate
+from torchbounds.priors.tilted_mixture import listed, mixture_coordinate
 
 
 class ScaleMixture(Prior):
@@ -27,6 +27,7 @@ class ScaleMixture(Prior):
 
     family = "scale-mixture"
     factorized = True
+    _traceable = True
     _keeps_ratios = True
     weights: Tensor = hyperparameter(shares, stacked=True)
     scales: Tensor = hyperparameter(constraints.positive, units="scale", stacked=True)
@@ -42,18 +43,17 @@ class ScaleMixture(Prior):
         count = max(1, len(lists[0])) if lists else 4
         return {"weights": [1 / count] * count, "scales": [3.0**-j for j in range(count)]}
 
-    def _components(self) -> tuple[Tensor, Tensor]:
-        """Log weights and variances, with the components along the last axis."""
-        log_weights = self.weights.double().log().log_softmax(0)
-        return log_weights.movedim(0, -1), self.scales.double().square().movedim(0, -1)
-
-    def _log_density(self, theta: Tensor) -> Tensor:
-        log_weights, variances = self._components()
-        squares = theta.double().square().unsqueeze(-1) / variances
-        return (log_weights - (squares + variances.log() + LOG_2_PI) / 2).logsumexp(-1)
+    def _components(self) -> list[tuple[Tensor, Tensor]]:
+        """Each component's weight and variance."""
+        weights = self.weights.double()
+        return list(zip(weights / weights.sum(0), self.scales.double().square(), strict=True))
 
     def log_prob(self, theta: Tensor) -> Tensor:
-        return self._log_density(theta).sum(-1)
+        terms = [
+            weight.log() - (theta.double().square() / variance + variance.log() + LOG_2_PI) / 2
+            for weight, variance in self._components()
+        ]
+        return torch.stack(terms).logsumexp(0).sum(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
         pick, scale = (
@@ -65,12 +65,21 @@ class ScaleMixture(Prior):
         return normal_like(self.scales, shape, generator) * scale
 
     def kl(self, theta: Tensor, phi: Tensor) -> Tensor:
-        return gaussian_kl(self._log_density, theta, phi).sum(-1)
+        return mixture_kl(theta, phi, self._components()).sum(-1)
 
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
-        return mixture_coordinate(offset, h, *self._components())
+        pairs = (part for pair in self._components() for part in pair)
+        return mixture_coordinate(offset, h, self.scales.square().amax(0), listed, *pairs)
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        if query.phi is not None:
-            return from_kl(self, theta, query, GAUSSIAN_NODES * len(self.scales))
-        return tight_bound(ScaleMixture._coordinate, self, theta, query, len(self.scales))
+    def _sums_over_sizes(self, spec: BoundSpec) -> bool:
+        return not spec.ball
+
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        if spec.phi is None:
+            return tight_bound(self, theta, spec, len(self.scales))
+        return over_rows(ScaleMixture._at_phi, self, theta, spec, TYPICAL_NODES * len(self.scales))
+
+    def _at_phi(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        assert spec.phi is not None
+        kl = mixture_kl(theta.double(), spec.phi.double(), self._components())
+        return spec.at_width(kl.sum(-1, keepdim=True), spec.phi)

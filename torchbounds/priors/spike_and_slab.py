@@ -5,18 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.distributions import constraints
-from torch.utils._pytree import tree_leaves
 
-from torchbounds.bound import Bound, Query, lower_of
-from torchbounds.kernels import dispatch
-from torchbounds.kernels.affine import affine
-from torchbounds.kernels.power_sums import power_sums
+from torchbounds.bound import Bound, BoundSpec, lower_of
+from torchbounds.kernels.fusion import fused
+from torchbounds.numerics.primitives import sum_up
 from torchbounds.numerics.special import LOG_2_PI, ratio_gap
-from torchbounds.priors.base import Prior, normal_like
+from torchbounds.priors.base import Prior, normal_like, summed_powers
+from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, probability
 from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import mixture_coordinate
+from torchbounds.priors.tilted_mixture import listed, mixture_coordinate
 
 
 class SpikeAndSlab(Prior):
@@ -29,6 +28,7 @@ class SpikeAndSlab(Prior):
 
     family = "spike-and-slab"
     factorized = True
+    _traceable = True
     spike: Tensor = hyperparameter(probability, start=0.5)
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
@@ -41,67 +41,53 @@ class SpikeAndSlab(Prior):
         slab = normal_like(self.scale, shape, generator) * self.scale
         return slab * (torch.empty_like(slab).uniform_(generator=generator) >= self.spike)
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor | None:
-        fields = self.spike, self.scale, query.curvature, query.phi
-        if query.method == "tight" or any(
-            value is not None and value.shape[-1] > 1 for value in fields
-        ):
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, Tensor] | None:
+        fields = self.spike, self.scale, spec.curvature, spec.phi
+        if spec.method == "tight" or any(x is not None and x.shape[-1] > 1 for x in fields):
             return None
-        return power_sums(theta, 2, count=True)
+        return summed_powers(theta, None, self.scale, 2), _in_slab(theta).sum(-1, keepdim=True)
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
-        squares, count = summary[..., :1], summary[..., 1:]
-        slope = self.scale**-2 / 2
-        shared = query.phi is None and (self.spike * self.scale * query.curvature).numel() == 1
-        if not (shared and dispatch.is_fused(squares) and count.numel() > query.features):
-            width = self._from_count(count, query)
-            return Bound(width.value + slope * squares, width.kl + slope * squares, width.phi)
-        # All but the squares depends on the count alone, which has only n + 1 values.
-        every = torch.arange(query.features + 1, dtype=count.dtype, device=count.device)
-        tables = [
-            part.flatten().expand_as(every) for part in tree_leaves(self._from_count(every, query))
-        ]
-        return Bound(*affine(squares, [slope, slope, 0 * slope], tables, query.dtype, key=count))
-
-    def _from_count(self, count: Tensor, query: Query) -> Bound:
-        """The bound without its term in the squares."""
-        precision, phi = self.scale**-2, query.phi
-        h = query.curvature / count.clamp(min=1) if query.ball else query.curvature
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
+        (squares, count), precision, phi = summary, self.scale**-2, spec.phi
+        h = spec.curvature / count.clamp(min=1) if spec.ball else spec.curvature
         if phi is None:
             phi = (precision + h).rsqrt()
         slab = ratio_gap(phi.square() * precision) / 2 - (-self.spike).log1p()
-        kl = count * slab - (query.features - count) * self.spike.log()
+        kl = count * slab - (spec.features - count) * self.spike.log() + squares * (precision / 2)
         return Bound(kl + count * h * phi.square() / 2, kl, phi)
 
-    def _tight_coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
-        log_weights = torch.stack([self.spike.log(), (-self.spike).log1p()], -1)
-        variances = torch.stack([torch.zeros_like(self.scale), self.scale.square()], -1)
-        return mixture_coordinate(offset, curvature, log_weights, variances)
+    def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
+        slab = self.scale.square()
+        pairs = self.spike, torch.zeros_like(slab), 1 - self.spike, slab
+        return mixture_coordinate(offset, curvature, slab, listed, *pairs)
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        if query.method != "tight":
-            return self._exact(theta, query)
-        tight = tight_bound(SpikeAndSlab._tight_coordinate, self, theta, query, cost=2)
-        return lower_of(self._exact(theta, query), tight) if query.ball else tight
+    def _sums_over_sizes(self, spec: BoundSpec) -> bool:
+        return not spec.ball and spec.method == "tight"
 
-    def _exact(self, theta: Tensor, query: Query) -> Bound:
-        def over_slab(terms: Tensor, count: bool = False) -> Tensor:
-            return power_sums(theta, 0, weight=terms, count=count)
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        if spec.method != "tight":
+            return over_rows(SpikeAndSlab._exact, self, theta, spec)
+        tight = tight_bound(self, theta, spec, cost=2)
+        if not spec.ball:
+            return tight
+        exact = self._bound(theta, spec.using(method="exact"))
+        return fused(lower_of, exact, tight, like=tight.value)
 
-        precision, phi = self.scale**-2, query.phi
-        odds = self.spike.log() - (-self.spike).log1p()
-        kl = power_sums(theta, 2, weight=precision) / 2 - query.sum(self.spike.log())
-        if phi is None and query.ball:
-            total, count = over_slab(precision, count=True).split(1, -1)
+    def _exact(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        precision, phi, slab = self.scale**-2, spec.phi, _in_slab(theta)
+        if phi is None and spec.ball:
+            count, total = (x.sum(-1, keepdim=True) for x in (slab, slab * precision))
             # With no non-zeros any φ will do, and this one keeps the gradients finite.
-            total = torch.where(count > 0, total, precision[..., :1])
-            variance = count.clamp(min=1) / (total + query.curvature)
-            cost = count.clamp(max=1) * query.curvature * variance / 2
-            kl = kl + over_slab(odds + self.scale.log()) - count * variance.log() / 2 - cost
-            return Bound(kl + cost, kl, variance.sqrt())
-        if phi is None:
-            phi = (precision + query.curvature).rsqrt()
-        kl = kl + over_slab(odds + ratio_gap(phi.square() * precision) / 2)
-        if query.ball:
-            return Bound(kl + query.variance_cost((theta != 0) * phi.square()), kl, phi)
-        return Bound(kl + over_slab(query.curvature * phi.square()) / 2, kl, phi)
+            total = torch.where(count > 0, total, precision.amax(-1, keepdim=True))
+            phi = (count.clamp(min=1) / (total + spec.curvature)).sqrt()
+        elif phi is None:
+            phi = (precision + spec.curvature).rsqrt()
+        ratio = phi.square() * precision
+        gaussian = ((theta.double() / self.scale).square() + ratio_gap(ratio)) / 2
+        terms = torch.where(theta != 0, gaussian - (-self.spike).log1p(), -self.spike.log())
+        kl = sum_up(terms, spec.features, lambda: terms + slab * (ratio - 1).abs())
+        return Bound(kl + spec.variance_cost(slab * phi.square()), kl, phi)
+
+
+def _in_slab(theta: Tensor) -> Tensor:
+    return torch.where(theta != 0, torch.full_like(theta.double(), 1.0), 0.0)

@@ -5,22 +5,26 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.distributions import constraints
-from torch.utils._pytree import tree_leaves
 
-from torchbounds.bound import Bound, Query, lower_of
-from torchbounds.kernels.tables import tabulate
+from torchbounds.bound import Bound, BoundSpec, lower_of
+from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.tables import Interpolant, origin_below, tabulate
 from torchbounds.numerics import records
-from torchbounds.numerics.jensen import TYPICAL_NODES, gathered, jensen_gap, jensen_gap_slopes
-from torchbounds.numerics.roots import equation, find_root
-from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder
+from torchbounds.numerics.jensen import TYPICAL_NODES, jensen_gap, jensen_gap_slopes
+from torchbounds.numerics.primitives import is_narrow, rounding, sum_up
+from torchbounds.numerics.roots import find_root
+from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder, summed_ratio_gaps
 from torchbounds.numerics.tensors import centered, sum_features
-from torchbounds.priors.answer import answer
-from torchbounds.priors.base import Prior, normal_like, shifted, split_scale
-from torchbounds.priors.blocks import in_blocks
+from torchbounds.priors.base import Prior, normal_like, shared_part, shifted
+from torchbounds.priors.blocks import over_rows
+from torchbounds.priors.coordinates import rows_are_alike
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian import squared_distance
+from torchbounds.priors.routes import compute_bound
 from torchbounds.priors.student_t_mixture import NODES, mixture_bound, spectrum
 
+_LAYER_SLACK = 3e-5  # nats a weight, which a series may add where each weight has its own φ
+_FEWEST_TABULATED = 2**13  # rows
 _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one.
 
 
@@ -37,6 +41,7 @@ class StudentT(Prior):
 
     family = "student-t"
     _summary_is_norm = True
+    _traceable = True
     df: Tensor = hyperparameter(constraints.positive, per_feature=False, start=4.0)
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -53,101 +58,86 @@ class StudentT(Prior):
         stretch = (half / torch._standard_gamma(half, generator)).sqrt().to(self.scale.dtype)
         return shifted(normal_like(self.scale, shape, generator) * (stretch * self.scale), self.loc)
 
-    def _summarize(self, theta: Tensor, query: Query) -> Tensor | None:
-        isotropic = self.scale.shape[-1] == 1 and (query.phi is None or query.phi.shape[-1] == 1)
-        if (query.method != "closed" and not isotropic) or (
-            query.method == "tight" and query.classes
-        ):
+    def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor] | None:
+        isotropic = self.scale.shape[-1] == 1 and (spec.phi is None or spec.phi.shape[-1] == 1)
+        if (spec.method != "closed" and not isotropic) or (spec.method == "tight" and spec.classes):
             return None
-        return squared_distance(theta, self.scale, self.loc, query)
+        return (squared_distance(theta, self.scale, self.loc, spec),)
 
-    def _from_summary(self, summary: Tensor, query: Query) -> Bound:
-        cost = 1 if query.method == "closed" else TYPICAL_NODES
-        bound = self._over_rows(StudentT._from_norm, summary, query, cost)
-        return (
-            lower_of(self._as_mixture(summary, query), bound) if query.method == "tight" else bound
-        )
+    def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
+        if spec.method == "closed" or spec.phi is not None:
+            return over_rows(StudentT._from_norm, self, summary[0], spec, TYPICAL_NODES)
+        bound = self._of_each_norm(StudentT._from_norm, summary[0], spec, TYPICAL_NODES)
+        return self._or_as_mixture(bound, summary[0], spec) if spec.method == "tight" else bound
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        if query.method == "tight":
-            mixture = self._as_mixture(squared_distance(theta, self.scale, self.loc, query), query)
-            return lower_of(mixture, answer(self, theta, query.using(method="exact")))
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        if spec.method != "tight":
+            return over_rows(StudentT._from_weights, self, theta, spec, TYPICAL_NODES)
+        exact = compute_bound(self, theta, spec.using(method="exact"))
+        summary = fused(squared_distance, theta, self.scale, self.loc, spec, like=theta)
+        return self._or_as_mixture(exact, summary, spec)
 
-        def from_weights(prior: StudentT, theta: Tensor, query: Query, *few: Tensor) -> Bound:
-            squares = (centered(theta, prior.loc) / prior.scale).square()
-            if few:
-                return prior._from_gathered(squares, query, *few)
-            return prior._from_squares(squares, query)
+    def _or_as_mixture(self, bound: Bound, summary: Tensor, spec: BoundSpec) -> Bound:
+        uneven = not spec.ball and (spec.curvature.shape[-1] > 1 or self.scale.shape[-1] > 1)
+        cost = NODES * (spec.features if uneven else 1)
+        mixture = self._of_each_norm(StudentT._as_mixture, summary, spec, cost)
+        return fused(lower_of, mixture, bound, like=summary)
 
-        few = gathered(self.scale**-2) if query.phi is None or query.phi.shape[-1] == 1 else None
-        cost = TYPICAL_NODES * (len(few[0]) / query.features if few else 1)
-        return in_blocks(from_weights, self, theta, query, max(cost, 1), *few or ())
-
-    def _from_gathered(
-        self, squares: Tensor, query: Query, values: Tensor, shares: Tensor
+    def _of_each_norm(
+        self, function: Callable[..., Bound], summary: Tensor, spec: BoundSpec, cost: int
     ) -> Bound:
-        """The exact bound, with a few precisions standing for the features' in the quadrature."""
-        n, df, phi, precision = query.features, self.df, query.phi, self.scale**-2
-        few, counts = squares @ shares, shares.sum(0)
-        if phi is None:
-            closed = _closed_phi(squares, precision, df, query.budget, n)
-            phi = _exact_phi(closed, few, values, counts, df, query.budget, n)
-        kl = kl_from_squares(squares, phi.square() * precision, df, n, exact=False)
-        kl = kl - (df + n) / 2 * jensen_gap(few / df, phi.square() * values / df, n, counts)
-        return query.answer(kl - kl.detach().clamp(max=0), phi)
+        """function(self, summary, spec), from a table if every row has the same function."""
+        plain, exact = records.changed(self, loc=None), spec.using(dtype=torch.float64)
 
-    def _over_rows(
-        self,
-        function: Callable[["StudentT", Tensor, Query], Bound],
-        summary: Tensor,
-        query: Query,
-        cost: int,
-    ) -> Bound:
-        """function(self, summary, query), from a table if every row has the same function."""
+        def outputs(points: Tensor, _: Tensor) -> Tensor:
+            bound = over_rows(function, plain, points, exact, cost)
+            return torch.stack([x for x in (bound.value, bound.kl, bound.phi) if x is not None])
 
-        def outputs(points: Tensor) -> Tensor:
-            rows = points.view(-1, *(1,) * (summary.ndim - 1))
-            bound = in_blocks(
-                function,
-                records.changed(self, loc=None),
-                rows,
-                query.using(dtype=torch.float64),
-                cost,
-            )
-            return torch.stack(tree_leaves(bound)).view(-1, len(points), 1)
+        table = None
+        if (
+            summary.numel() >= _FEWEST_TABULATED
+            and self._is_traceable
+            and rows_are_alike(self, spec)
+        ):
+            origin = fused(_finest_norm, plain, like=self.df)
+            table = tabulate(outputs, summary, None, origin, bits=3 + (spec.dtype == torch.float64))
+        if table is None:
+            return over_rows(function, plain, summary, spec, cost)
+        return fused(_from_table, table, summary, spec.dtype, like=summary)
 
-        shared = self.df, self.scale, query.curvature
-        if query.phi is None and all(value.shape[:-1].numel() == 1 for value in shared):
-            resolution = self.df / split_scale(self.scale, 2)[1]
-            table = tabulate(outputs, summary, None, resolution=resolution, dtype=query.dtype)
-            if table is not None:
-                value, kl, *phi = table.values(summary, None, query.dtype)
-                return Bound(value, kl, phi[0] if phi else None)
-        return in_blocks(function, self, summary, query, cost)
+    def _as_mixture(self, summary: Tensor, spec: BoundSpec) -> Bound:
+        distance = summary * shared_part(self.scale) ** -2
+        return mixture_bound(distance, self.df, spectrum(self.scale, spec))
 
-    def _as_mixture(self, summary: Tensor, query: Query) -> Bound:
-        def mixture(prior: StudentT, summary: Tensor, query: Query) -> Bound:
-            distance = summary * split_scale(prior.scale, 2)[1]
-            return mixture_bound(distance, prior.df, spectrum(prior.scale, query))
+    def _from_norm(self, summary: Tensor, spec: BoundSpec) -> Bound:
+        return self._from_squares(summary * shared_part(self.scale) ** -2, spec)
 
-        width = 1 if query.ball else max(query.curvature.shape[-1], self.scale.shape[-1])
-        return self._over_rows(mixture, summary, query, NODES * width)
+    def _from_weights(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        return self._from_squares((centered(theta, self.loc) / self.scale).square(), spec)
 
-    def _from_norm(self, summary: Tensor, query: Query) -> Bound:
-        return self._from_squares(summary * split_scale(self.scale, 2)[1], query)
-
-    def _from_squares(self, squares: Tensor, query: Query) -> Bound:
+    def _from_squares(self, squares: Tensor, spec: BoundSpec) -> Bound:
         """The bound from each ((θᵢ − locᵢ)/σᵢ)², or from their sum where that is enough."""
-        n, exact, phi = query.features, query.method != "closed", query.phi
-        precision = self.scale**-2
+        n, df, phi, precision = spec.features, self.df, spec.phi, self.scale**-2
         if phi is None:
-            phi = _closed_phi(squares, precision, self.df, query.budget, n)
-            if exact:
-                counts = phi.new_full((1,), n / precision.shape[-1])
-                phi = _exact_phi(phi, squares, precision, counts, self.df, query.budget, n)
-        return query.answer(
-            kl_from_squares(squares, phi.square() * precision, self.df, n, exact), phi
-        )
+            phi = _closed_phi(squares, precision, df, spec.budget, n)
+            if spec.method != "closed":
+                phi = _exact_phi(phi, squares, precision, df, spec.budget, n)
+        ratios, shared = phi.square() * precision, phi.shape[-1] == 1
+        factors = (precision, phi.square()) if shared else (ratios, 1.0)
+        kl = closed_kl(squares, *factors, df, n)
+        if spec.method != "closed":
+            slack = 2 * _LAYER_SLACK * n / (df + n) if not shared and is_narrow(ratios) else None
+            kl = kl - (df + n) / 2 * jensen_gap(*_per_freedom(squares, ratios, df), n, slack)
+        return spec.at_width(kl - kl.detach().clamp(max=0), phi)
+
+
+def _finest_norm(prior: StudentT) -> Tensor:
+    return origin_below(prior.df * shared_part(prior.scale).square())
+
+
+def _from_table(table: Interpolant, summary: Tensor, dtype: torch.dtype) -> Bound:
+    value, kl, *phi = (table.at(*table.locate(summary), i) for i in range(table.outputs))
+    return Bound(value, kl, phi[0].to(dtype) if phi else None)
 
 
 def log_gamma_ratio(df: Tensor, n: int) -> Tensor:
@@ -159,25 +149,25 @@ def _shape_term(df: Tensor, n: int) -> Tensor:
     return (n / df).log1p() / 2 + stirling_remainder(df / 2) - stirling_remainder((df + n) / 2)
 
 
-def kl_from_squares(squares: Tensor, ratios: Tensor, df: Tensor, n: int, exact: bool) -> Tensor:
-    """The KL as (…, 1), from the whitened mean's squares and the variance ratios φᵢ²/σᵢ².
+def closed_kl(
+    squares: Tensor, ratios: Tensor, factor: Tensor | float, df: Tensor, n: int
+) -> Tensor:
+    """Jensen's bound on the KL as (…, 1), where φᵢ²/σᵢ² is factor × ratiosᵢ.
 
     Stirling's series cancels the n ln n terms on paper, which leaves terms that are each ≥ 0.
     """
-    ratio = ratios.mean(-1, keepdim=True)
+    mean = ratios.mean(-1, keepdim=True)
+    ratio = factor * mean
     shrink = (df + n) / (df + n * ratio)
     kl = (
         _shape_term(df, n)
-        + (df + n) / 2 * (squares.sum(-1, keepdim=True) / (df + n * ratio)).log1p()
+        + (df + n) / 2 * (sum_up(squares, 1) / (df + n * ratio)).log1p()
         + df / 2 * ratio_gap(shrink)
         + n / 2 * ratio_gap(ratio * shrink)
     )
     if ratios.shape[-1] > 1:
-        kl = kl + ratio_gap(ratios / ratio).sum(-1, keepdim=True) / 2
-    if not exact:
-        return kl
-    kl = kl - (df + n) / 2 * jensen_gap(*_per_freedom(squares, ratios, df), n)
-    return kl - kl.detach().clamp(max=0)
+        kl = kl + summed_ratio_gaps(ratios / mean, n) / 2
+    return kl + rounding(ratios) * (kl + n).detach() if is_narrow(ratios) else kl
 
 
 def _per_freedom(squares: Tensor, ratios: Tensor, df: Tensor) -> tuple[Tensor, Tensor]:
@@ -192,39 +182,21 @@ def _closed_phi(squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor, 
     return (2 * n / (middle + (middle.square() + 4 * budget * total * n / reach).sqrt())).sqrt()
 
 
-@equation
-def _stationarity(
-    log_phi: Tensor,
-    squares: Tensor,
-    precision: Tensor,
-    counts: Tensor,
-    df: Tensor,
-    budget: Tensor,
-    size: Tensor,
-) -> tuple[Tensor, Tensor]:
-    n, variance = size.shape[-1], (2 * log_phi).exp()
-    ratios = variance * precision
-    ratio, reach = (ratios * counts).sum(-1, keepdim=True) / n, df + squares.sum(-1, keepdim=True)
-    total = reach + n * ratio
-    slope, bend = jensen_gap_slopes(*_per_freedom(squares, ratios, df), n, counts)
-    residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * slope
-    rise = 2 * budget * variance + (df + n) * (2 * n * ratio / total * reach / total - bend / 2)
-    return residual, rise
-
-
 def _exact_phi(
-    closed: Tensor,
-    squares: Tensor,
-    precision: Tensor,
-    counts: Tensor,
-    df: Tensor,
-    budget: Tensor,
-    n: int,
+    closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor, n: int
 ) -> Tensor:
+    def stationarity(
+        log_phi: Tensor, squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        variance, reach = (2 * log_phi).exp(), df + squares.sum(-1, keepdim=True)
+        ratio = variance * precision.mean(-1, keepdim=True)
+        total = reach + n * ratio
+        slope, bend = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n)
+        residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * slope
+        rise = 2 * budget * variance + (df + n) * (2 * n * ratio / total * reach / total - bend / 2)
+        return residual, rise
+
     # By Stein's lemma the expectation rises no faster than its tangent at the origin.
-    total = (precision * counts).sum(-1, keepdim=True)
-    low = -0.5 * ((budget + (1 + n / df) * total) / n).log()
-    start = closed.log()
-    size = df.new_empty(0, n)  # An equation takes only tensors, so n travels as a shape.
-    arguments = squares, precision, counts, df, budget, size
-    return find_root(_stationarity, start, low - 1e-6, start + _SEARCH_WIDTH, *arguments).exp()
+    low = -0.5 * ((budget + (1 + n / df) * sum_features(precision, n)) / n).log()
+    start, arguments = closed.log(), (squares, precision, df, budget)
+    return find_root(stationarity, start, low - 1e-6, start + _SEARCH_WIDTH, *arguments).exp()

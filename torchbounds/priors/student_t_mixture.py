@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query, mixed
-from torchbounds.numerics.roots import equation, find_root
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.numerics.primitives import sum_over
+from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.special import ratio_gap, stirling_remainder
 from torchbounds.priors.gaussian_widths import one_contrast, whitened_blocks
 
@@ -26,50 +27,56 @@ class Spectrum(NamedTuple):
     constant: Tensor | float
 
 
-def spectrum(scale: Tensor, query: Query) -> Spectrum:
-    if query.classes:
-        single, contrasts = one_contrast(query), query.classes - 1
+def spectrum(scale: Tensor, spec: BoundSpec) -> Spectrum:
+    if spec.classes:
+        single, contrasts = one_contrast(spec), spec.classes - 1
         values, copies, constant = spectrum(scale[..., : single.features], single)
         return Spectrum(values, copies * contrasts, constant * contrasts)
-    if query.ball:
+    if spec.ball:
         precision = (scale**-2).mean(-1, keepdim=True)
-        uneven = query.sum(ratio_gap(scale**-2 / precision)) / 2
-        return Spectrum(query.per_coordinate / precision, query.features, uneven)
-    diagonal = query.curvature * scale.square()
-    if query.inputs is None:
-        return Spectrum(diagonal, query.features / diagonal.shape[-1], 0.0)
-    values = torch.linalg.svdvals(whitened_blocks(scale, query)).square()
+        uneven = spec.sum(ratio_gap(scale**-2 / precision)) / 2
+        return Spectrum(spec.per_coordinate / precision, spec.features, uneven)
+    diagonal = spec.curvature * scale.square()
+    if spec.inputs is None:
+        return Spectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
+    values = torch.linalg.svdvals(whitened_blocks(scale, spec)).square()
     values = values if values.shape[-1] else values.new_zeros(*values.shape[:-1], 1)  # no inputs
-    values = values.expand(*values.shape[:-2], query.predictors, -1).flatten(-2)
-    extras = diagonal[..., query.predictors * query.inputs.shape[-1] :]
+    values = values.expand(*values.shape[:-2], spec.predictors, -1).flatten(-2)
+    extras = diagonal[..., spec.predictors * spec.inputs.shape[-1] :]
     return Spectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
 
 
 def mixture_bound(distance: Tensor, df: Tensor, design: Spectrum) -> Bound:
     """The bound as (…, 1), by the trapezoid rule in ln s, where the integrand is log-concave."""
     half, (values, copies, constant) = df / 2, design
+
+    def total(terms: Tensor) -> Tensor:
+        return copies / 2 * terms.sum(-1, keepdim=True)
+
+    def stationarity(log_s: Tensor) -> tuple[Tensor, Tensor]:
+        active = values / (values + log_s.exp())
+        pull = half + total(active)
+        return log_s + (rate / pull).log(), 1 + total(active * (1 - active)) / pull
+
+    def log_term(s: Tensor) -> Tensor:
+        return -half * ratio_gap(s) - s * distance / 2 - total((values / s).log1p())
+
     rate = (half + distance / 2).detach()
-    low, high = ((half.detach() + k / 2) / rate for k in (0, copies * values.shape[-1]))
-    start = (low * high + 0 * values.detach()[..., :1]).log() / 2
-    arguments = rate, half.detach(), values.detach(), rate.new_full((), copies)
-    peak = find_root(_stationarity, start, low.log() - 1e-6, high.log() + 1e-6, *arguments).detach()
+    low, high = half / rate, (half + total(torch.full_like(values, 1.0))) / rate
+    ends = low.log() - 1e-6, high.log() + 1e-6
+    peak = find_root(stationarity, (low * high).log() / 2, *ends).detach()
     fall = _DROP / (rate * peak.exp())
     left = ((2 * fall).sqrt() + fall).clamp(max=_FURTHEST)
-    span = left + torch.minimum((2 * fall).sqrt(), fall.log1p() + 2)
-    s = (peak - left + span * torch.linspace(0, 1, NODES, dtype=df.dtype, device=df.device)).exp()
-    density = (half / (2 * math.pi)).log() / 2 - stirling_remainder(half) - half * ratio_gap(s)
-    ratios = values.unsqueeze(-2) / s.unsqueeze(-1)
-    value = s * distance / 2 + copies / 2 * ratios.log1p().sum(-1) + constant
-    kl = value - copies / 2 * (ratios / (1 + ratios)).sum(-1)
-    bound = mixed(density + (span / (NODES - 1)).log(), Bound(value, kl, None), axis=-1)
-    return Bound(bound.value.unsqueeze(-1), bound.kl.unsqueeze(-1), None)
+    step = (left + torch.minimum((2 * fall).sqrt(), fall.log1p() + 2)) / (NODES - 1)
+    highest = log_term(peak.exp()).detach()
 
+    def terms(k: Tensor) -> list[Tensor]:
+        s = (peak - left + step * k).exp()
+        mass = (log_term(s) - highest).exp()
+        return [mass, mass * total(values / (s + values))]
 
-@equation
-def _stationarity(
-    log_s: Tensor, rate: Tensor, half: Tensor, values: Tensor, copies: Tensor
-) -> tuple[Tensor, Tensor]:
-    active = values / (values + log_s.exp())
-    pull = half + copies / 2 * active.sum(-1, keepdim=True)
-    slope = 1 + copies / 2 * (active * (1 - active)).sum(-1, keepdim=True) / pull
-    return log_s + (rate / pull).log(), slope
+    mass, cost = sum_over(torch.full_like(peak, NODES), terms, NODES)
+    density = (half / (2 * math.pi)).log() / 2 - stirling_remainder(half)
+    value = constant - density - highest - (mass * step).log()
+    kl = value - cost / mass
+    return Bound(value - value.detach().clamp(max=0), kl - kl.detach().clamp(max=0), None)

@@ -5,13 +5,14 @@ the least value is b(θ) = max over λ of −ln E_P exp(λu − hu²/2). Linear 
 features attains it. Working with u and λ keeps the large terms hθ²/2 from ever being formed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.roots import Equation, find_root
+from torchbounds.numerics.roots import find_root
 
 _PROOF_STEP = 1e-6
 
@@ -31,7 +32,7 @@ class Coordinate(NamedTuple):
     variance: Tensor
 
 
-def stationarity(
+def _stationarity(
     tilt: Callable[..., Tilt], x: Tensor, unit: Tensor, offset: Tensor, *arguments: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Where Q's mean is θ, in x = asinh(λ/unit). The logarithm tames its fast growth."""
@@ -43,7 +44,6 @@ def stationarity(
 
 def maximize(
     tilt: Callable[..., Tilt],
-    equation: Equation,
     ends: tuple[Tensor, Tensor],
     unit: Tensor,
     fallback: Coordinate,
@@ -59,11 +59,12 @@ def maximize(
     low, high = ((end.detach() / unit).asinh() for end in ends)
     start = torch.zeros_like(fallback.value.detach())
     bracket = low - _PROOF_STEP, high + _PROOF_STEP
-    x = find_root(equation, start, *bracket, unit, *arguments, elementwise=True)
+    x = find_root(functools.partial(_stationarity, tilt), start, *bracket, unit, *arguments)
     best = tilt(unit * x.sinh(), *arguments)
     here, mean = x.detach(), best.mean.detach()
     beyond = unit * (here + torch.where(mean < 0, _PROOF_STEP, -_PROOF_STEP)).sinh()
-    crossed = tilt(beyond, *(argument.detach() for argument in arguments)).mean * mean.sign() <= 0
+    there = tilt(beyond, *(argument.detach() for argument in arguments)).mean
+    crossed = (mean == 0) | ((mean < 0) & (there >= 0)) | ((mean > 0) & (there <= 0))
     value = mean.abs() * (beyond - unit * here.sinh()).abs() - best.log_mass
     return Coordinate(
         torch.where(crossed, value - value.detach().clamp(max=0), fallback.value),
@@ -77,10 +78,10 @@ def folded(offset: Tensor) -> Tensor:
 
 
 def combined(log_masses: Tensor, means: Tensor, variances: Tensor) -> Tilt:
-    """The tilt of a mixture from those of its parts, which lie along the last axis."""
-    peak = log_masses.detach().amax(-1, keepdim=True)
+    """The tilt of a mixture from those of its parts, which lie along the first axis."""
+    peak = log_masses.detach().amax(0)
     masses = (log_masses - peak).clamp(min=-700).exp()  # Denormal numbers would be slow.
-    total = masses.sum(-1)
-    mean = (masses * means).sum(-1) / total
-    spread = (masses * (variances + (means - mean.unsqueeze(-1)).square())).sum(-1) / total
-    return Tilt(peak.squeeze(-1) + total.log(), mean, spread)
+    total = masses.sum(0)
+    mean = (masses * means).sum(0) / total
+    spread = (masses * (variances + (means - mean).square())).sum(0) / total
+    return Tilt(peak + total.log(), mean, spread)

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.roots import equation
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors import tilted
 from torchbounds.priors.tilted import Coordinate, Tilt
@@ -20,8 +19,8 @@ def laplace_coordinate(offset: Tensor, h: Tensor, scale: Tensor) -> Coordinate:
     # Q = the prior, moved to θ.
     fallback = Coordinate((h + offset + torch.expm1(-offset)).detach(), torch.full_like(h, 2.0))
     unit = h.sqrt() + 1 / (1 + offset)
-    ends = -torch.ones_like(unit), torch.zeros_like(unit)
-    value, variance = tilted.maximize(_tilt, _stationarity, ends, unit, fallback, offset, h)
+    ends = torch.full_like(unit, -1.0), torch.zeros_like(unit)
+    value, variance = tilted.maximize(_tilt, ends, unit, fallback, offset, h)
     return Coordinate(value, variance * scale.square())
 
 
@@ -35,9 +34,9 @@ def _tilt(excess: Tensor, offset: Tensor, h: Tensor) -> Tilt:
     right_mass = right[0] + torch.where(peaked, excess.square() / (2 * h) - offset, at_zero)
     right_mean = right[1] / root + torch.where(peaked, excess / h, -offset)
     return tilted.combined(
-        torch.stack([right_mass, left[0] + at_zero], -1) - (2 * root).log().unsqueeze(-1),
-        torch.stack([right_mean, -left[1] / root - offset], -1),
-        torch.stack([right[2], left[2]], -1) / h.unsqueeze(-1),
+        torch.stack([right_mass, left[0] + at_zero]) - (2 * root).log(),
+        torch.stack([right_mean, -left[1] / root - offset]),
+        torch.stack([right[2], left[2]]) / h,
     )
 
 
@@ -61,8 +60,3 @@ def _half_line(t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         torch.where(far, first, direct[1]),
         torch.where(far, first * (second - first), direct[2]),
     )
-
-
-@equation
-def _stationarity(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-    return tilted.stationarity(_tilt, *arguments)

@@ -5,21 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Query, lower_of
+from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.numerics.tree import Tree
 from torchbounds.priors.gaussian_widths import one_contrast, width_cost
 
 
-def tree_width_cost(tree: Tree, variances: Tensor, query: Query) -> Bound:
-    if query.method != "tight":
-        return _independent(tree, variances, query)
-    if query.classes:
+def tree_width_cost(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
+    if spec.method != "tight":
+        return _independent(tree, variances, spec)
+    if spec.classes:
         # The learner's predictions do not depend on the root's scale, so take the best one.
         variances = with_root(variances, 1e-40)
-    best = _correlated(tree, variances, query)
-    if query.ball and variances.shape[-1] > 1:
-        best = lower_of(_independent(tree, variances, query), best)
-    return lower_of(_by_contrasts(tree, variances, query), best) if query.classes > 1 else best
+    best = _correlated(tree, variances, spec)
+    if spec.ball and variances.shape[-1] > 1:
+        best = lower_of(_independent(tree, variances, spec), best)
+    return lower_of(_by_contrasts(tree, variances, spec), best) if spec.classes > 1 else best
 
 
 def with_root(variances: Tensor, factor: float) -> Tensor:
@@ -27,8 +27,8 @@ def with_root(variances: Tensor, factor: float) -> Tensor:
     return torch.cat([factor * variances[-1:].detach(), variances[1:]])
 
 
-def _over_tasks(terms: Tensor, query: Query) -> Tensor:
-    return terms * query.tasks if terms.shape[-2] == 1 else terms.sum(-2, keepdim=True)
+def _over_tasks(terms: Tensor, spec: BoundSpec) -> Tensor:
+    return terms * spec.tasks if terms.shape[-2] == 1 else terms.sum(-2, keepdim=True)
 
 
 def _plus(width: Bound, extra: Tensor, phi: Tensor | None) -> Bound:
@@ -36,33 +36,33 @@ def _plus(width: Bound, extra: Tensor, phi: Tensor | None) -> Bound:
     return Bound(width.value + extra, width.kl + extra, phi)
 
 
-def _independent(tree: Tree, variances: Tensor, query: Query) -> Bound:
+def _independent(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
     """Q = N(θ, diag φ²), which pays ln det Σ + Σₖ ln (Σ⁻¹)ₖₖ for ignoring the correlation."""
     messages = tree.upward(variances, 1 / variances[-1])
     diagonal = tree.precision_given_others(variances, messages)
-    each = width_cost(diagonal, query)
-    width = Bound(_over_tasks(each.value, query), _over_tasks(each.kl, query), None)
-    ignored = messages.log_det + _over_tasks((diagonal * variances[-1]).log(), query)
-    return _plus(width, query.sum(ignored) / 2, each.phi)
+    each = width_cost(diagonal, spec)
+    width = Bound(_over_tasks(each.value, spec), _over_tasks(each.kl, spec), None)
+    ignored = messages.log_det + _over_tasks((diagonal * variances[-1]).log(), spec)
+    return _plus(width, spec.sum(ignored) / 2, each.phi)
 
 
-def _correlated(tree: Tree, variances: Tensor, query: Query) -> Bound:
+def _correlated(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
     """Q has covariance (Σ⁻¹ + diag h)⁻¹ across tasks, and costs ½ ln det(I + Σ diag h)."""
-    h, leaf = query.per_coordinate, variances[-1]
+    h, leaf = spec.per_coordinate, variances[-1]
     messages = tree.upward(variances, h / (1 + leaf * h))
     variance = 1 / (h + tree.precision_given_others(variances, messages))
-    kl = query.sum(messages.log_det + _over_tasks((leaf * h).log1p() - h * variance, query)) / 2
+    kl = spec.sum(messages.log_det + _over_tasks((leaf * h).log1p() - h * variance, spec)) / 2
     kl = kl - kl.detach().clamp(max=0)
-    return Bound(kl + _over_tasks(query.variance_cost(variance), query), kl, None)
+    return Bound(kl + _over_tasks(spec.variance_cost(variance), spec), kl, None)
 
 
-def _by_contrasts(tree: Tree, variances: Tensor, query: Query) -> Bound:
+def _by_contrasts(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
     """Q is round on the K − 1 contrasts between classes, which the trace form needs."""
-    contrasts, leaf = query.classes - 1, variances[-1]
+    contrasts, leaf = spec.classes - 1, variances[-1]
     messages = tree.upward(variances, 1 / leaf)
     diagonal = tree.precision_given_others(variances, messages, flat_root=True)
-    precision = _over_tasks(diagonal, query) / contrasts
-    each = width_cost(precision, one_contrast(query))
-    log_det = messages.log_det + (messages.received[0] * leaf).log() - math.log(query.classes)
-    uneven = query.sum(contrasts * (precision * leaf).log() + log_det) / 2
+    precision = _over_tasks(diagonal, spec) / contrasts
+    each = width_cost(precision, one_contrast(spec))
+    log_det = messages.log_det + (messages.received[0] * leaf).log() - math.log(spec.classes)
+    uneven = spec.sum(contrasts * (precision * leaf).log() + log_det) / 2
     return _plus(Bound(contrasts * each.value, contrasts * each.kl, None), uneven, None)

@@ -1,9 +1,12 @@
 """Any one-dimensional `torch.distributions` object on the real line, as a prior."""
 
 import copy
+import functools
 import inspect
+import json
 import math
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +14,21 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, Transform, constraints
 
-from torchbounds.bound import Bound, Query
+from torchbounds.bound import Bound, BoundSpec
+from torchbounds.devices import HOST
+from torchbounds.numerics.primitives import precise
 from torchbounds.numerics.quadrature import GAUSSIAN_NODES, gaussian_kl
-from torchbounds.numerics.tensors import centered
-from torchbounds.priors.answer import from_kl
+from torchbounds.numerics.tensors import centered, widened
+from torchbounds.priors import scale_table
 from torchbounds.priors.base import Prior, shifted
+from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.fields import hyperparameter
+from torchbounds.priors.routes import best_phi, from_kl
 
 # torch.distributions draws only from the global generator, which samplers' threads must share.
 _GLOBAL_GENERATOR = threading.Lock()
+_SHAPES: "weakref.WeakKeyDictionary[Distribution, _Shape]" = weakref.WeakKeyDictionary()
+_SEARCH_WIDTH = 16.0  # in ln φ, which keeps the search on the table
 
 
 class Wrapped(Prior):
@@ -33,6 +42,7 @@ class Wrapped(Prior):
 
     family = "wrapped"
     factorized = True
+    _traceable, _carried = True, ("distribution",)
     distribution: Distribution
     scale: Tensor = hyperparameter(constraints.positive, units="scale", default=1.0)
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -48,7 +58,9 @@ class Wrapped(Prior):
             raise ValueError(
                 f"distribution must be one scalar distribution on the whole real line; got {given}"
             )
-        object.__setattr__(self, "distribution", _moved(given, torch.device("cpu")))
+        # The compiler can hand the caller's own object to a kernel, but not a copy of it.
+        given = given if torch.compiler.is_compiling() else _moved(given, HOST)
+        object.__setattr__(self, "distribution", given)
 
     def _described(self) -> dict[str, Any]:
         return {"distribution": _describe(self.distribution)}
@@ -67,15 +79,60 @@ class Wrapped(Prior):
     def kl(self, theta: Tensor, phi: Tensor) -> Tensor:
         here = _moved(self.distribution, theta.device)
         mean = centered(theta, self.loc) / self.scale
-        return gaussian_kl(here.log_prob, mean, phi / self.scale, self._peaks).sum(-1)
+        peaks = _shape_of(self.distribution).peaks
+        return gaussian_kl(here.log_prob, mean, phi / self.scale, peaks).sum(-1)
 
-    def _bound(self, theta: Tensor, query: Query) -> Bound:
-        return from_kl(self, theta, query, GAUSSIAN_NODES * len(self._peaks) ** 2)
+    def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
+        tabulated, shape = scale_table.serves(self, theta), _shape_of(self.distribution)
+        if not tabulated or len(shape.peaks) > 1:
+            return from_kl(self, theta, spec, GAUSSIAN_NODES * len(shape.peaks) ** 2)
+        table = shape.table(self.distribution, theta.device)
+        return over_rows(_from_table, self, theta, spec, 64, table, shape.peaks[0])
 
-    @property
-    def _peaks(self) -> list[float]:
-        found = map(float, _centers(self.distribution).flatten())
-        return sorted(set(filter(math.isfinite, found))) or [0.0]
+
+def _from_table(
+    prior: Wrapped, theta: Tensor, spec: BoundSpec, table: scale_table.CrossEntropy, peak: float
+) -> Bound:
+    def kl(prior: Wrapped, theta: Tensor, phi: Tensor) -> Tensor:
+        x = centered(theta, prior.loc) / prior.scale
+        return table.kl(precise(x) - peak if peak else x, phi / prior.scale)
+
+    phi = spec.phi
+    if phi is None:
+        phi = best_phi(kl, prior, precise(theta.double()), spec, _SEARCH_WIDTH)
+    return spec.at_width(kl(prior, theta, phi).sum(-1, keepdim=True), phi)
+
+
+class _Shape:
+    """What is worked out once for each distribution."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        found = filter(math.isfinite, _centers(distribution).flatten().tolist())
+        self.peaks = sorted(set(found)) or [0.0]
+        self._tables: dict[torch.device, scale_table.CrossEntropy] = {}
+
+    def table(self, distribution: Distribution, device: torch.device) -> scale_table.CrossEntropy:
+        if device not in self._tables:
+            on_host = _moved(distribution, HOST)
+            self._tables[device] = scale_table.cross_entropy(
+                lambda x: on_host.log_prob(x + self.peaks[0]), device
+            )
+        return self._tables[device]
+
+
+def _shape_of(distribution: Distribution) -> _Shape:
+    """Equal distributions of torch's own share a shape, as a loop may wrap one at each step."""
+    if distribution not in _SHAPES:
+        try:
+            _SHAPES[distribution] = _described_shape(json.dumps(_describe(distribution)))
+        except ValueError:
+            _SHAPES[distribution] = _Shape(distribution)
+    return _SHAPES[distribution]
+
+
+@functools.lru_cache(16)
+def _described_shape(description: str) -> _Shape:
+    return _Shape(_rebuilt(json.loads(description)))
 
 
 def _centers(distribution: Distribution) -> Tensor:
@@ -98,7 +155,7 @@ def _moved(value: Any, device: torch.device) -> Any:
                 "gradients cannot reach a wrapped distribution's own parameters; pass them as "
                 "scale and loc, or subclass Prior"
             )
-        return value.to(device, torch.float64)
+        return widened(value, device)
     if isinstance(value, list):
         return [_moved(item, device) for item in value]
     if not isinstance(value, Distribution | Transform):

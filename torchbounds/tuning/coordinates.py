@@ -42,7 +42,7 @@ class _Axis:
 
 class Coordinates:
     def __init__(self, prior: Prior, moving: list[str], moments: Moments) -> None:
-        self.template = prior._map(lambda name, value, _: value.detach().to("cpu", torch.float64))
+        self.template = prior._map(lambda name, value, _: value.detach().cpu().double())
         self.moving, self.size = moving, 0
         self._axes: dict[str, _Axis] = {}
         fields = {name: (value, d) for name, value, d in self.template._hyperparameters()}

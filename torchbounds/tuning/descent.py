@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound
 from torchbounds.priors.base import Prior
 from torchbounds.tuning import learned, pictures
 from torchbounds.tuning.coordinates import Coordinates
@@ -21,6 +20,7 @@ from torchbounds.tuning.workload import Workload
 _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative to its value
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _FLOAT32_NOISE = 2e-8
+_AGREEMENT = 2e-6
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
 
 
@@ -41,9 +41,9 @@ class Descent:
         batches = work.for_mean if criterion.tail is None else work.batches
         self.objective = Objective(work, self.coordinates, criterion, batches)
         self.on_sample = dataclasses.replace(self.objective, batches=lambda: work.sample)
-        self.sample_helps = (
-            criterion.tail is None and not work.summarized and work.stride >= _WARM_STRIDE
-        )
+        self.on_weights = dataclasses.replace(self.objective, batches=work.batches)
+        reads_weights = not (work.summarized or work.compression)
+        self.sample_helps = criterion.tail is None and reads_weights and work.stride >= _WARM_STRIDE
         self.tolerance, self.phi_matters = 1e-8, torch.ones((), dtype=torch.bool)
         if learn_phi:
             phi = learned.first_phi(work, self._prior(np.zeros(self.coordinates.size)))
@@ -53,8 +53,8 @@ class Descent:
             on_average = dataclasses.replace(self.objective, criterion=Criterion.parse("mean"))
             slopes = on_average(np.zeros(len(self.box.low))).gradient[self.coordinates.size :]
             self.phi_matters = torch.from_numpy(slopes != 0).view(phi.shape).to(phi.device)
-        if work.source.dtype != torch.float64 and not work.summarized:
-            # The search must not mistake a single-precision kernel's rounding for a slope.
+        if work.source.dtype != torch.float64 and reads_weights:
+            # The search must not mistake the error of a single-precision table for a slope.
             self.box, self.tolerance = dataclasses.replace(self.box, noise=_FLOAT32_NOISE), 1e-7
 
     def _learned_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
@@ -71,7 +71,11 @@ class Descent:
     def run(self, journal: Journal, max_steps: int) -> Outcome:
         x = np.zeros(len(self.box.low))
         given = np.concatenate([self.coordinates.given(), x[self.coordinates.size :]])
-        plain = dataclasses.replace(self.objective, first_phi=None)
+        compression, plain = (
+            self.work.compression,
+            dataclasses.replace(self.objective, first_phi=None),
+        )
+        plain = self.on_weights if compression and not compression.exact else plain
         before = journal.remembered(lambda x: plain(x, gradient=False), "given")(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
@@ -89,6 +93,8 @@ class Descent:
         point = self._minimize(journal, search, x)
         if point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
             point = self._minimize(journal, search, self.box.clip(given))
+        if compression:
+            point = self._confirmed(journal, search, point)
         if search.exhausted and point.parts["objective"] > before.value:
             return Outcome(given, self.coordinates.template, None, before.value, search)
         if self.objective.criterion.tail is not None:
@@ -96,9 +102,17 @@ class Descent:
         self._log(journal, point, last=True)
         phi = None
         if pair := self._learned_phi(point.x):
-            zero = pair[0].new_zeros((1,) * pair[0].ndim)
-            phi = self.work.layout.result(Bound(zero, zero, pair[0]), torch.float64).phi
+            phi = self.work.layout.phi(pair[0], torch.float64)
         return Outcome(point.x, self._prior(point.x), phi, point.parts["objective"], search)
+
+    def _confirmed(self, journal: Journal, search: Search, point: Point) -> Point:
+        """The objective on θ itself. If the compressed one strays from that, the search goes on."""
+        true = journal.remembered(lambda x: self.on_weights(x, gradient=False), "confirm")(point.x)
+        if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
+            return dataclasses.replace(true, gradient=point.gradient)
+        search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
+        search.function, search.tolerance = journal.remembered(self.on_weights, "weights"), 1e-7
+        return search.run(search.function(point.x))
 
     def _warm_start(self, journal: Journal, search: Search, x: np.ndarray) -> np.ndarray:
         """Tune on the sample, and pass on the curvature that was learned there."""

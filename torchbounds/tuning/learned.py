@@ -13,10 +13,10 @@ _HEAD_START = 0.5  # A learned φ starts at this share of the first guess's opti
 
 @torch.no_grad()
 def optimal_phi(work: Workload, prior: Prior) -> Tensor:
-    """The best φ of every row, in the aligned shape that a query takes."""
-    aligned, query, parts = work.layout.prior(prior), work.query.using(wants_phi=True), []
+    """The best φ of every row, in the aligned shape that a spec takes."""
+    aligned, spec, parts = work.layout.prior(prior), work.spec.using(wants_phi=True), []
     for batch in work.batches():
-        phi = batch.bound(aligned, query).phi
+        phi = batch.bound(aligned, spec).phi
         if phi is None:
             raise ValueError(f"phi='learned' needs a Gaussian Q, and {prior.family} uses none here")
         parts.append(phi.expand(*batch.data.shape[:-1], phi.shape[-1]))

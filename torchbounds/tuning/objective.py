@@ -1,5 +1,6 @@
 """The tuning objective and its gradient, over a workload's rows and ranks."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Query
+from torchbounds.bound import BoundSpec
+from torchbounds.kernels import dispatch
 from torchbounds.priors.base import Prior
+from torchbounds.tuning.batch import Batch
 from torchbounds.tuning.coordinates import Coordinates
 from torchbounds.tuning.lbfgs import Point
 from torchbounds.tuning.tails import Criterion, adversary
-from torchbounds.tuning.workload import Batch, Workload
+from torchbounds.tuning.workload import Workload
 
 
 class _Tail(NamedTuple):
@@ -42,11 +45,21 @@ class Objective:
         moved = x[self.coordinates.size :].to(self.first_phi.device)
         return self.first_phi * moved.view(self.first_phi.shape).exp()
 
-    def _question(self, x: Tensor) -> tuple[Prior, Query]:
+    def _question(self, x: Tensor) -> tuple[Prior, BoundSpec]:
         prior = self.work.layout.prior(self.coordinates.prior(x))
-        return prior, self.work.query.using(phi=self.phi(x))
+        return prior, self.work.spec.using(phi=self.phi(x))
 
     def __call__(self, x: np.ndarray, gradient: bool = True) -> Point:
+        point = self._at(x, gradient)
+        if (
+            math.isfinite(point.value)
+            or dispatch.backend_on(self.work.source.device) == "reference"
+        ):
+            return point
+        with dispatch.using("reference"):  # The weights may only be out of a kernel's range.
+            return self._at(x, gradient)
+
+    def _at(self, x: np.ndarray, gradient: bool) -> Point:
         leaf = torch.tensor(x, requires_grad=gradient)
         tail = None if self.criterion.tail is None else self._tail(leaf.detach())
 

@@ -20,8 +20,8 @@ _MOST_CURVES = 8
 @torch.no_grad()
 def log_histograms(events: Events, work: Workload, prior: Prior, step: int) -> None:
     """The bounds and φ of this rank's sample of rows."""
-    aligned, query = work.layout.prior(prior), work.query.using(wants_phi=True)
-    bounds = [batch.bound(aligned, query) for batch in work.sample]
+    aligned, spec = work.layout.prior(prior), work.spec.using(wants_phi=True)
+    bounds = [batch.bound(aligned, spec) for batch in work.sample]
     for tag, parts in ("bound", [b.value for b in bounds]), ("phi", [b.phi for b in bounds]):
         if values := [part.flatten() for part in parts if part is not None]:
             events.histogram(tag, torch.cat(values), step)

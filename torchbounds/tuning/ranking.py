@@ -14,7 +14,7 @@ from torchbounds.engine.opening import choose_device, open_source
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sampler import Sampler
 from torchbounds.io.rows import Rows
-from torchbounds.layout import row_axes
+from torchbounds.plan import row_axes
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored
 from torchbounds.runs.events import Events
@@ -128,7 +128,7 @@ def _held_out(
     aligned, values = work.layout.prior(prior), work.shares.new_zeros(len(held))
     for batch in work.batches():
         values[batch.rows] = (
-            batch.bound(aligned, work.query).value.reshape(len(batch.data), -1).sum(1)
+            batch.bound(aligned, work.spec).value.reshape(len(batch.data), -1).sum(1)
         )
     mine = ranks.sum(values[held.to(values.device)])[ranks.rank :: ranks.size]
     return mine, torch.full_like(mine, 1 / int(held.sum()))

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchbounds.design import Design
+from torchbounds.devices import entry_point
 from torchbounds.engine.opening import open_source
 from torchbounds.engine.ranks import Ranks
-from torchbounds.layout import row_axes
+from torchbounds.kernels import dispatch
 from torchbounds.numerics.tensors import TensorLike, as_tensor
+from torchbounds.plan import row_axes
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run
@@ -74,7 +76,9 @@ class Tuned(Readable):
         ]
 
 
+@entry_point
 @torch.inference_mode(False)
+@dispatch.at_any_size()
 def tune(
     prior: Prior,
     theta: Any,
@@ -122,12 +126,16 @@ def tune(
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
     prior, design = tree_map(lambda tensor: tensor.detach().clone(), (prior, design))
-    ranks, moving = Ranks.current(distributed), moving_names(prior, freeze)
+    moving, source = (
+        moving_names(prior, freeze),
+        open_source(theta, axes, device, run if resume else None),
+    )
+    ranks = Ranks.current(distributed, source.device)
     with torch.no_grad():
         work = Workload(
             prior,
             design,
-            open_source(theta, axes, device),
+            source,
             method,
             weights=weights,
             moving=set(moving),
@@ -135,11 +143,12 @@ def tune(
             ranks=ranks,
             fingerprint=run is not None,
             keep_theta=phi == "learned",
+            for_the_mean=criterion.tail is None,
         )
     journal_settings = {"method": method, "objective": criterion.name, "phi": phi}
     descent = Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
     settings = stored.settings("tune", prior, design, method) | journal_settings
-    settings |= {"moving": moving, "max_steps": max_steps}
+    settings |= {"moving": moving, "max_steps": max_steps, **source.draws()}
     settings["weights"] = None if weights is None else stored.digest(as_tensor(weights, "weights"))
     settings["data"] = {"shape": [work.count, *work.source.row_shape], "checksum": work.fingerprint}
     folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
@@ -176,7 +185,7 @@ def tune(
         keep(journal.run, result.prior, result.converged)
         journal.run.finish(as_json(result) | {"history": journal.history, **plots})
     for doubt in result.warnings:
-        warnings.warn(doubt, stacklevel=2)
+        warnings.warn(doubt, stacklevel=5)
     return result
 
 

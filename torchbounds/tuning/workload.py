@@ -3,54 +3,31 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.bound import Bound, Query
+from torchbounds.bound import BoundSpec
 from torchbounds.design import Design
 from torchbounds.engine import job
 from torchbounds.engine.checksum import MODULUS, checksum
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sources import Source
-from torchbounds.kernels.power_sums import power_sums
+from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import condense
-from torchbounds.numerics.tensors import TensorLike, checked
-from torchbounds.priors.answer import answer
+from torchbounds.numerics.tensors import TensorLike, checked, widened
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
+from torchbounds.priors.gaussian import Gaussian
+from torchbounds.priors.routes import summary_reads
+from torchbounds.priors.student_t import StudentT
+from torchbounds.tuning.batch import Batch, joined
+from torchbounds.tuning.compression import Compression, compression_for
 from torchbounds.tuning.coordinates import Moments
 
 _SAMPLE_WEIGHTS = 2**20
 _FEW_ROWS = 100
-
-
-@dataclass(frozen=True)
-class Batch:
-    data: Tensor  # θ or its summary
-    rows: slice | Tensor  # where they stand in the whole source
-    shares: Tensor  # each bound's weight in the objective, shaped like the bounds
-    summarized: bool = False
-
-    def take(self, index: Tensor) -> "Batch":
-        rows = index + self.rows.start if isinstance(self.rows, slice) else self.rows[index]
-        return Batch(self.data[index], rows, self.shares[index], self.summarized)
-
-    def bound(self, prior: Prior, query: Query) -> Bound:
-        """Values and KLs shaped like `shares`, for an aligned prior and the source's query."""
-        some, asked = select_rows(prior, query, 0, self.rows)
-        found = (
-            some._from_summary(self.data, asked)
-            if self.summarized
-            else answer(some, self.data, asked)
-        )
-        axes = self.shares.ndim
-        value, kl = (
-            x.reshape(x.shape[:axes]).expand_as(self.shares) for x in (found.value, found.kl)
-        )
-        return Bound(value, kl, found.phi)
 
 
 class Workload:
@@ -59,6 +36,7 @@ class Workload:
     Attributes:
         batches: Gives every row, from summaries, from memory or by reading the source again.
         for_mean: Batches with the same weighted mean, which may be far smaller.
+        compression: What made those, if they are not summaries and so need confirming.
         sample: Evenly spaced rows, whose shares sum to 1 over the ranks.
     """
 
@@ -75,6 +53,7 @@ class Workload:
         ranks: Ranks,
         fingerprint: bool,
         keep_theta: bool = False,
+        for_the_mean: bool = False,
     ) -> None:
         if not source.repeatable:
             raise ValueError(
@@ -83,14 +62,14 @@ class Workload:
             )
         if weights is not None:
             source.require_fixed_order("row weights")
-        self.source, self.ranks = source, ranks
-        self.layout, query = job.line_up(prior, design, source, method, torch.float64)
+        self.source, self.ranks, self.for_the_mean = source, ranks, for_the_mean
+        self.layout, spec = job.line_up(prior, design, source, method, torch.float64)
         self.chunk = job.rows_per_chunk(source, self.layout, memory, 16)
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
                 pass
-            self.layout, query = job.line_up(prior, design, source, method, torch.float64)
-        self.query, self.count = query.using(wants_phi=False), self.layout.batch[0]
+            self.layout, spec = job.line_up(prior, design, source, method, torch.float64)
+        self.spec, self.count = spec.using(wants_phi=False), self.layout.batch[0]
         self.rows = math.prod(self.layout.batch)
         self.shares = _shares(weights, self.layout.batch, source.device)
         self.stride = math.ceil(
@@ -106,10 +85,17 @@ class Workload:
         self, prior: Prior, moving: set[str] | None, fits: bool, fingerprint: bool
     ) -> None:
         kept, sample, sizes = [], [], [torch.zeros(0, dtype=torch.float64)]
-        total, mass = 0, 0.0
+        total, mass, compression = 0, 0.0, None
+        if moving is not None and self.for_the_mean and len(self.layout.batch) == 1:
+            compression = compression_for(prior, self.spec, moving, self.count)
         for batch in self._read():
             theta, start = batch.data, batch.rows.start  # type: ignore[union-attr]
-            squares = power_sums(theta.flatten(1), 2)[:, 0]
+            some, asked = select_rows(prior, self.spec, 0, batch.rows)
+            summary = None if moving is None else job.reusable_summary(some, theta, asked, moving)
+            if summary is not None and _is_squared_norm(prior, asked) and theta.ndim == 2:
+                squares = summary[:, 0]
+            else:
+                squares = fused(_squares, theta.flatten(1), like=theta.flatten(1), wide=True)[:, 0]
             if not squares.sum().isfinite():
                 self.source.refuse_rows(
                     theta.unflatten(-1, self.layout.row) if self.layout.merged else theta, start
@@ -125,10 +111,10 @@ class Workload:
                 device=theta.device,
             )
             sample.append(batch.take(picks))
-            some, asked = select_rows(prior, self.query, 0, batch.rows)
-            summary = None if moving is None else job.reusable_summary(some, theta, asked, moving)
+            if summary is None and compression is not None:
+                compression.add(batch)
             if summary is not None:
-                kept.append(Batch(summary, batch.rows, batch.shares, summarized=True))
+                kept.append(Batch(summary, batch.rows, batch.shares, "summaries"))
             elif fits:
                 kept.append(
                     batch
@@ -136,18 +122,24 @@ class Workload:
                     else dataclasses.replace(batch, data=theta.clone())
                 )
         reports = self.ranks.gather(
-            (total, mass, torch.cat(sizes), any(b.summarized for b in kept))
+            (total, mass, torch.cat(sizes), any(b.holds == "summaries" for b in kept))
         )
         self.fingerprint = sum(report[0] for report in reports) % MODULUS
         self.summarized = any(report[3] for report in reports)
         self.streamed = not (fits or self.summarized)
-        self._kept = kept if self.source.resident and not self.summarized else _joined(kept)
+        self._kept = kept if self.source.resident and not self.summarized else joined(kept)
         self.batches: Callable[[], Iterable[Batch]] = (
             self._read if self.streamed else lambda: self._kept
         )
         condensed = [self._condensed(prior, batch) for batch in self._kept if self.summarized]
-        self.for_mean = (lambda: condensed) if self.summarized else self.batches
-        self.sample = self._normalized(_joined(sample))
+        self.compression: Compression | None = None
+        if compression is not None and not self.summarized:
+            condensed = compression.batches()
+            if self.total(batch.shares.sum() for batch in condensed).isfinite():
+                self.compression = compression
+        small = self.summarized or self.compression
+        self.for_mean = (lambda: condensed) if small else self.batches
+        self.sample = self._normalized(joined(sample))
         self.few = min(_FEW_ROWS, self.count // 20)
         largest = torch.cat([report[2] for report in reports]).sort(descending=True).values
         self.share_of_few = float(largest[: self.few].sum()) / (sum(r[1] for r in reports) or 1.0)
@@ -160,11 +152,11 @@ class Workload:
                 yield Batch(self.layout.pad(theta), slice(start, stop), self.shares[start:stop])
 
     def _condensed(self, prior: Prior, batch: Batch) -> Batch:
-        if not job.can_condense(prior, batch.data, self.query, 0):
+        possible = self.for_the_mean and job.can_condense(prior, batch.data, self.spec, 0)
+        if not (found := possible and condense(batch.data.reshape(-1, 1), batch.shares)):
             return batch
-        points, weights = condense(batch.data.reshape(-1, 1), batch.shares.flatten())
-        spare = (1,) * (batch.shares.ndim - 1)
-        return Batch(points.view(-1, *spare, 1), slice(0, 1), weights.view(-1, *spare), True)
+        (points, weights), spare = found, (1,) * (batch.shares.ndim - 1)
+        return Batch(points.view(-1, *spare, 1), slice(0, 1), weights.view(-1, *spare), "summaries")
 
     def _normalized(self, batches: list[Batch]) -> list[Batch]:
         total = self.total(batch.shares.sum() for batch in batches)
@@ -192,20 +184,14 @@ class Workload:
         )
 
 
-def _joined(batches: list[Batch]) -> list[Batch]:
-    """Many small batches as one, which saves each step their overheads."""
-    batches = [batch for batch in batches if len(batch.data)]
-    if len(batches) < 2 or sum(batch.data.numel() for batch in batches) > 2**24:
-        return batches
-    device = batches[0].data.device
-    rows = [
-        torch.arange(b.rows.start, b.rows.stop, device=device)
-        if isinstance(b.rows, slice)
-        else b.rows
-        for b in batches
-    ]
-    data, shares = torch.cat([b.data for b in batches]), torch.cat([b.shares for b in batches])
-    return [Batch(data, torch.cat(rows), shares, batches[0].summarized)]
+def _squares(theta: Tensor) -> Tensor:
+    return theta.double().square().sum(-1, keepdim=True)
+
+
+def _is_squared_norm(prior: Prior, spec: BoundSpec) -> bool:
+    """Whether the summary is that of `_squares`, which then needs no pass of its own."""
+    plain = isinstance(prior, Gaussian | StudentT) and not summary_reads(prior)
+    return plain and not spec.classes
 
 
 def _shares(weights: TensorLike | None, batch: tuple[int, ...], device: torch.device) -> Tensor:
@@ -213,7 +199,8 @@ def _shares(weights: TensorLike | None, batch: tuple[int, ...], device: torch.de
         return torch.full((), 1 / math.prod(batch), dtype=torch.float64, device=device).expand(
             batch
         )
-    given = checked(weights, "weights", constraints.nonnegative).detach().to(device, torch.float64)
+    given = checked(weights, "weights", constraints.nonnegative).detach()
+    given = widened(given, device)
     if tuple(given.shape) not in (batch, batch[:1], (*batch, 1)):
         raise ValueError(
             f"weights must have one entry a row, shape {batch}; got {tuple(given.shape)}"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.kernels.cpu.threads import array, gradients, loop, ordered, over_rows, read_ahead
+from torchbounds.kernels.cpu.loops import array, gradients, loop, ordered, over_rows, read_ahead
 from torchbounds.kernels.tree_sums import Layout
 
 _STRIP = 1024  # Features handled together, so that the nodes' values stay in cache.

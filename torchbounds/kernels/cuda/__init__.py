@@ -1,1 +1,1 @@
-"""Triton kernels. Each module mirrors the one of the same name in cpu/."""
+"""The CUDA backend: Triton."""

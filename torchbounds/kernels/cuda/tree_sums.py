@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchbounds.kernels.cuda import tiles
-from torchbounds.kernels.cuda.tiles import tile_columns
+from torchbounds.kernels.cuda import launch
 from torchbounds.kernels.tree_sums import Layout
+from torchbounds.numerics.tensors import result_dtype
 
 _STRIP = 256
 _PROGRAMS = 4096
@@ -19,12 +19,12 @@ _ROOM = 2**24  # float64 values that the programs' nodes may take together
 
 def _launch(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int, *rest: Any) -> None:
     rows, tasks, n = theta.shape
-    block, count = min(triton.next_power_of_2(n), _STRIP), len(layout.parent)
+    block, count = _STRIP if n > 32 else 32, len(layout.parent)
     programs = max(1, min(rows, _PROGRAMS, _ROOM // (count * block)))
     nodes = theta.new_empty(programs, count, block, dtype=torch.float64)
-    arguments = theta, rows, tasks, *theta.stride(), loc, *layout, count, nodes, *rest
-    constants = {"N": n, "BLOCK": block, "LEVELS": levels, "SLOTS": triton.next_power_of_2(levels)}
-    tiles.launch(_walk, programs, theta, *arguments, **constants)
+    arguments = theta, rows, tasks, *theta.stride(), loc, *layout, count, nodes, *rest, n
+    constants = {"BLOCK": block, "LEVELS": levels, "SLOTS": triton.next_power_of_2(levels)}
+    launch.launch(_walk, (programs,), theta, *arguments, **constants)
 
 
 def forward(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> Tensor:
@@ -36,13 +36,15 @@ def forward(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> T
 def backward(
     theta: Tensor, loc: Tensor | None, layout: Layout, upstream: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    into, copies = tiles.blank_gradients(theta, (loc,), needed)
-    _launch(theta, loc, layout, 2, None, upstream, *into, copies)
-    return tiles.merged(into)
+    in_theta = theta.new_empty(theta.shape, dtype=result_dtype(theta)) if needed[0] else None
+    copies = launch.copies(len(theta), theta[0].numel())
+    in_loc = loc.new_zeros(copies, *loc.shape) if needed[1] and loc is not None else None
+    _launch(theta, loc, layout, 2, None, upstream, in_theta, in_loc, copies)
+    return in_theta, None if in_loc is None else in_loc.sum(0)
 
 
 @triton.jit
-def _load_task(strip, task_stride, loc, task, column, N: tl.constexpr):
+def _load_task(strip, task_stride, loc, task, column, N):
     x = tl.load(strip + task * task_stride, mask=column < N, other=0.0)
     if x.dtype != tl.float64:
         x = x.to(tl.float32).to(tl.float64)
@@ -54,7 +56,7 @@ def _load_task(strip, task_stride, loc, task, column, N: tl.constexpr):
 @triton.jit
 def _average_tasks(
     strip, task_stride, loc, column, tasks, starts, count, nodes, base,
-    N: tl.constexpr, BLOCK: tl.constexpr,
+    N, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Store each node's mean of its own tasks, less `base`, and return the squares about them."""
     spread, node = tl.zeros((BLOCK,), tl.float64), tl.full((), 0, tl.int64)
@@ -109,19 +111,20 @@ def _place_nodes(
 
 
 # Triton 3.6 cannot compile the upward loop once it knows that there is a single node.
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "N"])
 def _walk(
     theta, rows, K, row_stride, task_stride, column_stride, loc,
     tasks, starts, parent, level, share, slack, count, room,
     out, upstream, in_theta, in_loc, copies,
-    N: tl.constexpr, BLOCK: tl.constexpr, LEVELS: tl.constexpr, SLOTS: tl.constexpr,
+    N, BLOCK: tl.constexpr, LEVELS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, SLOTS)
     nodes, copy = room + row * count * BLOCK + tl.arange(0, BLOCK), row % copies
     while row < rows:
         energy = tl.zeros((SLOTS,), tl.float64)
-        for start in range(0, N, BLOCK):
-            column = tile_columns(start, BLOCK)
+        start = tl.full((), 0, tl.int64)
+        while start < N:
+            column = (start + tl.arange(0, BLOCK)).to(tl.int64)
             strip = theta + row * row_stride + column * column_stride
             base = _load_task(strip, task_stride, loc, 0, column, N)
             tl.debug_barrier()
@@ -148,6 +151,7 @@ def _walk(
                             tl.atomic_add(place, -slope, column < N, sem="relaxed")
                         index += 1
                     node += 1
+            start += BLOCK
         if out is not None:
             tl.store(out + row * LEVELS + slot, energy, mask=slot < LEVELS)
         row += tl.num_programs(0)

@@ -7,7 +7,7 @@ across tasks instead, so each step of the Cholesky factorisation is one vector o
 import numpy as np
 from torch import Tensor
 
-from torchbounds.kernels.cpu.threads import array, loop, over_rows
+from torchbounds.kernels.cpu.loops import array, loop, over_rows
 
 _LANES = 64
 

@@ -1,26 +1,30 @@
-"""The one broadcasting rule: lining up a prior, a design and φ with θ."""
+"""The plan of a call: lining up a prior, a design and φ with θ, by one broadcasting rule."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from torchbounds.bound import Bound, Method, Query
+from torchbounds.bound import BoundSpec, Method
 from torchbounds.design import Design, curvature_of, layout_of
-from torchbounds.likelihoods import Softmax
-from torchbounds.numerics.tensors import broadcast_shape
+from torchbounds.likelihoods import Logistic, Softmax
+from torchbounds.numerics.tensors import broadcast_shape, widened
 from torchbounds.priors.base import Prior
 from torchbounds.priors.fields import Declaration
 
 P = TypeVar("P", bound=Prior)
+_NO_INPUTS = Design.standardized(torch.zeros((), dtype=torch.float64, device="cpu"), Logistic())
 
 
-def row_axes(prior: Prior, design: Design) -> int:
+def row_axes(prior: Prior, design: Design | None) -> int:
     """How many trailing axes of θ one bound covers."""
     if not isinstance(prior, Prior):
         raise ValueError(f"prior must be a Prior, such as Gaussian(1.0); got {prior!r:.80}")
+    if design is None:
+        return prior._event_axes
     if not isinstance(design, Design):
         raise ValueError(f"design must be a Design, such as Design.ball(…); got {design!r:.80}")
     return 2 if isinstance(design.likelihood, Softmax) else prior._event_axes
@@ -38,7 +42,8 @@ class Layout:
     def pad(self, tensor: Tensor, kept: int = 0) -> Tensor:
         """The tensor with θ's number of axes after its first `kept`, and classes merged."""
         missing = len(self.batch) + len(self.row) + kept - tensor.ndim
-        tensor = tensor.reshape(*tensor.shape[:kept], *(1,) * missing, *tensor.shape[kept:])
+        if missing:
+            tensor = tensor.reshape(*tensor.shape[:kept], *(1,) * missing, *tensor.shape[kept:])
         if not self.merged:
             return tensor
         if tensor.shape[-2] * tensor.shape[-1] > 1:
@@ -46,11 +51,17 @@ class Layout:
         return tensor.flatten(-2)
 
     def wide(self, tensor: Tensor, kept: int = 0) -> Tensor:
-        return self.pad(tensor.to(self.device, torch.float64), kept)
+        return widened(self.pad(tensor, kept), self.device)
+
+    def width(self, phi: Tensor) -> Tensor:
+        """A φ for each weight keeps its dtype, since it is as large as θ."""
+        each = phi.numel() == math.prod((*self.batch, *self.row)) and self.row[-1] > 1
+        kept = each and phi.device == self.device
+        return self.pad(phi) if kept else self.wide(phi)
 
     def matrices(self, tensor: Tensor) -> Tensor:
         missing = len(self.batch) + 2 - tensor.ndim
-        return tensor.to(self.device, torch.float64).reshape(*(1,) * missing, *tensor.shape)
+        return widened(tensor, self.device).reshape(*(1,) * missing, *tensor.shape)
 
     def prior(self, prior: P) -> P:
         return prior._map(
@@ -59,31 +70,32 @@ class Layout:
             )
         )
 
-    def result(self, bound: Bound, dtype: torch.dtype) -> Bound:
-        """An answer in the caller's shapes and precision."""
-        axes, phi = len(self.batch), bound.phi
-        value, kl = (
-            part.to(dtype).reshape(part.shape[:axes]).expand(self.batch)
-            for part in (bound.value, bound.kl)
-        )
-        if phi is not None:
-            if self.merged:
-                phi = phi.unflatten(-1, self.row if phi.shape[-1] > 1 else (1, 1))
-            tasks = self.row[:-1] if not self.merged else phi.shape[axes:-1]
-            phi = phi.to(dtype).expand(*self.batch, *tasks, phi.shape[-1])
-        return Bound(value.contiguous(), kl.contiguous(), phi)
+    def rows(self, part: Tensor) -> Tensor:
+        """A value for each row, in the caller's shape."""
+        part = part.reshape(part.shape[: len(self.batch)])
+        return part if part.shape == self.batch else part.expand(self.batch).contiguous()
+
+    def phi(self, phi: Tensor, dtype: torch.dtype) -> Tensor:
+        """φ in the caller's shape and precision."""
+        if self.merged:
+            phi = phi.unflatten(-1, self.row if phi.shape[-1] > 1 else (1, 1))
+        tasks = self.row[:-1] if not self.merged else phi.shape[len(self.batch) : -1]
+        return phi.to(dtype).expand(*self.batch, *tasks, phi.shape[-1])
 
 
-def pose(
+def plan(
     prior: Prior,
     shape: Sequence[int],
-    design: Design,
+    design: Design | None,
     method: str,
     phi: Tensor | None,
     dtype: torch.dtype,
     device: torch.device,
-) -> tuple[Layout, Query]:
-    """Check that everything fits θ of this shape, and say what the prior is to be asked."""
+) -> tuple[Layout, BoundSpec]:
+    """Check that everything fits θ of this shape, and say what the prior is to be asked.
+
+    With no design, only the KL is of use.
+    """
     axes = row_axes(prior, design)
     if method not in get_args(Method):
         raise ValueError(f"method must be 'closed', 'exact' or 'tight'; got {method!r}")
@@ -93,7 +105,8 @@ def pose(
         wanted = "(…, n)" if axes == 1 else "(…, K, n), a weight vector for each task or class,"
         raise ValueError(f"theta must have shape {wanted} with n ≥ 1; got {tuple(shape)}")
     row, merged = tuple(shape[-axes:]), axes > prior._event_axes
-    curvature = curvature_of(design, row[-1], device)
+    design = design or _NO_INPUTS
+    curvature = design.horizon if design is _NO_INPUTS else curvature_of(design, row[-1], device)
     shapes = {name: _shape(name, v, d, row) for name, v, d in prior._hyperparameters()}
     shapes |= {"the design": curvature.shape} | ({} if phi is None else {"phi": phi.shape})
     common = broadcast_shape({"theta": shape} | shapes)
@@ -109,22 +122,22 @@ def pose(
     }
     if merged:
         _check_shared_by_classes(prior, varies)
-    query = Query(
+    spec = BoundSpec(
         method,
         features=row[-1] * (classes if merged else 1),
         tasks=row[0] if prior._event_axes == 2 else 1,
         ball=ball,
         curvature=layout.wide(curvature * classes if merged and ball else curvature),
         dtype=dtype,
-        phi=None if phi is None else layout.wide(phi),
+        phi=None if phi is None else layout.width(phi),
         classes=0 if any(varies.values()) else classes,
         predictors=classes if merged else layout_of(design.likelihood)[0],
     )
     if method == "tight" and design.inputs is not None and prior._event_axes == 1:
-        root = design.likelihood._curvature().to(device).sqrt()
-        inputs = design.inputs.to(device, torch.float64) * root.unsqueeze(-1)
-        query = query.using(inputs=layout.matrices(inputs))
-    return layout, query
+        root = widened(design.likelihood._curvature(), device).sqrt()
+        inputs = widened(design.inputs, device) * root.unsqueeze(-1)
+        spec = spec.using(inputs=layout.matrices(inputs))
+    return layout, spec
 
 
 def _shape(name: str, value: Tensor, declared: Declaration, row: tuple[int, ...]) -> Sequence[int]:

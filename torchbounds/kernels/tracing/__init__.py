@@ -1,0 +1,1 @@
+"""From a torch formula on rows of weights to the stages that a backend compiles."""

@@ -1,0 +1,105 @@
+"""−E ln p(x + φz) for a standard normal z, from one table that serves every scale of p.
+
+The coordinates are ln ρ, with ρ = √(x² + φ²), and u = x/(ρ + φ), in which it is smooth even where
+p has a pole or a kink at 0. The table is a bicubic B-spline, so it has two derivatives. Its
+estimated error is added, and where that would pass `TOLERANCE` the result is NaN.
+"""
+
+import contextvars
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbounds.devices import entry_point
+from torchbounds.kernels import dispatch
+from torchbounds.kernels.tables import constant
+from torchbounds.numerics import records
+from torchbounds.numerics.primitives import Table, look_up, polynomial, rounding
+from torchbounds.numerics.quadrature import gaussian_kl
+from torchbounds.numerics.special import LOG_2_PI
+from torchbounds.priors.base import Prior
+
+FEWEST_WEIGHTS = 2**12  # Fewer are integrated one by one, to full precision.
+TOLERANCE = 6e-5  # nats
+_REACH, _PER_LOG = 24, 8  # ln ρ lies within ±_REACH, with this many cells to a unit
+_PER_UNIT = 64  # cells to a unit of u. Knots lie midway, so that none has φ = 0.
+_CELLS = 2 * _PER_UNIT + 1
+_MARGIN = 4  # knots beyond each end, for the spline's differences
+_LARGE = 50.0  # nats, beyond which the tolerance is relative
+_TO_POWERS = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
+
+
+@dataclass(frozen=True, eq=False)
+class CrossEntropy:
+    """A spline of ln(cross-entropy − floor), which power laws make nearly linear."""
+
+    table: Table
+    floor: float
+
+    def kl(self, x: Tensor, phi: Tensor) -> Tensor:
+        """KL(N(x, φ²) ‖ p) for each element, with both in units of p's scale."""
+        squared = x.square() + phi.square()
+        along, across = squared.log() * (_PER_LOG / 2), x / (squared.sqrt() + phi) * _PER_UNIT
+        i, j = along.detach().floor(), (across.detach() + 0.5).floor()
+        terms = look_up((i + _REACH * _PER_LOG) * _CELLS + (j + _PER_UNIT), self.table)
+        s = torch.where(along.abs() < _REACH * _PER_LOG, along - i, math.nan)
+        rows = [polynomial(across - (j - 0.5), terms[k : k + 4]) for k in range(0, 16, 4)]
+        cross, log_phi = polynomial(s, rows).exp(), phi.log()
+        kl = cross - log_phi + (self.floor - (LOG_2_PI + 1) / 2)
+        return kl + (2 * rounding(kl) * (cross + log_phi.abs())).detach() if rounding(kl) else kl
+
+
+records.register(CrossEntropy, ["table"])
+
+
+def serves(prior: Prior, theta: Tensor) -> bool:
+    many = theta.numel() >= FEWEST_WEIGHTS
+    return many and prior._is_traceable and dispatch.backend_for(theta) != "reference"
+
+
+@entry_point
+@torch.no_grad()
+def cross_entropy(
+    log_density: Callable[[Tensor], Tensor], device: torch.device, even: bool = False
+) -> CrossEntropy:
+    """The table for a density on the host that is smooth except perhaps at 0."""
+    reach, half = _REACH * _PER_LOG + _MARGIN, _PER_UNIT + _MARGIN
+    radius = torch.from_numpy(np.exp(np.arange(-reach, reach + 1) / _PER_LOG))[:, None]
+    u = torch.from_numpy((np.arange(0 if even else -half - 1, half + 1) + 0.5) / _PER_UNIT)
+    x, phi = radius * 2 * u / (1 + u * u), radius * (1 - u * u).abs() / (1 + u * u)
+    blocks = zip(x.split(8), phi.split(8), strict=True)
+    # The table is built once and on the host, which can wait for its own values.
+    kl = contextvars.Context().run(
+        lambda: torch.cat([gaussian_kl(log_density, *x, tolerance=1e-7) for x in blocks])
+    )
+    values = (kl + phi.log() + (LOG_2_PI + 1) / 2).numpy()
+    values = np.c_[values[:, ::-1], values] if even else values
+    floor = float(values.min(where=np.isfinite(values), initial=0.0)) - 1
+    with np.errstate(invalid="ignore", over="ignore"):
+        knots, error = _spline(np.log(values - floor))
+        size = np.exp(knots)
+        knots = np.where(error * np.minimum(size, _LARGE) < TOLERANCE, knots + error, np.nan)
+    cells = np.lib.stride_tricks.sliding_window_view(knots, (4, 4))
+    terms = np.einsum("ak,ijkl,bl->abij", _TO_POWERS, cells, _TO_POWERS, optimize=True)
+    return CrossEntropy(Table(constant(terms.reshape(16, -1), device)), floor)
+
+
+def _spline(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """B-spline coefficients that reproduce the values to sixth order, and the error about each."""
+
+    def difference(order: int, axis: int, of: np.ndarray) -> np.ndarray:
+        edges = [(order // 2 * (axis == each),) * 2 for each in range(2)]
+        return np.pad(np.diff(of, order, axis), edges, "edge")
+
+    knots, error = values, np.zeros_like(values)
+    for axis in range(2):
+        knots = knots - difference(2, axis, knots) / 6 + difference(4, axis, knots) / 36
+        error += abs(difference(4, axis, values)) / 256 + abs(difference(6, axis, values)) / 32
+    # Raising a coefficient raises the spline, so each takes the largest error near it.
+    error = np.lib.stride_tricks.sliding_window_view(error, (3, 3)).max((2, 3))
+    kept = _MARGIN - 1
+    return knots[kept:-kept, kept:-kept], error[kept - 1 : 1 - kept, kept - 1 : 1 - kept]

@@ -1,0 +1,105 @@
+"""A few rows that have the same mean bound as all of θ, whatever the hyperparameters."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchbounds.bound import BoundSpec
+from torchbounds.engine import job
+from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.tables import TERMS, Moments
+from torchbounds.numerics.primitives import surrogate
+from torchbounds.numerics.tensors import centered
+from torchbounds.priors.base import Prior
+from torchbounds.priors.coordinates import has_columns, loc_of
+from torchbounds.priors.gaussian import Gaussian
+from torchbounds.tuning.batch import Batch
+
+_BITS = 3
+_BELOW, _TYPICAL_OCTAVES = 2.0**-14, 20  # The bins start this far below a typical weight.
+_FEWEST_GAUSSIAN = 2**16  # weights
+_MOST_COLUMNS = 2**12
+
+
+class Compression(Protocol):
+    exact: bool  # whether it holds however far a prior is from the data
+
+    def add(self, batch: Batch) -> None: ...
+
+    def batches(self) -> list[Batch]: ...
+
+
+def compression_for(
+    prior: Prior, spec: BoundSpec, moving: set[str], rows: int
+) -> Compression | None:
+    """What serves an aligned prior, if anything does and there is enough to compress."""
+    if job.differs_by_row(prior, spec, 0) or not prior._is_traceable or prior._event_axes > 1:
+        return None
+    if isinstance(prior, Gaussian):
+        by_contrasts = spec.method == "tight" and spec.classes
+        return None if by_contrasts or rows * spec.features < _FEWEST_GAUSSIAN else MeanAndSpread()
+    columns = spec.features if has_columns(prior, spec) else 1
+    points = columns * (TERMS << _BITS) * _TYPICAL_OCTAVES
+    worthwhile = 4 * points < rows * spec.features and columns <= _MOST_COLUMNS
+    if worthwhile and prior._sums_over_sizes(spec) and "loc" not in moving:
+        return Bins(loc_of(prior), columns)
+    return None
+
+
+class MeanAndSpread:
+    """A bound that is quadratic in each weight sees only its mean and its variance."""
+
+    exact = True
+
+    def __init__(self) -> None:
+        self.pivot: Tensor | None = None
+        self.sums: list[Tensor] = []
+
+    @torch.enable_grad()
+    def add(self, batch: Batch) -> None:
+        if self.pivot is None:  # Sums about one of the rows keep their digits.
+            self.pivot = batch.data[batch.shares.argmax()][None].double()
+        factors = [torch.zeros_like(self.pivot, requires_grad=True) for _ in range(2)]
+        total = fused(_quadratic, batch.data, self.pivot, *factors, like=batch.data, wide=True)
+        sums = [batch.shares.sum(), *torch.autograd.grad(total, factors, batch.shares[:, None])]
+        self.sums = [a + b for a, b in zip(self.sums, sums, strict=True)] if self.sums else sums
+
+    def batches(self) -> list[Batch]:
+        if self.pivot is None or not self.sums[0] > 0:
+            return []
+        mass, mean, square = self.sums[0], *(total / self.sums[0] for total in self.sums[1:])
+        spread = (square - mean.square()).clamp(min=0).sqrt()
+        rows = self.pivot + torch.cat([mean - spread, mean + spread])
+        return [Batch(rows, slice(0, 2), (mass / 2).expand(2))]
+
+
+def _quadratic(theta: Tensor, pivot: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Its gradients in the two factors are the sums that are wanted, and its value is not."""
+    offset = centered(theta, pivot)
+    total = (offset * first + offset.square() * second).sum(-1, keepdim=True)
+    return surrogate(torch.zeros_like(total), total)
+
+
+class Bins:
+    """A sum over the weights sees only how many there are of each size."""
+
+    exact = False
+
+    def __init__(self, loc: Tensor | None, columns: int) -> None:
+        self.loc, self.columns = loc, columns
+        self.moments: Moments | None = None
+
+    def add(self, batch: Batch) -> None:
+        if self.moments is None:
+            some = centered(batch.data[:: math.ceil(batch.data.numel() / 2**14)], self.loc).abs()
+            typical = float(some[some > 0].median().nan_to_num(1.0))
+            self.moments = Moments(typical * _BELOW, _BITS, some.device, self.columns)
+        self.moments.add(batch.data, self.loc, batch.shares[:, None])
+
+    def batches(self) -> list[Batch]:
+        if self.moments is None:
+            return []
+        points, weights = self.moments.points()
+        return [Batch(points.view(-1, 1, 1), slice(0, 1), weights, "sizes")]
