@@ -51,8 +51,8 @@ def mixed(log_weights: Tensor, parts: Bound, axis: int) -> Bound:
 class BoundSpec:
     """All that a bound depends on besides the prior and θ.
 
-    Tensors have as many axes as θ, and are float64 but for a φ as large as θ. Priors give values and KLs that keep θ's
-    reduced axes, at size 1.
+    Tensors have as many axes as θ, and are float64 but for a φ as large as θ. Priors give values
+    and KLs that keep θ's reduced axes, at size 1.
     """
 
     method: str

@@ -8,14 +8,13 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchbounds.bound import BoundSpec
 from torchbounds.numerics import records
@@ -24,7 +23,13 @@ from torchbounds.priors.blocks import batch_shape
 
 Function = Callable[[Prior, Tensor, BoundSpec, bool], list[Tensor]]
 _COUNTS = "features", "tasks", "classes", "predictors"
-_AUTOGRAD = "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
+_AUTOGRAD = (
+    "AutogradFunctionality",
+    "AutogradOther",
+    "ADInplaceOrView",
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchGradWrapper",
+)
 
 
 @dataclass
@@ -50,11 +55,15 @@ class _Call:
         """The results' shapes, which a run without data tells for all sizes at once."""
         key = tuple(tuple(bool(size == 1) for size in tensor.shape) for tensor in tensors)
         if key not in self._patterns:
-            with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
-                blank = [
-                    torch.empty(_hints(x.shape), dtype=x.dtype, device="meta") for x in tensors
-                ]
-                found = self.results(blank, _hints(counts))
+            layouts, sizes = [(_hints(x.shape), x.dtype) for x in tensors], _hints(counts)
+
+            def run() -> list[Tensor]:
+                return self.results(
+                    [torch.empty(s, dtype=d, device="meta") for s, d in layouts], sizes
+                )
+
+            with ThreadPoolExecutor(1) as thread:  # which has none of the compiler's modes
+                found = thread.submit(run).result()
             self._patterns[key] = [[size != 1 for size in part.shape] for part in found]
         prior, theta, spec, _ = self.arguments(tensors, counts)
         full = *batch_shape(prior, theta, spec), *theta.shape[-prior._event_axes :]
@@ -71,7 +80,8 @@ def as_one_operator(function: Function, *arguments: Any) -> list[Tensor]:
     """function(prior, θ, spec, only_kl), from inside compiled code."""
     prior, theta, spec, only_kl = arguments
     tensors: list[Tensor] = []
-    counts, others = [getattr(spec, name) for name in _COUNTS], []  # type: ignore[var-annotated]
+    others: list[Any] = []
+    counts = [getattr(spec, name) for name in _COUNTS]
     bare = spec.using(**dict.fromkeys(_COUNTS, 0))
     structure = _described((prior, theta, bare, only_kl), tensors, others)
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
@@ -85,11 +95,8 @@ def _described(value: Any, tensors: list[Tensor], others: list[Any]) -> Hashable
         return "tensor"
     if isinstance(value, Prior | BoundSpec):
         names = tuple(field.name for field in fields(value))
-        return (
-            type(value),
-            names,
-            _described(tuple(getattr(value, x) for x in names), tensors, others),
-        )
+        kind: type = type(value)
+        return kind, names, _described(tuple(getattr(value, x) for x in names), tensors, others)
     if isinstance(value, tuple) and any(isinstance(x, Tensor | Prior) for x in value):
         return tuple, (), tuple(_described(x, tensors, others) for x in value)
     others.append(_fixed(value))
@@ -123,13 +130,13 @@ def _hints(sizes: Sequence[Any]) -> list[int]:
 
 
 @contextlib.contextmanager
-def _with_autograd() -> Iterator[None]:
-    """An operator's body runs below autograd, and this one needs it."""
+def _with_autograd(tracks: bool = True) -> Iterator[None]:
+    """An operator's body runs below autograd, which even a search for φ may need."""
     with contextlib.ExitStack() as stack:
         for name in _AUTOGRAD:
             key = getattr(torch._C.DispatchKey, name)
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.set_grad_enabled(tracks))
         yield
 
 
@@ -184,7 +191,7 @@ def _forward(
         return [x if list(x.shape) == s else x[tuple(map(slice, s))].expand(s) for x, s in parts]
 
     if not any(needs):
-        with torch.no_grad():
+        with _with_autograd(False):
             return [*_unshared([x.contiguous() for x in results(tensors)]), ticket]
     with _with_autograd():
         recording = _recorded[number] = _Recording(tensors, needs)

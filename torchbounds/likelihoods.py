@@ -11,6 +11,8 @@ from torch.distributions import constraints
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import TensorLike, as_tensor, checked, in_float64
 
+_QUARTER, _HALF = (torch.tensor(c, dtype=torch.float64, device="cpu") for c in (0.25, 0.5))
+
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
@@ -47,7 +49,7 @@ class Logistic(Likelihood):
     name = "logistic"
 
     def _curvature(self) -> Tensor:
-        return torch.tensor(0.25, dtype=torch.float64, device="cpu")
+        return _QUARTER
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Softmax(Likelihood):
     name = "softmax"
 
     def _curvature(self) -> Tensor:
-        return torch.tensor(0.5, dtype=torch.float64, device="cpu")
+        return _HALF
 
 
 @dataclass(frozen=True)

@@ -142,13 +142,14 @@ def _compute(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> lis
 def _at_once(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
     bound = at_valid_phi(compute_bound, prior, theta, spec)
     parts = _rounded(bound.value, bound.kl, spec.dtype, only_kl)
-    if only_kl or bound.phi is None:
+    if only_kl or (phi := bound.phi) is None:
         return parts
-    return [*parts, bound.phi if bound.phi is spec.phi else bound.phi.to(spec.dtype)]
+    own = phi is not spec.phi
+    return [*parts, phi.to(spec.dtype) if own else phi]
 
 
 def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> list[Tensor]:
-    """In the caller's precision. A kernel turns a bad row into NaN or infinity, and this into NaN."""
+    """In the caller's precision, with NaN for a bad row, which a kernel may have made infinite."""
     wanted = [kl] if only_kl else [value, kl]
     return [torch.where(wanted[0].abs() < math.inf, x, math.nan).to(dtype) for x in wanted]
 

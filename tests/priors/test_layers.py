@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from scipy import integrate, special, stats
-from torch.testing import assert_close
 
 import torchbounds as tb
 from scripts.benchmarks.families import families, layer, shaped
@@ -77,7 +76,8 @@ def test_a_layer_against_the_reference(fused, name):
     excess = (found[0] - true[0]) / true[1][0].numel()
     assert excess.min() >= -1e-9
     assert excess.max() <= 1e-4
-    assert_close(found[1:], true[1:], rtol=2e-3, atol=2e-3)
+    for gradient, wanted in zip(found[1:], true[1:], strict=True):
+        assert ((gradient - wanted).norm(dim=-1) <= 2e-3 * wanted.norm(dim=-1)).all()
 
 
 @pytest.mark.parametrize("df", [0.5, 4.0, 1e4])

@@ -98,7 +98,8 @@ def _run(
     inputs = [_fitted(x, p, domain) for x, p in zip(tensors, trace.program.inputs, strict=True)]
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        rebuilt, results = list(leaves), []
+        rebuilt = list(leaves)
+        results: list[Tensor] = []
         for i, tensor in zip(given, tensors, strict=True):
             rebuilt[i] = Table(tensor) if isinstance(leaves[i], Table) else tensor
         records.flatten(formula(*records.unflatten(structure, iter(rebuilt))), results)
@@ -113,15 +114,13 @@ def _run(
 
 
 def _domain(leaves: Sequence[Any], like: Tensor, axes: int) -> Domain:
-    ndim, batch, columns, number = like.ndim, like.shape[:-axes], like.shape[-1], 0
+    batch: tuple[int, ...] = like.shape[:-axes]
+    ndim, columns, number = like.ndim, like.shape[-1], 0
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             own = leaf.shape[-ndim:-axes]
-            batch = (
-                batch
-                if own == batch
-                else tuple(b if a == 1 else a for a, b in zip(own, batch, strict=True))
-            )
+            if own != batch:
+                batch = tuple(b if a == 1 else a for a, b in zip(own, batch, strict=True))
             columns = max(columns, leaf.shape[-1])
         elif isinstance(leaf, records.Count):
             number = int(leaf)

@@ -1,7 +1,8 @@
 """A traced formula, ready to run: its kernels forward and back, and the memory that they need."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class _Run:
         sizes = rows, domain.columns, domain.number
         for name, (levels, axes) in self.buffers.items():
             height, width = rows if ROW in axes else 1, domain.columns if COLUMN in axes else 1
-            make = torch.empty
+            make: Callable[..., Tensor] = torch.empty
             if name.endswith("sums"):
                 height, make = copies, torch.zeros
             elif name.endswith("scratch"):
@@ -245,6 +246,4 @@ def is_viewable(tensor: Tensor, pattern: Pattern, domain: Domain) -> bool:
     first = bool(pattern.levels)
     pairs = list(zip(tensor.shape, tensor.stride(), strict=True))[first : first + len(domain.batch)]
     long = [pair for pair in pairs if pair[0] > 1]
-    return all(
-        outer == size * step for (_, outer), (size, step) in zip(long, long[1:], strict=False)
-    )
+    return all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(long))

@@ -114,8 +114,8 @@ def tabulate(
 ) -> Interpolant | None:
     """A table over the range of |data − loc|, or None where one would not pay.
 
-    function(points, options) maps two tensors (m, …, 1) to (outputs, m, …, columns), and has no
-    detail finer than `origin`. Its estimated error is added, so that it errs upward.
+    function(points / origin, options) maps two tensors (m, …, 1) to (outputs, m, …, columns), and
+    has no detail finer than `origin`. Its estimated error is added, so that it errs upward.
     """
     backend = dispatch.backend_for(data)
     if backend == "reference":
@@ -126,11 +126,10 @@ def tabulate(
     octaves = _octaves(data, loc, origin) if backend == "cpu" else OCTAVES
     if octaves > OCTAVES or size * octaves > min(data.numel() / FEWEST_USES, _MOST_ENTRIES):
         return None
-    points, each = _GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device)
-    values = function(points * origin, each)
-    by_term = values.view(len(values), TERMS, -1, 1).permute(1, 2, 0, 3)
-    coefficients = fused(_coefficients, by_term, like=origin.view(1, 1, 1), axes=2)
-    return Interpolant(Table(coefficients), origin, bits, len(values))
+    values = function(*_GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device))
+    by_term = values.view(len(values), TERMS, -1)
+    coefficients = fused(_coefficients, by_term, like=by_term, axes=2)
+    return Interpolant(Table(coefficients.transpose(1, 3)), origin, bits, len(values))
 
 
 def _octaves(data: Tensor, loc: Tensor | None, origin: Tensor) -> int:
@@ -147,7 +146,7 @@ def _largest(data: Tensor, loc: Tensor | None) -> Tensor:
 
 def _coefficients(values: Tensor) -> Tensor:
     # Fitting the differences keeps rounding proportional to a panel's variation.
-    base, *others = values
+    base, *others = (values[:, k : k + 1, :] for k in range(TERMS))
     differences = [value - base for value in others]
 
     def combined(weights: np.ndarray) -> Tensor:

@@ -90,7 +90,7 @@ def readable(tensor: Tensor) -> Tensor | None:
     values = concrete(tensor)
     if values is None or not _may_read.get() or is_capturing(values.device):
         return None
-    return values.detach()
+    return values.detach() if values.requires_grad else values
 
 
 def is_capturing(device: torch.device) -> bool:

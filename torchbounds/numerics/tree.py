@@ -76,7 +76,7 @@ class Tree:
     def quadratic(self, theta: Tensor, messages: Messages) -> Tensor:
         """θᵀΣ⁻¹θ for each feature, as (…, 1, n), from the messages of exactly known leaves."""
         # Differences from each node's first task keep their digits when the tasks nearly agree.
-        pivots, shifts, total = theta, None, None
+        pivots, shifts, squares = theta, None, []
         for level in reversed(range(len(self.parents))):
             weight, parents = messages.sent[level + 1], self.parents[level]
             first = {parent: child for child, parent in reversed(list(enumerate(parents)))}
@@ -85,6 +85,7 @@ class Tree:
             means = means if shifts is None else means + shifts
             shares = weight / self.spread(messages.received[level], level)
             pivots, shifts = above, self.gather(shares * means, level)
-            squares = (weight * (means - self.spread(shifts, level)).square()).sum(-2, keepdim=True)
-            total = squares if total is None else total + squares
-        return total + messages.sent[0] * (pivots + shifts).square()
+            deviations = means - self.spread(shifts, level)
+            squares.append((weight * deviations.square()).sum(-2, keepdim=True))
+        assert shifts is not None
+        return sum(squares, messages.sent[0] * (pivots + shifts).square())

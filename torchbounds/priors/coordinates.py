@@ -71,7 +71,7 @@ def coordinate_table(
     bits: int,
     options: tuple[float, ...] = (1.0,),
 ) -> Interpolant | None:
-    """A table of outputs(formula, prior, offset, option, curvature), if one would serve all rows."""
+    """A table of outputs(formula, prior, offset, option, curvature), if one serves all rows."""
     if not theta.numel() or not prior._is_traceable or dispatch.backend_for(theta) == "reference":
         return None
     if not rows_are_alike(prior, spec):
@@ -81,7 +81,8 @@ def coordinate_table(
         origin = fused(_origin, resolution, plain, spec.curvature, like=spec.curvature)
 
     def values(points: Tensor, option: Tensor) -> Tensor:
-        return fused(outputs, formula, plain, points, option, spec.curvature, like=points)
+        arguments = outputs, formula, plain, points, origin, option, spec.curvature
+        return fused(_at_points, *arguments, like=points)
 
     columns = spec.features if has_columns(prior, spec) else 1
     return tabulate(
@@ -91,6 +92,17 @@ def coordinate_table(
 
 def _origin(resolution: Callable[[Any, Tensor], Tensor], prior: Prior, h: Tensor) -> Tensor:
     return origin_below(resolution(prior, h))
+
+
+def _at_points(
+    outputs: Callable[..., Tensor],
+    formula: Formula,
+    prior: Prior,
+    points: Tensor,
+    origin: Tensor,
+    *rest: Tensor,
+) -> Tensor:
+    return outputs(formula, prior, points * origin, *rest)
 
 
 def _outputs(formula: Formula, prior: Prior, offset: Tensor, option: Tensor, h: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class StudentT(Prior):
         plain, exact = records.changed(self, loc=None), spec.using(dtype=torch.float64)
 
         def outputs(points: Tensor, _: Tensor) -> Tensor:
-            bound = over_rows(function, plain, points, exact, cost)
+            bound = over_rows(function, plain, points * origin, exact, cost)
             return torch.stack([x for x in (bound.value, bound.kl, bound.phi) if x is not None])
 
         table = None
@@ -123,8 +123,10 @@ class StudentT(Prior):
             if spec.method != "closed":
                 phi = _exact_phi(phi, squares, precision, df, spec.budget, n)
         ratios, shared = phi.square() * precision, phi.shape[-1] == 1
-        factors = (precision, phi.square()) if shared else (ratios, 1.0)
-        kl = closed_kl(squares, *factors, df, n)
+        if shared:
+            kl = closed_kl(squares, precision, phi.square(), df, n)
+        else:
+            kl = closed_kl(squares, ratios, 1.0, df, n)
         if spec.method != "closed":
             slack = 2 * _LAYER_SLACK * n / (df + n) if not shared and is_narrow(ratios) else None
             kl = kl - (df + n) / 2 * jensen_gap(*_per_freedom(squares, ratios, df), n, slack)

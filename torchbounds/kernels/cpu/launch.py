@@ -32,7 +32,7 @@ def scratch_rows(rows: int, copies: int) -> int:
 def largest(numbers: Tensor) -> float:
     """The largest finite one of some float64 results, which lie in the host's memory already."""
     memory = (ctypes.c_double * numbers.numel()).from_address(numbers.data_ptr())
-    values = np.frombuffer(memory)
+    values = np.ctypeslib.as_array(memory)
     return float(values.max(where=np.isfinite(values), initial=1e-300))
 
 

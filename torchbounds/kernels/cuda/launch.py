@@ -100,8 +100,9 @@ class Kernel:
 
     def _variant(self, resident: bool) -> tuple[Any, list[tuple[str, int]]]:
         if resident not in self._variants:
-            code = self._code(resident=resident)
-            kernel, fields = _jitted(code.text()), Strided._fields
+            code, fields = self._code(resident=resident), Strided._fields
+            with dispatch.compiling("cuda"):
+                kernel = _jitted(code.text())
             self._variants[resident] = kernel, [(t, fields.index(f)) for t, f in code.parameters]
         return self._variants[resident]
 
@@ -111,9 +112,8 @@ class Kernel:
         like = next(iter(tensors.values())).tensor
         tile = choose_tile(self._each, self._passes, rows, sizes[1], processors(like.device))
         height = tile.rows if self._has_rows else 1
-        if (
-            triton.knobs.runtime.interpret
-        ):  # Triton's interpreter takes as long over a program of any size.
+        if triton.knobs.runtime.interpret:
+            # The interpreter takes as long over a program of any size.
             height = min(triton.next_power_of_2(rows), max(1, 2**16 // (tile.chunks * tile.lanes)))
             # It runs them one after another, so they cannot wait for each other.
             tile = tile._replace(splits=min(tile.splits, 1 if self._sums else 2))

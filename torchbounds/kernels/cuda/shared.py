@@ -42,8 +42,5 @@ def across_programs(part, exchange, turn, LARGEST: tl.constexpr):
         arrived = tl.atomic_add(arrivals, 0)
     tl.debug_barrier()
     every = tl.load(parts + others, others < splits, 0, volatile=True).to(tl.float64, bitcast=True)
-    if LARGEST:
-        whole = tl.max(tl.where(others < splits, every, float("-inf")))
-    else:
-        whole = tl.sum(every)
+    whole = tl.max(tl.where(others < splits, every, float("-inf"))) if LARGEST else tl.sum(every)
     return tl.zeros_like(part) + whole

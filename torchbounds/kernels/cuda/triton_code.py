@@ -151,9 +151,8 @@ class TritonCode(Emitter):
     def _add(self, address: str, terms: str, mask: str) -> None:
         # Programs that share a row each have all of the row's own values.
         once = {"has_row": "row < tl.where(split == 0, rows, 0)", _MASKS[NONE]: "split == 0"}
-        self._line(
-            f"tl.atomic_add({address}, {terms}.to(tl.float64), {once.get(mask, mask)}, sem='relaxed')"
-        )
+        mask = once.get(mask, mask)
+        self._line(f"tl.atomic_add({address}, {terms}.to(tl.float64), {mask}, sem='relaxed')")
 
     def add(self, place: Place, value: Value, axes: Axes) -> None:
         address = self._locate(place, axes, row="copy")

@@ -21,8 +21,13 @@ _WARP = 0.35
 
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    def interpolated(values: Callable[[np.ndarray], np.ndarray]) -> np.polynomial.Polynomial:
+        series = np.polynomial.Chebyshev.interpolate(values, degree, (low, high))
+        return series.convert(kind=np.polynomial.Polynomial)
+
+    fit = interpolated(exact := np.vectorize(function))
+    rounding = interpolated(lambda x: exact(x) - fit(x))
+    return list(map(float, (fit + rounding).coef))
 
 
 def _polynomial(x: Node, coefficients: list[float]) -> Node:

@@ -109,7 +109,7 @@ class Stages:
         return [x for x in loops if x.axes == {ROW} or (x.axes == TILE and x.op == "solution")]
 
     def _place(self, found: Node, suffix: str = "") -> Place:
-        name = self._prefix + _BUFFERS[tuple(sorted(found.axes))] + suffix  # type: ignore[type-var]
+        name = self._prefix + _BUFFERS[tuple(sorted(map(str, found.axes)))] + suffix
         self._levels[name] += 1
         self.buffers[name] = self._levels[name], found.axes
         return Place(name, self._levels[name] - 1)

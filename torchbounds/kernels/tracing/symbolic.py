@@ -54,7 +54,8 @@ class Opaque:
         raise Untraceable("a branch on a value, or a value as a size")
 
     __bool__ = __index__ = __float__ = __floordiv__ = _unknown
-    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rtruediv__ = __getitem__ = _unknown
+    __getitem__: Callable[..., Any] = _unknown
+    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rtruediv__ = __getitem__
 
 
 class _Many(Opaque):
@@ -164,7 +165,8 @@ class Symbolic(Opaque):
 
     def lgamma(self) -> "Symbolic":
         """For 0 < x < 1e15, by Stirling's series at x + 16."""
-        far, product = self + 16, functools.reduce(operator.mul, (self + k for k in range(16)))
+        far: Any = self + 16
+        product = functools.reduce(operator.mul, (self + k for k in range(16)))
         return (far - 0.5) * far.log() - far - product.log() + LOG_2_PI / 2 + stirling_series(far)
 
     def clamp(self, min: Any = None, max: Any = None) -> "Symbolic":
@@ -215,7 +217,7 @@ class Symbolic(Opaque):
         return self.sum(axis, keepdim) * (1 / count)
 
     def logsumexp(self, axis: int, keepdim: bool = False) -> "Symbolic":
-        peak = self.detach().amax(axis, keepdim=True)
+        peak: Symbolic = self.detach().amax(axis, keepdim=True)
         return ((self - peak).exp().sum(axis, keepdim=True).log() + peak).sum(axis, keepdim)
 
     def log_softmax(self, axis: int) -> "Symbolic":
