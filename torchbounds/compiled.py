@@ -29,6 +29,7 @@ _AUTOGRAD = (
     "ADInplaceOrView",
     "FuncTorchDynamicLayerFrontMode",
     "FuncTorchGradWrapper",
+    "FuncTorchDynamicLayerBackMode",
 )
 
 
