@@ -63,6 +63,8 @@ class BoundSpec:
     dtype: torch.dtype  # the precision that the caller will see
     phi: Tensor | None = None
     wants_phi: bool = True  # if not, a φ that would be as large as θ may be left out
+    wants_kl: bool = True  # if not, a KL that would cost as much as the value may be NaN
+    envelope: bool = False  # only the value's first derivatives will be taken
     classes: int = 0  # K for a softmax whose prior gives every class the same scales
     predictors: int = 1  # weight vectors on the last axis that share the inputs
     inputs: Tensor | None = None  # √c x, (…, T, n), when the inputs are known and can be used
@@ -96,6 +98,10 @@ class BoundSpec:
         if self.ball:
             return self.curvature * ((1 + rounding(variance)) / 2) * variance.amax(-1, keepdim=True)
         return sum_up(self.curvature * variance, self.features) / 2
+
+    def optimal(self, phi: Tensor) -> Tensor:
+        """A φ that minimises the value, and so adds nothing to its first derivatives."""
+        return phi.detach() if self.envelope else phi
 
     def at_width(self, kl: Tensor, phi: Tensor) -> Bound:
         """The bound for Q = N(θ, diag φ²)."""

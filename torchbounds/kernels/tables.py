@@ -144,19 +144,22 @@ def _largest(data: Tensor, loc: Tensor | None) -> Tensor:
     return centered(data, loc).detach().abs().amax(-1, keepdim=True)
 
 
-def _coefficients(values: Tensor) -> Tensor:
+def _combined(values: Tensor, weights: np.ndarray) -> Tensor:
     # Fitting the differences keeps rounding proportional to a panel's variation.
     base, *others = (values[:, k : k + 1, :] for k in range(TERMS))
-    differences = [value - base for value in others]
+    terms = [(x - base) * float(weight) for x, weight in zip(others, weights[1:], strict=True)]
+    return sum(terms[1:], terms[0])
 
-    def combined(weights: np.ndarray) -> Tensor:
-        terms = [x * float(weight) for x, weight in zip(differences, weights[1:], strict=True)]
-        return sum(terms[1:], terms[0])
 
-    _, to_powers, to_chebyshev = _basis()
-    error = combined(to_chebyshev[-1]).abs() + combined(to_chebyshev[-2]).abs()
-    first, *higher = map(combined, to_powers)
-    return torch.stack([base + first + _SAFETY * error, *higher])
+def interpolation_error(values: Tensor) -> Tensor:
+    """For values of shape (…, TERMS, panels), a limit on each panel's, as (…, 1, panels)."""
+    last, before = (_combined(values, weights).abs() for weights in _basis()[2][:-3:-1])
+    return _SAFETY * (last + before)
+
+
+def _coefficients(values: Tensor) -> Tensor:
+    first, *higher = (_combined(values, weights) for weights in _basis()[1])
+    return torch.stack([values[:, :1, :] + first + interpolation_error(values), *higher])
 
 
 class Moments:

@@ -13,8 +13,8 @@ Equation = Callable[..., tuple[Tensor, Tensor]]
 """Maps (x, *arguments) to a residual that rises through zero, and its slope in x."""
 
 _MAX_STEPS = 100
-_LAST_STEP = 1e-9  # Newton's error after a step this small is at the level of rounding.
-_LAST_NARROW_STEP = 1e-3  # likewise, for sums of float32 terms
+_LAST_STEPS = 1e-9, 1e-5  # After a step this small, Newton's or Halley's error is mere rounding.
+_LAST_NARROW_STEPS = 1e-3, 2e-2  # likewise, for sums of float32 terms
 _EQUATIONS: dict[str, Equation] = {}
 
 
@@ -35,17 +35,19 @@ def find_root(
     high: Tensor,
     *arguments: Tensor,
     relative: bool = False,
+    cubic: bool = False,
 ) -> Tensor:
     """The root in [low, high], twice differentiable in the arguments, and once in a kernel.
 
     `start` has the shape of the result. The tolerance is absolute, so x should be a logarithm
-    or have a natural unit of 1, unless it is positive and the tolerance `relative`.
+    or have a natural unit of 1, unless it is positive and the tolerance `relative`. A function
+    that gives a `halley_slope` converges at a `cubic` rate, and so may stop after a longer step.
     """
     inputs = [tensor.detach() for tensor in (start, low, high, *arguments)]
     if torch.compiler.is_compiling() and not start.is_meta:
-        root = _search_operator(_name(function), inputs, relative)
+        root = _search_operator(_name(function), inputs, relative, cubic)
     else:
-        root = _search(function, inputs, relative)
+        root = _search(function, inputs, relative, cubic)
     # Each step with the slope frozen makes one more order of derivative right.
     for _ in range(2 * needs_derivatives(*arguments) if isinstance(root, Tensor) else 1):
         residual, slope = function(root, *arguments)
@@ -54,9 +56,16 @@ def find_root(
     return root
 
 
-def _search(function: Equation, inputs: list[Tensor], relative: bool) -> Tensor:
+def halley_slope(residual: Tensor, slope: Tensor, curvature: Tensor) -> Tensor:
+    """The slope that makes Newton's step Halley's. At the root it is the true one."""
+    return (slope - residual * curvature / (2 * slope)).maximum(slope / 2)
+
+
+def _search(function: Equation, inputs: list[Tensor], relative: bool, cubic: bool) -> Tensor:
     start, low, high, *arguments = inputs
-    small = _LAST_NARROW_STEP if any(map(is_narrow, arguments)) else _LAST_STEP
+    narrow = any(map(is_narrow, arguments))
+    small = (_LAST_NARROW_STEPS if narrow else _LAST_STEPS)[cubic]
+    closest = 1e-6 if narrow else 1e-9  # where halving the bracket ends
 
     def step(x: Tensor, low: Tensor, high: Tensor, earlier: Tensor, last: Tensor) -> list[Tensor]:
         residual, slope = function(x, *arguments)
@@ -69,7 +78,7 @@ def _search(function: Equation, inputs: list[Tensor], relative: bool) -> Tensor:
         arrived = (length <= small) & (residual.abs() <= 1)
         following = torch.where(trusted | arrived, newton, middle)
         moved = (following - x).abs() * per_unit
-        done = arrived | ~(moved > max(_LAST_STEP, small**2)) | residual.isnan()
+        done = arrived | ~(moved > closest) | residual.isnan()
         return [following, low, high, last, moved, done]
 
     unlimited = torch.full_like(start, math.inf)
@@ -81,10 +90,10 @@ def _middle(low: Tensor, high: Tensor, relative: bool) -> Tensor:
 
 
 @torch.library.custom_op("torchbounds::find_root", mutates_args=())
-def _search_operator(name: str, inputs: list[Tensor], relative: bool) -> Tensor:
-    return _search(_EQUATIONS[name], inputs, relative).contiguous()
+def _search_operator(name: str, inputs: list[Tensor], relative: bool, cubic: bool) -> Tensor:
+    return _search(_EQUATIONS[name], inputs, relative, cubic).contiguous()
 
 
 @_search_operator.register_fake
-def _search_shape(name: str, inputs: list[Tensor], relative: bool) -> Tensor:
+def _search_shape(name: str, inputs: list[Tensor], relative: bool, cubic: bool) -> Tensor:
     return inputs[0].new_empty(inputs[0].shape)

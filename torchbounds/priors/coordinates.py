@@ -1,5 +1,6 @@
 """Bounds that are a sum over coordinates of one costly, even function of θᵢ − locᵢ."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -123,4 +124,5 @@ def _from_table(
     entry = entry * spec.features + column_index(offset) if by_column else entry
     value, kl, *phi = (table.at(entry, position, output) for output in range(table.outputs))
     wanted = phi[0].to(spec.dtype) if phi and spec.wants_phi else None
-    return Bound(sum_up(value, spec.features), sum_up(kl, spec.features), wanted)
+    total = sum_up(value, spec.features)
+    return Bound(total, sum_up(kl, spec.features) if spec.wants_kl else total * math.nan, wanted)

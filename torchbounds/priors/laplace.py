@@ -10,7 +10,7 @@ from torch.distributions import constraints
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.primitives import sum_up
-from torchbounds.numerics.roots import find_root
+from torchbounds.numerics.roots import find_root, halley_slope
 from torchbounds.numerics.special import SQRT_2_OVER_PI, folded_gain, folded_mean
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, shared_part, shifted, summed_powers
@@ -75,9 +75,12 @@ class Laplace(Prior):
     def _exact(self, theta: Tensor, spec: BoundSpec) -> Bound:
         offset, phi = centered(theta, self.loc), spec.phi
         if phi is None:
-            phi = _best_phi(offset, self.scale, spec.per_coordinate, _mean)
-        gains = folded_gain(offset, phi) / self.scale
-        sizes = sum_up(gains, spec.features, lambda: offset.abs() / self.scale)
+            phi = spec.optimal(_best_phi(offset, self.scale, spec.per_coordinate, _mean))
+        # A shared scale stays outside the sum, so that its gradient needs no pass over θ.
+        shared = shared_part(self.scale)
+        own = (lambda x: x) if self.scale.shape[-1] == 1 else (lambda x: x / self.scale)
+        gains = own(folded_gain(offset, phi))
+        sizes = sum_up(gains, spec.features, lambda: own(offset.abs())) / shared
         return spec.at_width(sizes + _centered_kl(self.scale, phi, spec), phi)
 
 
@@ -126,8 +129,10 @@ def _best_phi(offset: Tensor, scale: Tensor, h: Tensor, pool: Callable[[Tensor],
     ) -> tuple[Tensor, Tensor]:
         exponent = -(offset * (math.sqrt(0.5) / phi)).square().clamp(max=_FAR)
         bell = exponent.exp()
+        first, second = (weighted(x, slope) for x in (bell * exponent, bell * exponent * exponent))
         rate = h * phi + weighted(bell, slope)
-        return phi * rate - 1, rate + h * phi - 2 * weighted(bell * exponent, slope)
+        residual, rise = phi * rate - 1, rate + h * phi - 2 * first
+        return residual, halley_slope(residual, rise, 2 * h + (2 * first + 4 * second) / phi)
 
     slope = SQRT_2_OVER_PI / scale
     steepest, reach = pool(slope), weighted(offset.abs(), slope)
@@ -137,4 +142,5 @@ def _best_phi(offset: Tensor, scale: Tensor, h: Tensor, pool: Callable[[Tensor],
     for _ in range(2):  # towards the optimum for Gaussian weights
         spread = reach * (1 / (steepest * SQRT_2_OVER_PI)) / start
         start = _closed_phi(steepest * (1 + spread.square()).rsqrt(), h).minimum(high)
-    return find_root(stationarity, start, low, high * 1.000001, offset, slope, h, relative=True)
+    bracket = low, high * 1.000001
+    return find_root(stationarity, start, *bracket, offset, slope, h, relative=True, cubic=True)

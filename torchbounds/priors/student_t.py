@@ -121,7 +121,7 @@ class StudentT(Prior):
         if phi is None:
             phi = _closed_phi(squares, precision, df, spec.budget, n)
             if spec.method != "closed":
-                phi = _exact_phi(phi, squares, precision, df, spec.budget, n)
+                phi = spec.optimal(_exact_phi(phi, squares, precision, df, spec.budget, n))
         ratios, shared = phi.square() * precision, phi.shape[-1] == 1
         if shared:
             kl = closed_kl(squares, precision, phi.square(), df, n)

@@ -65,9 +65,13 @@ def mixture_bound(distance: Tensor, df: Tensor, design: Spectrum) -> Bound:
     low, high = half / rate, (half + total(torch.full_like(values, 1.0))) / rate
     ends = low.log() - 1e-6, high.log() + 1e-6
     peak = find_root(stationarity, (low * high).log() / 2, *ends).detach()
-    fall = _DROP / (rate * peak.exp())
+    shape = rate * peak.exp()
+    fall = _DROP / shape
     left = ((2 * fall).sqrt() + fall).clamp(max=_FURTHEST)
-    step = (left + torch.minimum((2 * fall).sqrt(), fall.log1p() + 2)) / (NODES - 1)
+    span = left + torch.minimum((2 * fall).sqrt(), fall.log1p() + 2)
+    # The curvature is at most twice a Gamma's of this shape, so the rule errs by under e⁻³⁸.
+    count = ((span * (4 * shape + 16).sqrt()).floor() + 2).clamp(max=NODES)
+    step = span / (count - 1)
     highest = log_term(peak.exp()).detach()
 
     def terms(k: Tensor) -> list[Tensor]:
@@ -75,7 +79,7 @@ def mixture_bound(distance: Tensor, df: Tensor, design: Spectrum) -> Bound:
         mass = (log_term(s) - highest).exp()
         return [mass, mass * total(values / (s + values))]
 
-    mass, cost = sum_over(torch.full_like(peak, NODES), terms, NODES)
+    mass, cost = sum_over(count, terms, NODES)
     density = (half / (2 * math.pi)).log() / 2 - stirling_remainder(half)
     value = constant - density - highest - (mass * step).log()
     kl = value - cost / mass

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchbounds.bound import BoundSpec
 from torchbounds.engine import job
 from torchbounds.kernels.fusion import fused
-from torchbounds.kernels.tables import TERMS, Moments
+from torchbounds.kernels.tables import TERMS, Moments, interpolation_error
 from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
@@ -24,11 +24,12 @@ _MOST_COLUMNS = 2**12
 
 
 class Compression(Protocol):
-    exact: bool  # whether it holds however far a prior is from the data
-
     def add(self, batch: Batch) -> None: ...
 
     def batches(self) -> list[Batch]: ...
+
+    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+        """How far the weighted mean bound on one of those batches may be from that on θ."""
 
 
 def compression_for(
@@ -51,8 +52,6 @@ def compression_for(
 class MeanAndSpread:
     """A bound that is quadratic in each weight sees only its mean and its variance."""
 
-    exact = True
-
     def __init__(self) -> None:
         self.pivot: Tensor | None = None
         self.sums: list[Tensor] = []
@@ -74,6 +73,9 @@ class MeanAndSpread:
         rows = self.pivot + torch.cat([mean - spread, mean + spread])
         return [Batch(rows, slice(0, 2), (mass / 2).expand(2))]
 
+    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+        return batch.shares.new_zeros(())
+
 
 def _quadratic(theta: Tensor, pivot: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Its gradients in the two factors are the sums that are wanted, and its value is not."""
@@ -84,8 +86,6 @@ def _quadratic(theta: Tensor, pivot: Tensor, first: Tensor, second: Tensor) -> T
 
 class Bins:
     """A sum over the weights sees only how many there are of each size."""
-
-    exact = False
 
     def __init__(self, loc: Tensor | None, columns: int) -> None:
         self.loc, self.columns = loc, columns
@@ -103,3 +103,7 @@ class Bins:
             return []
         points, weights = self.moments.points()
         return [Batch(points.view(-1, 1, 1), slice(0, 1), weights, "sizes")]
+
+    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+        each = interpolation_error(batch.bound(prior, spec).value.reshape(1, TERMS, -1))
+        return each.flatten() @ batch.shares.reshape(TERMS, -1).sum(0)

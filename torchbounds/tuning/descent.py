@@ -39,7 +39,7 @@ class Descent:
         self.work, self.coordinates = work, Coordinates(prior, moving, work.moments())
         self.box, self.blocks = self.coordinates.box(), self.coordinates.blocks()
         batches = work.for_mean if criterion.tail is None else work.batches
-        self.objective = Objective(work, self.coordinates, criterion, batches)
+        self.objective = Objective(work, work.spec, self.coordinates, criterion, batches)
         self.on_sample = dataclasses.replace(self.objective, batches=lambda: work.sample)
         self.on_weights = dataclasses.replace(self.objective, batches=work.batches)
         reads_weights = not (work.summarized or work.compression)
@@ -56,6 +56,12 @@ class Descent:
         if work.source.dtype != torch.float64 and reads_weights:
             # The search must not mistake the error of a single-precision table for a slope.
             self.box, self.tolerance = dataclasses.replace(self.box, noise=_FLOAT32_NOISE), 1e-7
+        self.needs_confirming = work.compression is not None
+        if work.source.dtype != torch.float64 and self.sample_helps:
+            # Over this many weights float32's rounding averages out, but its margin does not.
+            narrow = work.spec.using(dtype=torch.float32)
+            self.objective = dataclasses.replace(self.objective, spec=narrow)
+            self.needs_confirming = True
 
     def _learned_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
         """The learned φ and the optimal one. They agree where φ has no effect on the objective."""
@@ -71,17 +77,12 @@ class Descent:
     def run(self, journal: Journal, max_steps: int) -> Outcome:
         x = np.zeros(len(self.box.low))
         given = np.concatenate([self.coordinates.given(), x[self.coordinates.size :]])
-        compression, plain = (
-            self.work.compression,
-            dataclasses.replace(self.objective, first_phi=None),
-        )
-        plain = self.on_weights if compression and not compression.exact else plain
-        before = journal.remembered(lambda x: plain(x, gradient=False), "given")(given)
+        before = journal.remembered(self._as_given, "given")(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
         self._log(journal, before, first=True)
         search = Search(
-            plain,
+            self.objective,
             self.box,
             self.blocks,
             max_steps,
@@ -93,7 +94,7 @@ class Descent:
         point = self._minimize(journal, search, x)
         if point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
             point = self._minimize(journal, search, self.box.clip(given))
-        if compression:
+        if self.needs_confirming:
             point = self._confirmed(journal, search, point)
         if search.exhausted and point.parts["objective"] > before.value:
             return Outcome(given, self.coordinates.template, None, before.value, search)
@@ -105,11 +106,26 @@ class Descent:
             phi = self.work.layout.phi(pair[0], torch.float64)
         return Outcome(point.x, self._prior(point.x), phi, point.parts["objective"], search)
 
+    def _as_given(self, x: np.ndarray) -> Point:
+        """The given prior may have detail too fine for the compression. Then θ itself is read."""
+        point = dataclasses.replace(self.objective, first_phi=None)(x, gradient=False)
+        error = self.work.compression_error(self._prior(x))
+        if error <= _AGREEMENT / 10 * point.value:
+            parts = point.parts | {"objective": point.value + error}
+            return dataclasses.replace(point, value=point.value + error, parts=parts)
+        return self.on_weights(x, gradient=False) if self.work.compression else point
+
     def _confirmed(self, journal: Journal, search: Search, point: Point) -> Point:
-        """The objective on θ itself. If the compressed one strays from that, the search goes on."""
-        true = journal.remembered(lambda x: self.on_weights(x, gradient=False), "confirm")(point.x)
+        """The objective on θ itself. If its stand-in strays from that, the search goes on."""
+
+        def value_only(x: np.ndarray) -> Point:
+            spec = self.work.spec.using(wants_kl=False)
+            value = dataclasses.replace(self.on_weights, spec=spec)(x, gradient=False).value
+            return Point(x, value, point.gradient, point.parts | {"objective": value})
+
+        true = journal.remembered(value_only, "confirm")(point.x)
         if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
-            return dataclasses.replace(true, gradient=point.gradient)
+            return true
         search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
         search.function, search.tolerance = journal.remembered(self.on_weights, "weights"), 1e-7
         return search.run(search.function(point.x))

@@ -116,7 +116,7 @@ def _line_search(function: Function, start: Point, direction: np.ndarray, box: B
     longest = _LONGEST_STEP / np.abs(direction).max()
     low, low_slope, high, high_slope = 0.0, first_slope, math.inf, math.nan
     length, best, noise = min(1.0, longest), None, box.noise * abs(start.value)
-    for _ in range(_TRIALS):
+    for tried in range(_TRIALS):
         trial = function(box.clip(start.x + length * direction))
         slope = float(trial.gradient @ box.inward(trial.x, direction)) if trial.usable else math.nan
         expected = 1e-4 * float(start.gradient @ (trial.x - start.x))
@@ -132,7 +132,9 @@ def _line_search(function: Function, start: Point, direction: np.ndarray, box: B
         if high == math.inf:
             length = min(4 * length, longest)
             continue
-        if high - low < 1e-3 * low or high < 1e-13 * longest:
+        # Slopes find a smooth optimum in a few trials. At a kink, go by what can be gained.
+        nothing_to_gain = tried >= 3 and (low - high) * low_slope < noise
+        if nothing_to_gain or high - low < 1e-3 * low or high < 1e-13 * longest:
             break
         share = low_slope / (low_slope - high_slope) if high_slope > 0 else 0.3
         length = low + (high - low) * float(np.clip(share, 0.1, 0.9))

@@ -33,6 +33,7 @@ class Objective:
     """Maps the prior's coordinates, followed by ln φ if that is learned, to a `Point`."""
 
     work: Workload
+    spec: BoundSpec
     coordinates: Coordinates
     criterion: Criterion
     batches: Callable[[], Iterable[Batch]]
@@ -47,7 +48,7 @@ class Objective:
 
     def _question(self, x: Tensor) -> tuple[Prior, BoundSpec]:
         prior = self.work.layout.prior(self.coordinates.prior(x))
-        return prior, self.work.spec.using(phi=self.phi(x))
+        return prior, self.spec.using(phi=self.phi(x))
 
     def __call__(self, x: np.ndarray, gradient: bool = True) -> Point:
         point = self._at(x, gradient)

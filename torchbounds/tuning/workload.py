@@ -69,8 +69,8 @@ class Workload:
             for _ in source.chunks(self.chunk, ranks):
                 pass
             self.layout, spec = job.line_up(prior, design, source, method, torch.float64)
-        self.spec, self.count = spec.using(wants_phi=False), self.layout.batch[0]
-        self.rows = math.prod(self.layout.batch)
+        self.count, self.rows = self.layout.batch[0], math.prod(self.layout.batch)
+        self.spec = spec.using(wants_phi=False, envelope=True)
         self.shares = _shares(weights, self.layout.batch, source.device)
         self.stride = math.ceil(
             self.count / max(64, _SAMPLE_WEIGHTS // math.prod(source.row_shape))
@@ -169,19 +169,23 @@ class Workload:
         zero = torch.zeros(shape, dtype=torch.float64, device=self.source.device)
         return self.ranks.sum(sum(terms, zero))
 
-    def moments(self) -> Moments:
-        def mean(of: Callable[[Tensor], Tensor]) -> Tensor:
-            rows = (
-                (b.shares.flatten(), b.data.double().reshape(-1, math.prod(row)))
-                for b in self.sample
-            )
-            return self.total((shares @ of(theta) for shares, theta in rows), (math.prod(row),))
+    @torch.no_grad()
+    def compression_error(self, prior: Prior) -> float:
+        """How far this prior's mean bound on `for_mean` may be from that on all the rows."""
+        if (compression := self.compression) is None:
+            return 0.0
+        aligned = self.layout.prior(prior)
+        return float(self.total(compression.error(b, aligned, self.spec) for b in self.for_mean()))
 
-        row = self.layout.row
-        center = mean(lambda theta: theta)
-        return Moments(
-            center.view(row).cpu(), mean(lambda x: (x - center).square()).view(row).cpu()
-        )
+    def moments(self) -> Moments:
+        row, size = self.layout.row, math.prod(self.layout.row)
+        rows = [
+            (b.shares.flatten(), b.data.to(torch.float64, copy=True).reshape(-1, size))
+            for b in self.sample
+        ]
+        center = self.total((shares @ x for shares, x in rows), (size,))
+        variance = self.total((shares @ x.sub_(center).square_() for shares, x in rows), (size,))
+        return Moments(center.view(row).cpu(), variance.view(row).cpu())
 
 
 def _squares(theta: Tensor) -> Tensor:

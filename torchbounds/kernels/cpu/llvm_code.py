@@ -246,12 +246,22 @@ class LlvmCode(Emitter):
             return self._call(kind, f"masked.{name}", where, ("i32", "1"), mask, blank)
         return self._call("void", f"masked.{name}", (kind, stored), where, ("i32", "1"), mask)
 
+    def _read_ahead(self, place: Place, address: str) -> None:
+        loads = (x.detail for x in self.stage.nodes if x.op == "load")
+        tasks = 1 + max((x.task for x in loads if x.tensor == place.tensor), default=0)
+        if tasks > 1:  # Tasks are read side by side, but memory is fastest when asked in order.
+            swept = self._do(f"mul i64 {self._at[COLUMN]}, {tasks}")
+            column = self._do(f"add i64 {swept}, {place.task * self.width}")
+            following = self._do(f"add i64 {self._at[ROW]}, 1")
+            address = self._address(place.tensor, row=following, column=column)
+        ahead = self._do(f"getelementptr i8, ptr {address}, i64 {_READ_AHEAD}")
+        self._call("void", "prefetch.p0", ("ptr", ahead), *(("i32", x) for x in "031"))
+
     def load(self, place: Place, axes: Axes) -> Value:
         scalar, bits = _STORED[self.formats[place.tensor].dtype]
         address, single = self._locate(place, axes), self._of("float", axes)
         if axes == {ROW, COLUMN}:
-            ahead = self._do(f"getelementptr i8, ptr {address}, i64 {_READ_AHEAD}")
-            self._call("void", "prefetch.p0", ("ptr", ahead), *(("i32", x) for x in "031"))
+            self._read_ahead(place, address)
         code = self._access(place.tensor, address, axes)
         if scalar == "half":
             code = self._do(f"fpext {self._of(scalar, axes)} {code} to {single}")
