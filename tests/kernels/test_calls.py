@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import torchbounds as tb
 from scripts.benchmarks.counting import counting
 from scripts.benchmarks.families import BALL, DESIGNS, families, layer, shaped
-from torchbounds.kernels import dispatch
+from torchbounds.kernels import dispatch, tables
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -32,7 +32,8 @@ def test_the_counter_sees_operations_and_reads():
 
 @pytest.mark.parametrize("kind", DESIGNS)
 @pytest.mark.parametrize("name", NAMES)
-def test_a_warm_call_is_a_few_operations_and_one_read(fused, name, kind):
+def test_a_warm_call_is_a_few_operations_and_one_read(fused, name, kind, monkeypatch):
+    monkeypatch.setitem(tables._GRIDS, "cpu", functools.cache(tables._grid))  # They get zeroed.
     bound = call(name, kind, torch.randn(4096, 256, device=fused))
     launcher = dispatch.load("cuda", "launch")
 
