@@ -9,6 +9,7 @@ then their sum.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +18,16 @@ from torchbounds.numerics.primitives import rounding, sum_over
 from torchbounds.numerics.special import log1p_gap, one_minus_exp
 from torchbounds.numerics.tensors import sum_features
 
-_STEP = 0.25
-_FIRST = -3.0
-_NEGLIGIBLE = -36.0  # ln of the integrand where the range may end
-_ENDS = (4.0, 6.0, 9.0, 14.0, 22.0, 40.0)
+
+class _Rule(NamedTuple):
+    step: float
+    first: float
+    negligible: float  # ln of the integrand where the range may end
+
+
+_FINE, _COARSE = _Rule(0.25, -3.0, -36.0), _Rule(0.55, -1.5, -13.0)
+_COARSE_ERROR = 3e-5  # relative, and taken off
+_ENDS = (3.0, 4.0, 6.0, 9.0, 14.0, 22.0, 40.0)
 _MOST_NODES = 304
 TYPICAL_NODES = 32
 
@@ -38,7 +45,8 @@ def jensen_gap(q: Tensor, lam: Tensor, n: int, slack: Tensor | None = None) -> T
     else:
         series, following = _series(q, lam, n)
         rough = ~(following <= slack)
-        gap = torch.where(rough, _integrals(integrand, q, lam, n, rough)[0], series)
+        integral = _integrals(integrand, q, lam, n, rough, _COARSE)[0]
+        gap = torch.where(rough, integral * (1 - _COARSE_ERROR), series)
     return gap * (1 - 16 * rounding(q, lam))
 
 
@@ -121,13 +129,14 @@ def _integrals(
     lam: Tensor,
     n: int,
     wanted: Tensor | None = None,
+    rule: _Rule = _FINE,
 ) -> list[Tensor]:
     """The trapezoid rule in t, where u (1 + E W) = exp(t − e^(−t))."""
     q, lam = q.detach(), lam.detach()
     unit = 1 / (1 + _mean(q, lam, n))
     # M falls at least as fast as a chi-square's transform with this many degrees of freedom.
     freedom = torch.full_like(unit, 1.0) * (n if lam.shape[-1] == 1 else 1)
-    last = (freedom / 2 * (-2 * _NEGLIGIBLE / freedom).expm1()).log() + _STEP
+    last = (freedom / 2 * (-2 * rule.negligible / freedom).expm1()).log() + rule.step
     # ln(1 + x) is concave, so the largest λ bounds every term of ln M without another pass.
     squares, spread = q.sum(-1, keepdim=True), sum_features(lam, n)
     widest = lam.amax(-1, keepdim=True)
@@ -135,13 +144,13 @@ def _integrals(
         u = unit * math.exp(end)
         x = 2 * widest * u
         ceiling = -u * (1 + squares / (1 + x)) - spread / (2 * widest) * x.log1p()
-        last = torch.where(ceiling > _NEGLIGIBLE, last, last.clamp(max=end))
-    count = (last - _FIRST) / _STEP + 1
+        last = torch.where(ceiling > rule.negligible, last, last.clamp(max=end))
+    count = (last - rule.first) / rule.step + 1
 
     def terms(k: Tensor) -> list[Tensor]:
-        t = _FIRST + _STEP * k
+        t = rule.first + rule.step * k
         fall = torch.exp(-t)
-        return [_STEP * (1 + fall) * x for x in integrands(unit * torch.exp(t - fall))]
+        return [rule.step * (1 + fall) * x for x in integrands(unit * torch.exp(t - fall))]
 
     return sum_over(
         count if wanted is None else torch.where(wanted, count, 0.0), terms, _MOST_NODES

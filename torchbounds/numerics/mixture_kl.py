@@ -29,7 +29,7 @@ def mixture_kl(mean: Tensor, phi: Tensor, components: Sequence[tuple[Tensor, Ten
         functools.reduce(torch.maximum, heights) - functools.reduce(torch.minimum, heights)
     ).detach()
 
-    error = 1e-5 if is_narrow(mean) else 1e-11
+    error = 2.5e-5 if is_narrow(mean) else 1e-11
     digits = -math.log(error)
     x, width, unit = mean.detach().abs(), phi.detach(), (2 * narrowest).sqrt()
     # A lower bound on atan(π/(drop + 2))/2, the angle at which g's poles lie.
