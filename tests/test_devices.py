@@ -165,7 +165,7 @@ def test_a_run_on_a_file_resumes_on_another_device(monkeypatch, first, then):
         if done > 50:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("torchbounds.engine.ledger._CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr("torchbounds.engine.checkpoint._CHECKPOINT_SECONDS", -1)
     np.save("w.npy", THETA)
     job = tb.Laplace(1.0), "w.npy", DESIGN
     with pytest.raises(KeyboardInterrupt):
@@ -452,8 +452,8 @@ def room_for(monkeypatch, rows):
     """More rows than this fail at the worst moment: when all their results have been recorded."""
     add, sizes = Sweep.add, []
 
-    def add_or_fail(self, tally, theta, start):
-        add(self, tally, theta, start)
+    def add_or_fail(self, stats, theta, start):
+        add(self, stats, theta, start)
         sizes.append(len(theta))
         if len(theta) > rows(start):
             raise torch.OutOfMemoryError(FULL)

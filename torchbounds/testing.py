@@ -11,11 +11,11 @@ from torch.utils import _pytree as pytree
 
 from torchbounds.audit import trials
 from torchbounds.audit.adversary import comparators
+from torchbounds.bounds.regret import kl_divergence, regret_bound
 from torchbounds.design import Design
 from torchbounds.likelihoods import Linear
 from torchbounds.priors import Prior
 from torchbounds.priors.fields import Declaration
-from torchbounds.regret import kl_divergence, regret_bound
 
 __all__ = ["check_prior"]
 

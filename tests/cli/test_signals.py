@@ -15,7 +15,7 @@ from tests.events import series
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 JOB = ["w.npy", "--horizon", "100", "--likelihood", "logistic", "--prior", "laplace"]
-STEP = "torchbounds.tuning.journal.Journal.step"
+STEP = "torchbounds.optimize.checkpoint.SearchCheckpoint.step"
 THETA = np.random.default_rng(0).laplace(size=(200, 16))
 
 
@@ -54,7 +54,7 @@ def test_a_killed_tuning_resumes_to_the_same_answer(capsys):
 
 def test_a_killed_evaluation_resumes_to_the_same_answer(capsys):
     command = ["evaluate", *JOB, "--memory", "20KB", "--out", "out.npy"]
-    stop(command, signal.SIGKILL, "torchbounds.engine.ledger.Ledger.end_round", 3)
+    stop(command, signal.SIGKILL, "torchbounds.engine.checkpoint.EvaluationCheckpoint.end_round", 3)
     assert not Path("out.npy").exists()
     stop(command, signal.SIGKILL, "torchbounds.engine.outputs.Outputs.publish", 1)
     assert not Path("out.npy").exists()

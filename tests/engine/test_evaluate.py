@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchbounds as tb
 from tests.events import read_events
 from tests.families import ALL, row_shape, wide
+from torchbounds.engine import checkpoint
 from torchbounds.engine import evaluate as engine
-from torchbounds.engine import ledger
 from torchbounds.engine.checksum import MODULUS, checksum
 from torchbounds.engine.histogram import Histogram
 
@@ -187,7 +187,7 @@ def interrupted(source, after=150, **options):
 
 
 def test_resume_with_another_chunk_size(monkeypatch):
-    monkeypatch.setattr(ledger, "_CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1)
     interrupted(THETA)
     assert not Path("out.npy").exists()
     with pytest.raises(ValueError, match="pickle"):
@@ -208,7 +208,7 @@ def test_resume_with_another_chunk_size(monkeypatch):
     "other", [THETA.flip(0), THETA[:20], THETA[:-1], torch.cat([THETA[:-1], THETA[:1]])]
 )
 def test_resume_on_other_data_is_refused(other, monkeypatch):
-    monkeypatch.setattr(ledger, "_CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1)
     np.save("theta.npy", THETA)
     os.utime("theta.npy", (0, 0))  # Both saves could fall in one tick of the file system's clock.
     interrupted("theta.npy")
@@ -296,7 +296,7 @@ def stop_early(done, _):
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("other_finished", [False, True])
 def test_resume_never_adopts_another_jobs_output(finished, other_finished, monkeypatch):
-    monkeypatch.setattr(ledger, "_CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1)
     interrupted(THETA)
     if finished:
         tb.evaluate(PRIOR, THETA, BALL, run="run", out="out.npy", resume=True)

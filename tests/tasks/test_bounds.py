@@ -11,8 +11,8 @@ from scipy import integrate, optimize, special, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, quadrature, row_losses
 from tests.tasks.samples import COLUMNS, fitted, moments, table, tasks_of
+from torchbounds.inference import links
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.inference import links
 
 
 def test_the_softplus_bound_holds_at_every_point():

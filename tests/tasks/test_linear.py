@@ -7,7 +7,7 @@ from scipy import integrate, optimize, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, gaussian_loss, linear_loss
 from tests.tasks.samples import COLUMNS, fitted, moments, standardizer, table
-from torchbounds.tasks.inference import linear
+from torchbounds.inference import linear
 
 
 def each(frame):

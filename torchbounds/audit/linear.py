@@ -35,9 +35,9 @@ def as_gaussians(prior: Prior, shape: tuple[int, ...], step: float) -> Gaussians
 
     mean = flat(getattr(prior, "loc", None))
     if kind in (priors.Gaussian, priors.MultivariateGaussian, priors.HierarchicalGaussian):
-        bend = torch.func.hessian(lambda w: -prior.log_prob(w.view(shape)))(mean)
+        hessian = torch.func.hessian(lambda w: -prior.log_prob(w.view(shape)))(mean)
         return Gaussians(
-            mean.new_zeros(1), mean[None], torch.linalg.cholesky(bend).inverse().mT[None]
+            mean.new_zeros(1), mean[None], torch.linalg.cholesky(hessian).inverse().mT[None]
         )
     if isinstance(prior, priors.StudentT):
         half = prior.df.flatten() / 2

@@ -47,9 +47,9 @@ def command(
     exit status 1.
     """
     from torchbounds.audit import record, trials
+    from torchbounds.bounds.plan import row_axes
+    from torchbounds.bounds.regret import regret_bound
     from torchbounds.cli import building
-    from torchbounds.plan import row_axes
-    from torchbounds.regret import regret_bound
     from torchbounds.runs import stored
 
     origin = stored.Stored.read(run)

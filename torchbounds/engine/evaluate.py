@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
+from torchbounds.engine.checkpoint import EvaluationCheckpoint
 from torchbounds.engine.grid import Grid, varied
 from torchbounds.engine.job import bounds_per_row
-from torchbounds.engine.ledger import Ledger
 from torchbounds.engine.opening import open_source
 from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.pieces import Pieces
 from torchbounds.engine.ranks import Ranks
+from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sweep import Sweep
-from torchbounds.engine.tally import Tally
 from torchbounds.numerics.tensors import TensorLike
-from torchbounds.plan import row_axes
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run
@@ -133,28 +133,28 @@ def evaluate(
         **data.draws(),
     }
     folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
-    tally, stop = Tally(axes.size, data.device), 0
-    pieces = Pieces(data, tally, sweep.add)
+    stats, stop = RunningStats(axes.size, data.device), 0
+    pieces = Pieces(data, stats, sweep.add)
     try:
-        ledger = Ledger(folder, data, tally, outputs, ranks)
+        checkpoint = EvaluationCheckpoint(folder, data, stats, outputs, ranks)
         for turn, chunk in enumerate(chunks, 1):
-            (theta, first), stop = ledger.unseen(chunk), chunk.stop
+            (theta, first), stop = checkpoint.unseen(chunk), chunk.stop
             if theta is not None:
                 pieces.add(theta, first)
             if turn % ranks.size == 0:
-                ledger.end_round(stop)
+                checkpoint.end_round(stop)
             if progress:
                 progress(stop, data.rows)
-        tally = ledger.close(stop)
+        stats = checkpoint.close(stop)
     except BaseException:
         if folder is None:  # With a run, the partial files are what resuming continues.
             outputs.discard()
         raise
     result = _summarize(
-        tally, stop * bounds_per_row(data, sweep.layout), axes, tail, prior, design, method
+        stats, stop * bounds_per_row(data, sweep.layout), axes, tail, prior, design, method
     )
     if folder is not None and ranks.leads and not folder.finished:
-        _log(folder, result, tally)
+        _log(folder, result, stats)
         facts = stored.assumptions(design, method)
         folder.save_prior(prior, facts, design, row_shape=sweep.layout.row)
         folder.finish(as_json(result) | ({"grid": values} if grid else {"tail": tail}))
@@ -162,20 +162,26 @@ def evaluate(
 
 
 def _summarize(
-    tally: Tally, rows: int, grid: Grid, tail: float, prior: Prior, design: Design, method: str
+    stats: RunningStats,
+    rows: int,
+    grid: Grid,
+    tail: float,
+    prior: Prior,
+    design: Design,
+    method: str,
 ) -> Evaluation:
     facts = stored.assumptions(design, method)
     facts |= {name: axis.tolist() for name, axis in grid.axes.items() if name == "horizon"}
-    mean, peak = (tally.sums.cpu() / rows).view(grid.shape), tally.peaks.cpu().view(grid.shape)
+    mean, peak = (stats.sums.cpu() / rows).view(grid.shape), stats.peaks.cpu().view(grid.shape)
     if grid.axes:
         setting = grid.setting(int(mean.argmin()))
         parameters = stored.describe(varied(prior, design, setting)[0])["parameters"]
         parameters |= {name: value for name, value in setting.items() if name == "horizon"}
         best = {"parameters": parameters, "mean": float(mean.min())}
         return Evaluation(rows, mean, peak, {}, None, [], best, facts)
-    quantiles = {level: tally.bounds.quantile(level) for level in QUANTILES}
-    worst = [(int(row), value) for value, row in tally.worst.T.tolist()]
-    return Evaluation(rows, mean, peak, quantiles, tally.bounds.tail_mean(tail), worst, None, facts)
+    quantiles = {level: stats.bounds.quantile(level) for level in QUANTILES}
+    worst = [(int(row), value) for value, row in stats.worst.T.tolist()]
+    return Evaluation(rows, mean, peak, quantiles, stats.bounds.tail_mean(tail), worst, None, facts)
 
 
 def as_json(result: Evaluation) -> dict[str, Any]:
@@ -186,11 +192,11 @@ def as_json(result: Evaluation) -> dict[str, Any]:
     return fields | {"quantiles": result.quantiles, "cvar": result.cvar, "worst": worst}
 
 
-def _log(folder: Run, result: Evaluation, tally: Tally) -> None:
+def _log(folder: Run, result: Evaluation, stats: RunningStats) -> None:
     with folder.events() as events:
         means, peaks = result.mean.flatten().tolist(), result.max.flatten().tolist()
         for step, (mean, peak) in enumerate(zip(means[:10_000], peaks, strict=False)):
             events.scalars({"bound/mean": mean, "bound/max": peak}, step)
-        for tag, histogram in ("bound", tally.bounds), ("phi", tally.phis):
+        for tag, histogram in ("bound", stats.bounds), ("phi", stats.phis):
             _, counts, _, values = histogram.state()
             events.histogram(tag, values, 0, counts)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import BoundSpec
+from torchbounds.bounds.plan import Layout, plan
 from torchbounds.design import Design
 from torchbounds.engine.sources import READ_AHEAD, Source
-from torchbounds.plan import Layout, plan
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import batch_shape
 from torchbounds.priors.routes import summarize, summary_reads
@@ -17,7 +17,7 @@ _WORKING_BYTES = 96  # for each bound in a chunk: its summary, its results and t
 _FEWEST_CONDENSED = 2**12  # Fewer rows would need as many points.
 
 
-def line_up(
+def plan_job(
     prior: Prior,
     design: Design,
     source: Source,

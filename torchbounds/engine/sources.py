@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from torchbounds.bounds.regret import refuse_bad_rows
 from torchbounds.devices import HOST
 from torchbounds.engine.checksum import checksum
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sampler import Sampler
 from torchbounds.io.rows import InMemory, Rows
-from torchbounds.regret import refuse_bad_rows
 
 READ_AHEAD = 2  # chunks being read while one is in use
 Reduce = Callable[[Tensor, int], Tensor]

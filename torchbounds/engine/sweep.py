@@ -13,8 +13,8 @@ from torchbounds.engine import job
 from torchbounds.engine.grid import Grid
 from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.ranks import Ranks
+from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sources import Chunk, Ranges, Source
-from torchbounds.engine.tally import Tally
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.tables import condense
 from torchbounds.numerics import records
@@ -43,9 +43,9 @@ class Sweep:
         self.moving = {name.rstrip("0123456789").rstrip(".") for name in grid.axes}
         probe = torch.zeros(1, 1, *source.row_shape, dtype=source.dtype, device=source.device)
         self.dtype = result_dtype(probe)
-        job.line_up(prior, design, source, method, self.dtype)
+        job.plan_job(prior, design, source, method, self.dtype)
         priors, designs = grid.batched(prior, design, 1 + len(source.row_shape))
-        self.layout, spec = job.line_up(priors, designs, source, method, self.dtype, (grid.size,))
+        self.layout, spec = job.plan_job(priors, designs, source, method, self.dtype, (grid.size,))
         self.prior, self.spec = self.layout.prior(priors), spec.using(wants_phi=wants_phi)
         self.first_setting = select_rows(self.prior, self.spec, 0, slice(1))
         self.phi_size, self.reduced = 0, False
@@ -88,7 +88,7 @@ class Sweep:
         phi = layout.phi(bound.phi, self.dtype) if wanted and bound.phi is not None else None
         return Bound(value, value, phi)
 
-    def add(self, tally: Tally, theta: Tensor, start: int) -> None:
+    def add(self, stats: RunningStats, theta: Tensor, start: int) -> None:
         prior, spec = select_rows(self.prior, self.spec, 1, slice(start, start + len(theta)))
         summary = self._summary(theta, start) if self.grid.size > 1 and not self.reduced else None
         summary = theta[None] if self.reduced else summary
@@ -97,7 +97,7 @@ class Sweep:
         if summary is not None and only_totals and job.can_condense(prior, summary, spec, 1):
             self._require_numbers(summary, theta, start)
             if condensed := condense(summary.reshape(-1, 1)):
-                self._add_condensed(tally, prior, summary, spec, *condensed)
+                self._add_condensed(stats, prior, summary, spec, *condensed)
                 return
         kept = []
         for settings in self._groups(data):
@@ -113,18 +113,18 @@ class Sweep:
                 if sums.sum().isfinite() or not theta.isfinite().all():
                     break
             self._require_numbers(sums, theta, start)
-            tally.add(settings, sums, values.amax(1))
+            stats.add(settings, sums, values.amax(1))
             if self.outputs.writers:
                 kept.append(bound.value)
         phi = None if bound.phi is None else bound.phi[0]
         if not self.grid.axes:
-            tally.add_rows(start * (values.numel() // len(theta)), values, phi)
+            stats.add_rows(start * (values.numel() // len(theta)), values, phi)
         if kept:
             self.outputs.write(start, torch.cat(kept), phi)
 
     def _add_condensed(
         self,
-        tally: Tally,
+        stats: RunningStats,
         prior: Prior,
         summary: Tensor,
         spec: BoundSpec,
@@ -140,7 +140,7 @@ class Sweep:
                 raise ValueError(
                     "the bound overflows at some of the grid's settings; narrow the grid"
                 )
-            tally.add(settings, values[:, :-1] @ weights, values[:, -1])
+            stats.add(settings, values[:, :-1] @ weights, values[:, -1])
 
     def _groups(self, data: Tensor) -> list[slice]:
         step, size = max(1, _SHARED_CALL // math.prod(data.shape)), self.grid.size

@@ -6,6 +6,7 @@ import torch
 from torch.distributions import constraints
 
 from torchbounds.bound import Bound
+from torchbounds.bounds.regret import regret_bound
 from torchbounds.design import Design
 from torchbounds.likelihoods import Smooth, Softmax
 from torchbounds.numerics.special import SQRT_2_OVER_PI
@@ -13,7 +14,6 @@ from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.paper.arguments import Arguments, warn_as_printed
 from torchbounds.priors import Gaussian, SpikeAndSlab
 from torchbounds.priors.fields import probability
-from torchbounds.regret import regret_bound
 
 
 def general_regret(

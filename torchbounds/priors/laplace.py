@@ -15,7 +15,7 @@ from torchbounds.numerics.special import SQRT_2_OVER_PI, folded_gain, folded_mea
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, shared_part, shifted, summed_powers
 from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.coordinates import coordinatewise
+from torchbounds.priors.coordinatewise import coordinatewise
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.tilted import Coordinate

@@ -165,9 +165,9 @@ def best_phi(
     def stationarity(t: Tensor, theta: Tensor, h: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         given = dict(zip(fields, values, strict=True))
         rebuilt = prior._map(lambda name, value, declared: given[name])
-        slope, bend = slopes(t, lambda at: kl(rebuilt, theta, at.exp()))
+        first, second = slopes(t, lambda at: kl(rebuilt, theta, at.exp()))
         push = h * (2 * t).exp()
-        return slope + push, bend + 2 * push
+        return first + push, second + 2 * push
 
     spread = theta.square().mean(-1, keepdim=True)
     start = -0.5 * (spec.budget / spec.features + 1 / torch.where(spread > 0, spread, 1.0)).log()

@@ -17,7 +17,7 @@ from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder
 from torchbounds.numerics.tensors import centered, sum_features
 from torchbounds.priors.base import Prior, normal_like, shared_part, shifted
 from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.coordinates import rows_are_alike
+from torchbounds.priors.coordinatewise import rows_are_alike
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian import squared_distance
 from torchbounds.priors.routes import compute_bound
@@ -193,9 +193,11 @@ def _exact_phi(
         variance, reach = (2 * log_phi).exp(), df + squares.sum(-1, keepdim=True)
         ratio = variance * precision.mean(-1, keepdim=True)
         total = reach + n * ratio
-        slope, bend = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n)
-        residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * slope
-        rise = 2 * budget * variance + (df + n) * (2 * n * ratio / total * reach / total - bend / 2)
+        first, second = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n)
+        residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * first
+        rise = 2 * budget * variance + (df + n) * (
+            2 * n * ratio / total * reach / total - second / 2
+        )
         return residual, rise
 
     # By Stein's lemma the expectation rises no faster than its tangent at the origin.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import entry_point, resolve_device
+from torchbounds.inference.linear import Summaries
 from torchbounds.io.names import listed
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.fitted import Fitted, warn_of
-from torchbounds.tasks.inference.linear import Summaries
 from torchbounds.tasks.model import Model
 
 

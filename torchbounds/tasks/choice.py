@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from torchbounds.inference.records import Parameters
 from torchbounds.likelihoods import Likelihood
 from torchbounds.tasks.coordinates import Form
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.descent import ROUGH, Descent, first_guess
 from torchbounds.tasks.grouped import Tasks
-from torchbounds.tasks.inference.records import Parameters
 
 FEW_TASKS = 30
 _LIKELIHOODS = ("linear", "logistic", "poisson", "softmax")

@@ -11,10 +11,12 @@ import torch
 
 from torchbounds.design import Design
 from torchbounds.devices import entry_point, resolve_device
+from torchbounds.inference.records import Parameters
+from torchbounds.inference.solve import FALLBACK_SCALE, isotropic
 from torchbounds.likelihoods import Likelihood, Smooth
 from torchbounds.priors import Gaussian
 from torchbounds.runs.readable import Readable
-from torchbounds.tasks import doubts
+from torchbounds.tasks import diagnostics
 from torchbounds.tasks.choice import Request, choose, paired
 from torchbounds.tasks.coordinates import Form
 from torchbounds.tasks.dataset import Dataset
@@ -22,8 +24,6 @@ from torchbounds.tasks.descent import ROUGH, Descent, first_guess
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import warn_of
 from torchbounds.tasks.grouped import Tasks
-from torchbounds.tasks.inference.records import Parameters
-from torchbounds.tasks.inference.solve import FALLBACK_SCALE, isotropic
 from torchbounds.tuning.tune import tune
 
 _FITTED = "fitted"
@@ -104,7 +104,7 @@ def compare(
 
         scores.append(_score(past, held, request, say))
     losses = {name: np.concatenate([score[name] for score in scores]) for name in scores[0]}
-    found, results = doubts.about_table(dataset), []
+    found, results = diagnostics.about_table(dataset), []
     for name, loss in losses.items():
         if not (np.abs(loss) < 1e150).all():
             if name == _FITTED:

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
+from torchbounds.inference.records import Parameters
+from torchbounds.optimize.lbfgs import Box
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.inference.records import Parameters
-from torchbounds.tuning.lbfgs import Box
 
 LEAST_NOISE, MOST_SPREAD = 1e-6, 3.0
 LEAST_DF, MOST_DF = 2.1, 200.0  # At 2 the covariance is infinite.
@@ -65,12 +65,12 @@ class Coordinates:
         self.moving = np.flatnonzero(moves)
         low = np.array([math.log(LEAST_NOISE), -MOST_SPREAD, math.log(LEAST_DF)])[self.moving]
         high = np.array([20.0, MOST_SPREAD, math.log(MOST_DF)])[self.moving]
-        softness = np.array([sampling, sampling, 1 + origin.df**2 / 4])[self.moving]
+        inverse_curvature = np.array([sampling, sampling, 1 + origin.df**2 / 4])[self.moving]
         free, start = np.full(self.cuts[-1], math.inf), self.start[self.moving]
         self.box = Box(
             np.concatenate([-free, np.minimum(low - start, 0)]),
             np.concatenate([free, np.maximum(high - start, 0)]),
-            np.concatenate([np.ones(self.cuts[-1]), softness]),
+            np.concatenate([np.ones(self.cuts[-1]), inverse_curvature]),
         )
 
     def parameters(self, x: np.ndarray) -> Parameters:

@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 import torch
 
+from torchbounds.inference.linear import Summaries
+from torchbounds.inference.links import LINKS
+from torchbounds.inference.nesting import Forest
+from torchbounds.inference.records import Parameters, Purpose, Solution
+from torchbounds.inference.rows import Rows
+from torchbounds.inference.solve import Batch
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.grouped import Tasks
-from torchbounds.tasks.inference.linear import Summaries
-from torchbounds.tasks.inference.links import LINKS
-from torchbounds.tasks.inference.nesting import Forest
-from torchbounds.tasks.inference.records import Parameters, Purpose, Solution
-from torchbounds.tasks.inference.rows import Rows
-from torchbounds.tasks.inference.solve import Batch
 
 # Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from torchbounds.inference.linear import Summaries
+from torchbounds.inference.records import Parameters
+from torchbounds.optimize.lbfgs import Function, Point
+from torchbounds.optimize.search import Block, Search
 from torchbounds.tasks import coordinates as limits
 from torchbounds.tasks.coordinates import Coordinates, Form
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.inference.linear import Summaries
-from torchbounds.tasks.inference.records import Parameters
-from torchbounds.tuning.lbfgs import Function, Point
-from torchbounds.tuning.search import Block, Search
 
 ROUGH, PRECISE = 1e-3, 1e-6  # the gradient at which to stop, in nats a group
 # The search's tolerances are relative, but a log-loss has no natural zero, so it is shown this
@@ -97,7 +97,7 @@ class Descent:
 
     Attributes:
         on_step: Called with the total log-loss in the table's units, and the prior that has it.
-        remembered: Wraps each stage's objective, as `Journal.remembered` does.
+        remembered: Wraps each stage's objective, as `SearchCheckpoint.remembered` does.
     """
 
     dataset: Dataset
@@ -169,7 +169,7 @@ class Descent:
         blocks = [Block("prior", slice(None))]
         search = Search(stage, frame.box, blocks, budget, self.tolerance / _LEVEL, on_step=log)
         # The coordinates already hold the curvature, so the first step can be Newton's.
-        search.memory.remember(frame.box.softness * point.gradient, point.gradient)
+        search.memory.remember(frame.box.inverse_curvature * point.gradient, point.gradient)
         return search, search.settle(point), frame
 
     def _runaway(self, parameters: Parameters, frame: Coordinates, settled: bool) -> str | None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchbounds.inference.linear import Summaries
+from torchbounds.inference.records import cholesky, times
 from torchbounds.numerics.tensors import checked
-from torchbounds.tasks.inference.linear import Summaries
-from torchbounds.tasks.inference.records import cholesky, times
 
 MAX_WEIGHTS = 256
 _MAX_ENTRIES = 2**30  # in one matrix a task: 8 GiB

@@ -22,10 +22,10 @@ from torchbounds.tasks.model import Model
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
 
-def warn_of(doubts: Iterable[str], wrappers: int = 1) -> None:
+def warn_of(diagnostics: Iterable[str], wrappers: int = 1) -> None:
     """Warn on behalf of the caller's caller, beyond the caller's decorators."""
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3 + wrappers)
+    for warning in diagnostics:
+        warnings.warn(warning, stacklevel=3 + wrappers)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

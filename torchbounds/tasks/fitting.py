@@ -11,20 +11,20 @@ import torch
 
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.engine.ranks import Ranks
+from torchbounds.inference.records import Parameters
 from torchbounds.io import atomic
 from torchbounds.likelihoods import Likelihood
+from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
-from torchbounds.tasks import columns, doubts
+from torchbounds.tasks import columns, diagnostics
 from torchbounds.tasks.choice import Choice, Request, choose, fallback_reasons, is_choice
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.descent import Descent, first_guess
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, as_json, warn_of
 from torchbounds.tasks.grouped import Tasks
-from torchbounds.tasks.inference.records import Parameters
 from torchbounds.tasks.model import Model, tidied
-from torchbounds.tuning.journal import Journal
 
 _STORED_TASKS = 2000
 
@@ -94,24 +94,26 @@ class _Job:
         self, dataset: Dataset, request: Request, folder: Run | None, say: Callable[[str], None]
     ) -> None:
         self.dataset, self.request, self.folder, self.say = dataset, request, folder, say
-        self.journal = Journal(folder, Ranks(), None)
+        self.checkpoint = SearchCheckpoint(folder, Ranks(), None)
         self.assumptions = {"likelihood": request.likelihood}
         self.best: Model | None = None
         inner = dataset.tasks._labels[:-1] if request.prior == "hierarchical" else ()
         self.groups = tuple([columns.text(label) for label in level] for level in inner)
 
     def run(self, max_steps: int) -> Fitted:
-        dataset, journal, choice = self.dataset, self.journal, self._choose()
+        dataset, checkpoint, choice = self.dataset, self.checkpoint, self._choose()
         form = self.request.form(choice.covariance, choice.noise)
         descent = Descent(
-            dataset, form, max_steps=max_steps, on_step=self._log, remembered=journal.remembered
+            dataset, form, max_steps=max_steps, on_step=self._log, remembered=checkpoint.remembered
         )
-        with journal.recording(lambda folder, prior: self._keep(folder, prior, self.best, False)):
+        with checkpoint.recording(
+            lambda folder, prior: self._keep(folder, prior, self.best, False)
+        ):
             outcome = descent.run(first_guess(dataset, form))
             model = self._model(outcome.parameters)
             losses, means = dataset.losses_and_means(model.parameters, model.fallback)
-            found = doubts.about_table(dataset)
-            found += doubts.about_fit(dataset, model.parameters, means)
+            found = diagnostics.about_table(dataset)
+            found += diagnostics.about_fit(dataset, model.parameters, means)
             result = Fitted._of(
                 model,
                 model.prior(self.groups),
@@ -126,10 +128,10 @@ class _Job:
                 run=self.folder and self.folder.path,
             )
             chosen = {"covariance": choice.covariance, "noise": choice.noise or "none"}
-            journal.finish(self.assumptions | chosen, result.prior, result.log_loss)
+            checkpoint.finish(self.assumptions | chosen, result.prior, result.log_loss)
         if self.folder is not None:
             self._keep(self.folder, result.prior, model, result.converged)
-            extras = {"history": journal.history, **self._task_weights(model, means)}
+            extras = {"history": checkpoint.history, **self._task_weights(model, means)}
             self.folder.finish(as_json(result) | extras)
         return result
 
@@ -150,15 +152,15 @@ class _Job:
         return Model(self.request.prior, tidied(parameters), fallback, self.dataset.encoding)
 
     def _log(self, loss: float, parameters: Parameters) -> None:
-        journal, model = self.journal, self._model(parameters)
+        checkpoint, model = self.checkpoint, self._model(parameters)
         prior, scalars = model.prior(self.groups), {}
         if model.noise is not None:
             scalars = {"noise": model.noise, "noise_spread": model.parameters.spread}
-        if journal.best is None or loss < journal.best[0]:
+        if checkpoint.best is None or loss < checkpoint.best[0]:
             self.best = model
-        journal.step(loss, prior, scalars)
+        checkpoint.step(loss, prior, scalars)
         caveat = " before the fallback" if model.fallback else ""
-        self.say(f"fitting: step {len(journal.history) - 1}, log-loss {loss:.8g}{caveat}")
+        self.say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.8g}{caveat}")
 
     def _keep(self, folder: Run, prior: Prior, model: Model | None, converged: bool) -> None:
         assert model is not None

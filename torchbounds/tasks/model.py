@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from torchbounds.inference.records import Parameters
+from torchbounds.inference.solve import FALLBACK_SCALE
 from torchbounds.priors import (
     Gaussian,
     HierarchicalGaussian,
@@ -18,8 +20,6 @@ from torchbounds.priors import (
 )
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.encoding import Encoding
-from torchbounds.tasks.inference.records import Parameters
-from torchbounds.tasks.inference.solve import FALLBACK_SCALE
 
 # The prior classes need positive scales. This one, relative to the noise, changes no prediction.
 _LEAST_SCALE = 1e-8

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import in_slices
+from torchbounds.inference.links import expected_softplus
+from torchbounds.inference.records import Belief, outer
+from torchbounds.inference.sampling import normal_draws
 from torchbounds.io.names import counted, listed
 from torchbounds.tasks import columns
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.grouped import Tasks, number_nodes
-from torchbounds.tasks.inference.links import expected_softplus
-from torchbounds.tasks.inference.records import Belief, outer
-from torchbounds.tasks.inference.sampling import normal_draws
 from torchbounds.tasks.model import Model
 
 _SKEWED = 10

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
-from torchbounds.priors.coordinates import without_loc
+from torchbounds.priors.coordinatewise import without_loc
 from torchbounds.priors.routes import compute_bound, from_summary
 
 

@@ -13,7 +13,7 @@ from torchbounds.kernels.tables import TERMS, Moments, interpolation_error
 from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
-from torchbounds.priors.coordinates import has_columns, loc_of
+from torchbounds.priors.coordinatewise import has_columns, loc_of
 from torchbounds.priors.gaussian import Gaussian
 from torchbounds.tuning.batch import Batch
 

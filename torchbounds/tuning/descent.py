@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.optimize.checkpoint import SearchCheckpoint
+from torchbounds.optimize.coordinates import Coordinates
+from torchbounds.optimize.lbfgs import Point
+from torchbounds.optimize.search import Block, Search
 from torchbounds.priors.base import Prior
 from torchbounds.tuning import learned, pictures
-from torchbounds.tuning.coordinates import Coordinates
-from torchbounds.tuning.journal import Journal
-from torchbounds.tuning.lbfgs import Point
 from torchbounds.tuning.objective import Objective
-from torchbounds.tuning.search import Block, Search
 from torchbounds.tuning.tails import Criterion
 from torchbounds.tuning.workload import Workload
 
@@ -74,33 +74,33 @@ class Descent:
     def _prior(self, x: np.ndarray) -> Prior:
         return self.coordinates.prior(torch.from_numpy(x))
 
-    def run(self, journal: Journal, max_steps: int) -> Outcome:
+    def run(self, checkpoint: SearchCheckpoint, max_steps: int) -> Outcome:
         x = np.zeros(len(self.box.low))
         given = np.concatenate([self.coordinates.given(), x[self.coordinates.size :]])
-        before = journal.remembered(self._as_given, "given")(given)
+        before = checkpoint.remembered(self._as_given, "given")(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
-        self._log(journal, before, first=True)
+        self._log(checkpoint, before, first=True)
         search = Search(
             self.objective,
             self.box,
             self.blocks,
             max_steps,
             self.tolerance,
-            on_step=lambda p: self._log(journal, p),
+            on_step=lambda p: self._log(checkpoint, p),
         )
         if self.sample_helps:
-            x = self._warm_start(journal, search, x)
-        point = self._minimize(journal, search, x)
+            x = self._warm_start(checkpoint, search, x)
+        point = self._minimize(checkpoint, search, x)
         if point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
-            point = self._minimize(journal, search, self.box.clip(given))
+            point = self._minimize(checkpoint, search, self.box.clip(given))
         if self.needs_confirming:
-            point = self._confirmed(journal, search, point)
+            point = self._confirmed(checkpoint, search, point)
         if search.exhausted and point.parts["objective"] > before.value:
             return Outcome(given, self.coordinates.template, None, before.value, search)
         if self.objective.criterion.tail is not None:
             point = self.objective(point.x)
-        self._log(journal, point, last=True)
+        self._log(checkpoint, point, last=True)
         phi = None
         if pair := self._learned_phi(point.x):
             phi = self.work.layout.phi(pair[0], torch.float64)
@@ -115,7 +115,7 @@ class Descent:
             return dataclasses.replace(point, value=point.value + error, parts=parts)
         return self.on_weights(x, gradient=False) if self.work.compression else point
 
-    def _confirmed(self, journal: Journal, search: Search, point: Point) -> Point:
+    def _confirmed(self, checkpoint: SearchCheckpoint, search: Search, point: Point) -> Point:
         """The objective on θ itself. If its stand-in strays from that, the search goes on."""
 
         def value_only(x: np.ndarray) -> Point:
@@ -123,16 +123,18 @@ class Descent:
             value = dataclasses.replace(self.on_weights, spec=spec)(x, gradient=False).value
             return Point(x, value, point.gradient, point.parts | {"objective": value})
 
-        true = journal.remembered(value_only, "confirm")(point.x)
+        true = checkpoint.remembered(value_only, "confirm")(point.x)
         if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
             return true
         search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
-        search.function, search.tolerance = journal.remembered(self.on_weights, "weights"), 1e-7
+        search.function, search.tolerance = checkpoint.remembered(self.on_weights, "weights"), 1e-7
         return search.run(search.function(point.x))
 
-    def _warm_start(self, journal: Journal, search: Search, x: np.ndarray) -> np.ndarray:
+    def _warm_start(
+        self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
+    ) -> np.ndarray:
         """Tune on the sample, and pass on the curvature that was learned there."""
-        function = journal.remembered(self.on_sample, "sample")
+        function = checkpoint.remembered(self.on_sample, "sample")
         warm = Search(function, self.box, self.blocks, max_steps=100, tolerance=1e-5)
         reached = warm.settle(function(x)).x
         # A sample that runs far out may have missed the rows that would hold it back.
@@ -141,32 +143,34 @@ class Descent:
         search.memory = warm.memory
         return reached
 
-    def _minimize(self, journal: Journal, search: Search, x: np.ndarray) -> Point:
-        search.function = journal.remembered(self.objective, "all")
+    def _minimize(self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray) -> Point:
+        search.function = checkpoint.remembered(self.objective, "all")
         point = search.function(x)
         if not point.usable:
             raise ValueError("the bound or its gradient overflows on these weights; rescale them")
-        self._log(journal, point)
+        self._log(checkpoint, point)
         if self.objective.criterion.tail is not None:
             for share in _SMOOTHINGS:
                 smoothing = share * abs(point.parts["objective"])
                 smooth = dataclasses.replace(self.objective, smoothing=smoothing)
-                search.function = journal.remembered(smooth, f"smoothed by {smoothing!r}")
+                search.function = checkpoint.remembered(smooth, f"smoothed by {smoothing!r}")
                 point = search.settle(search.function(point.x))
         return search.run(point)
 
-    def _log(self, journal: Journal, point: Point, first: bool = False, last: bool = False) -> None:
-        step, value, kl = len(journal.history), point.parts["objective"], point.parts["kl"]
+    def _log(
+        self, checkpoint: SearchCheckpoint, point: Point, first: bool = False, last: bool = False
+    ) -> None:
+        step, value, kl = len(checkpoint.history), point.parts["objective"], point.parts["kl"]
         prior = self.coordinates.template if first else self._prior(point.x)
         # Histograms wait for the device, so they are taken ever more rarely.
-        if journal.events and (last or step in _HISTOGRAM_STEPS):
-            pictures.log_histograms(journal.events, self.work, prior, step)
+        if checkpoint.events and (last or step in _HISTOGRAM_STEPS):
+            pictures.log_histograms(checkpoint.events, self.work, prior, step)
         scalars = {"objective/kl": kl, "objective/variance": value - kl}
         if not first:
             scalars["gradient_norm"] = float(np.linalg.norm(point.gradient))
-            if journal.events and (pair := self._learned_phi(point.x)):
+            if checkpoint.events and (pair := self._learned_phi(point.x)):
                 scalars["phi/distance"] = learned.distance(self.work, *pair)
-        journal.step(value, prior, scalars)
+        checkpoint.step(value, prior, scalars)
 
     def curves(self, x: np.ndarray) -> dict[str, Any]:
         objective = dataclasses.replace(

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.optimize.lbfgs import Box
 from torchbounds.priors.base import Prior
-from torchbounds.tuning.lbfgs import Box
 from torchbounds.tuning.workload import Workload
 
 _HEAD_START = 0.5  # A learned φ starts at this share of the first guess's optimum.
@@ -42,10 +42,10 @@ def _shares_like(work: Workload, phi: Tensor) -> Tensor:
 def widened(box: Box, work: Workload, phi: Tensor) -> Box:
     """The box with an axis for each ln φ, along which the objective is flatter by its share."""
     shares = _shares_like(work, phi).flatten().cpu().numpy()
-    reach, softness = np.full(len(shares), 60.0), 1 / np.where(shares > 0, shares, 1.0)
-    pairs = (box.low, -reach), (box.high, reach), (box.softness, softness)
-    low, high, softness = map(np.concatenate, pairs)
-    return Box(low, high, softness)
+    reach, inverse_curvature = np.full(len(shares), 60.0), 1 / np.where(shares > 0, shares, 1.0)
+    pairs = (box.low, -reach), (box.high, reach), (box.inverse_curvature, inverse_curvature)
+    low, high, inverse_curvature = map(np.concatenate, pairs)
+    return Box(low, high, inverse_curvature)
 
 
 def distance(work: Workload, phi: Tensor, best: Tensor) -> float:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchbounds.bound import BoundSpec
 from torchbounds.kernels import dispatch
+from torchbounds.optimize.coordinates import Coordinates
+from torchbounds.optimize.lbfgs import Point
 from torchbounds.priors.base import Prior
 from torchbounds.tuning.batch import Batch
-from torchbounds.tuning.coordinates import Coordinates
-from torchbounds.tuning.lbfgs import Point
 from torchbounds.tuning.tails import Criterion, adversary
 from torchbounds.tuning.workload import Workload
 

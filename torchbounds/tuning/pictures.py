@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchbounds.optimize.search import Block
 from torchbounds.priors.base import Prior
 from torchbounds.runs.events import Events
 from torchbounds.tuning.objective import Objective
-from torchbounds.tuning.search import Block
 from torchbounds.tuning.workload import Workload
 
 _OFFSETS = (-2.0, -1.3, -0.7, -0.3, 0.0, 0.3, 0.7, 1.3, 2.0)

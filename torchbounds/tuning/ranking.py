@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.engine.opening import choose_device, open_source
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sampler import Sampler
 from torchbounds.io.rows import Rows
-from torchbounds.plan import row_axes
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored
 from torchbounds.runs.events import Events

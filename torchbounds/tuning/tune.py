@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.engine.opening import open_source
 from torchbounds.engine.ranks import Ranks
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.tensors import TensorLike, as_tensor
-from torchbounds.plan import row_axes
+from torchbounds.optimize.checkpoint import Progress, SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run
 from torchbounds.runs.readable import Readable
 from torchbounds.tuning import pictures
 from torchbounds.tuning.descent import Descent
-from torchbounds.tuning.journal import Journal, Progress
 from torchbounds.tuning.tails import Criterion
 from torchbounds.tuning.tunable import moving_names
 from torchbounds.tuning.workload import Workload
@@ -145,9 +145,9 @@ def tune(
             keep_theta=phi == "learned",
             for_the_mean=criterion.tail is None,
         )
-    journal_settings = {"method": method, "objective": criterion.name, "phi": phi}
+    own_settings = {"method": method, "objective": criterion.name, "phi": phi}
     descent = Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
-    settings = stored.settings("tune", prior, design, method) | journal_settings
+    settings = stored.settings("tune", prior, design, method) | own_settings
     settings |= {"moving": moving, "max_steps": max_steps, **source.draws()}
     settings["weights"] = None if weights is None else stored.digest(as_tensor(weights, "weights"))
     settings["data"] = {"shape": [work.count, *work.source.row_shape], "checksum": work.fingerprint}
@@ -159,33 +159,33 @@ def tune(
         facts = {"converged": converged, "row_shape": work.layout.row}
         folder.save_prior(best, stored.assumptions(design, method), design, **facts)
 
-    journal = Journal(folder, ranks, progress)
-    with journal.recording(keep):
-        outcome = descent.run(journal, max_steps)
+    checkpoint = SearchCheckpoint(folder, ranks, progress)
+    with checkpoint.recording(keep):
+        outcome = descent.run(checkpoint, max_steps)
         result = Tuned(
             outcome.prior.to(work.source.device),
             outcome.objective,
             outcome.search.converged,
             work.rows,
-            journal.history[0],
+            checkpoint.history[0],
             tuple(dict.fromkeys(_field_of(name, moving) for name in outcome.search.boundary)),
             outcome.search.message,
             outcome.search.steps,
-            _doubts(work),
+            _diagnostics(work),
             stored.assumptions(design, method),
             None if folder is None else folder.path,
             outcome.phi,
         )
         if folder is not None:
             plots = {"weights": pictures.weight_histogram(work), **descent.curves(outcome.x)}
-            journal.finish(
-                journal_settings | {"design": design.kind}, outcome.prior, outcome.objective
+            checkpoint.finish(
+                own_settings | {"design": design.kind}, outcome.prior, outcome.objective
             )
-    if journal.run is not None:
-        keep(journal.run, result.prior, result.converged)
-        journal.run.finish(as_json(result) | {"history": journal.history, **plots})
-    for doubt in result.warnings:
-        warnings.warn(doubt, stacklevel=5)
+    if checkpoint.run is not None:
+        keep(checkpoint.run, result.prior, result.converged)
+        checkpoint.run.finish(as_json(result) | {"history": checkpoint.history, **plots})
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=5)
     return result
 
 
@@ -193,7 +193,7 @@ def _field_of(block: str, names: list[str]) -> str:
     return block if block in names else block.rpartition(".")[0]
 
 
-def _doubts(work: Workload) -> tuple[str, ...]:
+def _diagnostics(work: Workload) -> tuple[str, ...]:
     if work.share_of_few <= 0.5:
         return ()
     return (

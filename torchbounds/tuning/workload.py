@@ -17,6 +17,7 @@ from torchbounds.engine.sources import Source
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import condense
 from torchbounds.numerics.tensors import TensorLike, checked, widened
+from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
 from torchbounds.priors.gaussian import Gaussian
@@ -24,7 +25,6 @@ from torchbounds.priors.routes import summary_reads
 from torchbounds.priors.student_t import StudentT
 from torchbounds.tuning.batch import Batch, joined
 from torchbounds.tuning.compression import Compression, compression_for
-from torchbounds.tuning.coordinates import Moments
 
 _SAMPLE_WEIGHTS = 2**20
 _FEW_ROWS = 100
@@ -63,12 +63,12 @@ class Workload:
         if weights is not None:
             source.require_fixed_order("row weights")
         self.source, self.ranks, self.for_the_mean = source, ranks, for_the_mean
-        self.layout, spec = job.line_up(prior, design, source, method, torch.float64)
+        self.layout, spec = job.plan_job(prior, design, source, method, torch.float64)
         self.chunk = job.rows_per_chunk(source, self.layout, memory, 16)
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
                 pass
-            self.layout, spec = job.line_up(prior, design, source, method, torch.float64)
+            self.layout, spec = job.plan_job(prior, design, source, method, torch.float64)
         self.count, self.rows = self.layout.batch[0], math.prod(self.layout.batch)
         self.spec = spec.using(wants_phi=False, envelope=True)
         self.shares = _shares(weights, self.layout.batch, source.device)

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from torchbounds.engine.ranks import Ranks
+from torchbounds.optimize.lbfgs import Function, Point
 from torchbounds.priors.base import Prior
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
-from torchbounds.tuning.lbfgs import Function, Point
 
 Progress = Callable[[int, float], None]
 _LARGEST_REMEMBERED = 2**14  # coordinates; a larger search is computed again instead
@@ -32,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
         self.prior = prior
 
 
-class Journal:
+class SearchCheckpoint:
     def __init__(self, run: Run | None, ranks: Ranks, progress: Progress | None) -> None:
         self.run, self.progress = run if ranks.leads else None, progress
         self.remembering, self.history = run is not None, list[float]()

@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from torchbounds.inference.nesting import Level
+from torchbounds.inference.rows import Rows
 from torchbounds.numerics.special import LOG_2_PI
-from torchbounds.tasks.inference.nesting import Level
-from torchbounds.tasks.inference.rows import Rows
 
 _DRAWS, _AT_ONCE = 1024, 64
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from torchbounds.optimize.lbfgs import Box
+from torchbounds.optimize.search import Block
 from torchbounds.priors.base import Prior
 from torchbounds.priors.fields import Declaration, probability, shares
-from torchbounds.tuning.lbfgs import Box
-from torchbounds.tuning.search import Block
 
 _SCALE_RANGE = 28.0  # in ln, on each side of the data's own spread
 _LIMITS = {probability: ("0", "1"), shares: ("0", "1"), constraints.positive: ("0", "∞")}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.bound import Bound, BoundSpec
+from torchbounds.bounds.plan import plan
 from torchbounds.design import Design
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
@@ -21,7 +22,6 @@ from torchbounds.numerics.tensors import (
     result_dtype,
     without_reads,
 )
-from torchbounds.plan import plan
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import at_valid_phi, fusing, is_repeated
 from torchbounds.priors.routes import backend_for, compute_bound
@@ -95,7 +95,9 @@ def _call(
     )
     arguments = layout.prior(prior), layout.pad(local), spec, design is None
     if torch.compiler.is_compiling():
-        from torchbounds import compiled  # It imports torch's compiler, which takes a second.
+        from torchbounds.bounds import (
+            compiled,  # It imports torch's compiler, which takes a second.
+        )
 
         parts = compiled.as_one_operator(_unchecked, *arguments)
     elif check:

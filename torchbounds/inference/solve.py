@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.tasks.inference.linear import Exact, Summaries
-from torchbounds.tasks.inference.nesting import Forest, Sites
-from torchbounds.tasks.inference.records import Belief, Parameters, Purpose, Solution
-from torchbounds.tasks.inference.rows import Rows
-from torchbounds.tasks.inference.student import Solver, mix_scales
-from torchbounds.tasks.inference.variational import Variational
+from torchbounds.inference.linear import Exact, Summaries
+from torchbounds.inference.nesting import Forest, Sites
+from torchbounds.inference.records import Belief, Parameters, Purpose, Solution
+from torchbounds.inference.rows import Rows
+from torchbounds.inference.student import Solver, mix_scales
+from torchbounds.inference.variational import Variational
 
 FALLBACK_SCALE = 2.5
 

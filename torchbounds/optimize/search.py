@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torchbounds.tuning.lbfgs import Box, Function, Memory, Point, descend
+from torchbounds.optimize.lbfgs import Box, Function, Memory, Point, descend
 
 _FLAT = 1e-7  # A probe that changes the objective by less, relatively, has found no slope.
 _PROBE = 1.5

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchbounds.inference.records import Belief, Slopes, Solution, leading
 from torchbounds.numerics.special import LOG_2_PI, stirling_remainder
-from torchbounds.tasks.inference.records import Belief, Slopes, Solution, leading
 
 Solver = Callable[[float, Tensor | float], Solution]
 _FURTHEST = 50.0  # in ln λ

@@ -8,7 +8,7 @@ from torchbounds.engine.histogram import Histogram
 WORST_ROWS = 10
 
 
-class Tally:
+class RunningStats:
     def __init__(self, settings: int, device: torch.device) -> None:
         self.sums = torch.zeros(settings, dtype=torch.float64, device=device)
         self.peaks = torch.full_like(self.sums, -torch.inf)

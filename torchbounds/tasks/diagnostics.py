@@ -6,11 +6,11 @@ import unicodedata
 import numpy as np
 import torch
 
+from torchbounds.inference.linear import Summaries
+from torchbounds.inference.records import Parameters
 from torchbounds.io.names import listed
 from torchbounds.tasks.coordinates import identified
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.inference.linear import Summaries
-from torchbounds.tasks.inference.records import Parameters
 
 _COLLAPSED = 0.01  # of the error with which one task could measure the weight
 _FEW = 5

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import in_slices
-from torchbounds.kernels import dispatch
-from torchbounds.numerics.special import LOG_2_PI
-from torchbounds.tasks.inference import noise
-from torchbounds.tasks.inference.records import (
+from torchbounds.inference import noise
+from torchbounds.inference.records import (
     Belief,
     Expected,
     Parameters,
@@ -24,6 +22,8 @@ from torchbounds.tasks.inference.records import (
     outer,
     times,
 )
+from torchbounds.kernels import dispatch
+from torchbounds.numerics.special import LOG_2_PI
 
 # Residuals below this square are rounding. Raising them keeps an exact fit's likelihood finite.
 _ROUNDING = 1e-16
@@ -121,7 +121,7 @@ class Exact:
         data, level, n = self.data, self.parameters.noise, len(self.loc)
         leftover, rows, count = data.leftover, data.rows, 1
         if self.searching and dispatch.backend_for(data.root) == "cpu":
-            from torchbounds.tasks.inference.pooled_kernel import pooled_sums
+            from torchbounds.inference.pooled_kernel import pooled_sums
 
             # What follows is linear in these, and a search needs only totals.
             products, scores, half_log_det = pooled_sums(

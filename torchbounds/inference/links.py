@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbounds.inference.records import identity_like, outer, times
 from torchbounds.numerics.special import LOG_2_PI, stirling_remainder
-from torchbounds.tasks.inference.records import identity_like, outer, times
 
 Terms = tuple[Tensor, Tensor, Tensor]
 

@@ -9,24 +9,24 @@ from torch import Tensor
 from torchbounds.engine.checksum import MODULUS, checksum
 from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.ranks import Ranks
+from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sources import Chunk, Source
-from torchbounds.engine.tally import Tally
 from torchbounds.runs.folder import Run
 
 _CHECKPOINT_SECONDS = 2.0
 
 
-class Ledger:
-    """Every row before `done` is in the checkpoint's tally and in the output files.
+class EvaluationCheckpoint:
+    """Every row before `done` is in the checkpoint's statistics and in the output files.
 
     A resumed job reads those rows again only to check that they are the same. The rows after
     them were never seen, so for those it relies on the files' times of change.
     """
 
     def __init__(
-        self, run: Run | None, source: Source, tally: Tally, outputs: Outputs, ranks: Ranks
+        self, run: Run | None, source: Source, stats: RunningStats, outputs: Outputs, ranks: Ranks
     ) -> None:
-        self.run, self.tally, self.outputs, self.ranks = run, tally, outputs, ranks
+        self.run, self.stats, self.outputs, self.ranks = run, stats, outputs, ranks
         self.stamps = [path.stat().st_mtime_ns for path in source.paths]
         saved, facts = ranks.from_leader(self._load)
         self.done, self.sealed = facts.get("done", 0), facts.get("sealed", False)
@@ -34,7 +34,7 @@ class Ledger:
         self.job = facts.get("job") or ranks.from_leader(lambda: uuid.uuid4().hex)
         outputs.belong_to(self.job)
         if saved and ranks.leads:
-            tally.merge(saved)
+            stats.merge(saved)
         if not self.done:
             ranks.from_leader(outputs.begin)
             self._save(0)
@@ -72,8 +72,8 @@ class Ledger:
         if stop > self.done and waited > _CHECKPOINT_SECONDS:
             self._save(stop)
 
-    def close(self, rows: int) -> Tally:
-        """Publish the outputs, and return the tally of all the ranks."""
+    def close(self, rows: int) -> RunningStats:
+        """Publish the outputs, and return the statistics of all the ranks."""
         if self.run is not None:
             self.run.require_same_data(rows >= self.done)
         if not self.sealed:
@@ -87,11 +87,11 @@ class Ledger:
     def _total_checksum(self) -> int:
         return sum(self.ranks.gather(self.checksum)) % MODULUS
 
-    def _everyone(self) -> Tally:
+    def _everyone(self) -> RunningStats:
         if self.ranks.size == 1:
-            return self.tally
-        total = Tally(len(self.tally.sums), torch.device("cpu"))
-        for state in self.ranks.gather(self.tally.state()):
+            return self.stats
+        total = RunningStats(len(self.stats.sums), torch.device("cpu"))
+        for state in self.ranks.gather(self.stats.state()):
             total.merge(state)
         return total
 

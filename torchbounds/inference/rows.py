@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.tasks.inference.links import Link, Terms
-from torchbounds.tasks.inference.records import Expected, Parameters, add_up, outer, times
+from torchbounds.inference.links import Link, Terms
+from torchbounds.inference.records import Expected, Parameters, add_up, outer, times
 
 _LONGEST_TILE = 128
 _TILE_OVERHEAD = 3  # in rows

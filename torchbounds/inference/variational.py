@@ -11,11 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.special import LOG_2_PI, SQRT_2_OVER_PI, folded_mean
-from torchbounds.tasks.inference import nesting, sampling
-from torchbounds.tasks.inference.linear import Summaries
-from torchbounds.tasks.inference.nesting import Forest, Level, Sites
-from torchbounds.tasks.inference.records import (
+from torchbounds.inference import nesting, sampling
+from torchbounds.inference.linear import Summaries
+from torchbounds.inference.nesting import Forest, Level, Sites
+from torchbounds.inference.records import (
     Belief,
     Expected,
     Parameters,
@@ -25,7 +24,8 @@ from torchbounds.tasks.inference.records import (
     leading,
     times,
 )
-from torchbounds.tasks.inference.rows import Rows
+from torchbounds.inference.rows import Rows
+from torchbounds.numerics.special import LOG_2_PI, SQRT_2_OVER_PI, folded_mean
 
 _MOST_STEPS = {"search": 100, "bound": 1000, "estimate": 200}
 _SHORTEST_STEP = 1e-12

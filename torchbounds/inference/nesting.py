@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.tasks.inference.records import add_up, cholesky, identity_like, outer, times
+from torchbounds.inference.records import add_up, cholesky, identity_like, outer, times
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,9 @@ Function = Callable[[np.ndarray], Point]
 class Box:
     low: np.ndarray
     high: np.ndarray
-    softness: np.ndarray  # how much flatter the objective is expected to be along each axis
+    inverse_curvature: (
+        np.ndarray
+    )  # how much flatter the objective is expected to be along each axis
     noise: float = 1e-12  # Relative changes in the objective below this may be rounding.
 
     def clip(self, x: np.ndarray) -> np.ndarray:
@@ -45,11 +47,11 @@ class Box:
         """The box with all other axes pinned where they are."""
         low, high = x.copy(), x.copy()
         low[axes], high[axes] = self.low[axes], self.high[axes]
-        return Box(low, high, self.softness, self.noise)
+        return Box(low, high, self.inverse_curvature, self.noise)
 
     def steepness(self, point: Point) -> float:
         downhill = self.inward(point.x, -point.gradient)
-        return float(np.abs(downhill * np.sqrt(self.softness)).max(initial=0.0))
+        return float(np.abs(downhill * np.sqrt(self.inverse_curvature)).max(initial=0.0))
 
 
 class Memory:
@@ -65,13 +67,15 @@ class Memory:
         if step @ change > 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
             self.pairs.append((step, change))
 
-    def solve(self, vector: np.ndarray, softness: np.ndarray) -> np.ndarray:
+    def solve(self, vector: np.ndarray, inverse_curvature: np.ndarray) -> np.ndarray:
         shares = []
         for step, change in reversed(self.pairs):
             shares.append(step @ vector / (step @ change))
             vector = vector - shares[-1] * change
         step, change = self.pairs[-1]
-        vector = vector * softness * (step @ change) / (change @ (softness * change))
+        vector = (
+            vector * inverse_curvature * (step @ change) / (change @ (inverse_curvature * change))
+        )
         for (step, change), share in zip(self.pairs, reversed(shares), strict=True):
             vector = vector + step * (share - change @ vector / (step @ change))
         return vector
@@ -89,10 +93,10 @@ def descend(
         if memory.pairs:
             pinned = (downhill == 0) & (point.gradient != 0)
             direction = np.where(
-                pinned, 0.0, box.inward(point.x, memory.solve(downhill, box.softness))
+                pinned, 0.0, box.inward(point.x, memory.solve(downhill, box.inverse_curvature))
             )
         else:
-            direction = downhill * box.softness
+            direction = downhill * box.inverse_curvature
             length = min(0.5, 3 * np.abs(direction).max() / max(abs(point.value), 1e-300))
             direction = direction * (length / np.abs(direction).max())
         following = _line_search(function, point, direction, box)

@@ -1,0 +1,1 @@
+"""Planning and computing the public bounds: regret, KL and risk."""

@@ -1,0 +1,1 @@
+"""One minimiser, with its coordinates and its checkpoint, for `tune` and `fit`."""
