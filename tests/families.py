@@ -28,6 +28,8 @@ CORE = {
 }
 ALL = CORE | {
     "multivariate-gaussian": tb.MultivariateGaussian(TRIL, LOC),
+    "low-rank-gaussian": tb.LowRankGaussian(TRIL[:, :2], 0.6, LOC),
+    "low-rank-gaussian per feature": tb.LowRankGaussian(TRIL[:, :1], SCALES),
     "mixture": tb.Mixture([0.7, 0.3], [tb.Gaussian(0.5, LOC), tb.Laplace(2.0)]),
     "horseshoe": tb.Horseshoe(0.5),
     "scale-mixture": tb.ScaleMixture([0.6, 0.4], [0.2, 2.0]),

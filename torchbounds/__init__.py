@@ -17,6 +17,7 @@ _HOMES = {
         "HierarchicalGaussian",
         "Horseshoe",
         "Laplace",
+        "LowRankGaussian",
         "Mixture",
         "MultivariateGaussian",
         "Prior",

@@ -1,5 +1,6 @@
 """What a bound is asked for, and the bound itself."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,7 +44,8 @@ def mixed(log_weights: Tensor, parts: Bound, axis: int) -> Bound:
     """−ln Σ w exp(−bound), which is valid for the mixture of the priors along an axis."""
     terms = log_weights - parts.value
     value = -terms.logsumexp(axis)
-    kl = value - (terms.softmax(axis) * (parts.value - parts.kl)).sum(axis)
+    variance_costs = torch.where(parts.value < math.inf, parts.value - parts.kl, 0.0)
+    kl = value - (terms.softmax(axis) * variance_costs).sum(axis)
     return Bound(value - value.detach().clamp(max=0), kl - kl.detach().clamp(max=0), parts.phi)
 
 
@@ -65,7 +67,11 @@ class BoundSpec:
     wants_phi: bool = True  # if not, a φ that would be as large as θ may be left out
     wants_kl: bool = True  # if not, a KL that would cost as much as the value may be NaN
     envelope: bool = False  # only the value's first derivatives will be taken
+    only_kl: bool = False  # the KL is of one Q, so a mixture's parts may not each choose theirs
+    point_masses: bool = True  # whether Q may have them
+    repeated: bool = False  # many calls will follow, so a table pays however few the weights
     classes: int = 0  # K for a softmax whose prior gives every class the same scales
+    by_class: tuple[str, ...] = ()  # for any other softmax, the hyperparameters that do not
     predictors: int = 1  # weight vectors on the last axis that share the inputs
     inputs: Tensor | None = None  # √c x, (…, T, n), when the inputs are known and can be used
 

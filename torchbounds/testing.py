@@ -67,7 +67,7 @@ def _same(found: Tensor, expected: Tensor, rule: str, tolerance: float = 1e-8) -
 
 
 def _smallest_shape(prior: Prior) -> tuple[int, ...]:
-    shapes = [v.shape[d.stacked + d.is_matrix :] for _, v, d in prior._hyperparameters()]
+    shapes = [d.weights_shape(v) for _, v, d in prior._hyperparameters()]
     groups = getattr(getattr(prior, "components", [prior])[0], "groups", ())
     given = torch.broadcast_shapes(
         *shapes, (len(groups[0]), 1) if groups else (1,) * prior._event_axes

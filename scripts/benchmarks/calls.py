@@ -73,7 +73,7 @@ def layer_kl(bench: Bench) -> None:
         kls = {"torch.distributions": functools.partial(_peer, inputs[0].new_ones(()))} | {
             name: functools.partial(_ours, prior)
             for name, prior in priors.items()
-            if "feature" not in name and "multivariate" not in name
+            if "feature" not in name and not name.endswith("-gaussian")
         }
         work = {name: functools.partial(_step, kl, inputs) for name, kl in kls.items()}
         _against_the_peer(bench, work, f"{rows} × {columns}")

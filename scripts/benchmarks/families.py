@@ -24,6 +24,7 @@ def families(features: int) -> dict[str, tb.Prior]:
         "hierarchical": tb.HierarchicalGaussian([1.0, 0.5]),
         "hierarchical with groups": tb.HierarchicalGaussian([1.0, 0.5, 0.3], groups),
         "multivariate-gaussian": tb.MultivariateGaussian(torch.eye(features).double()),
+        "low-rank-gaussian": tb.LowRankGaussian(torch.eye(features, 4).double(), 1.0),
         "mixture": tb.Mixture([0.5, 0.5], [tb.Gaussian(1.0), tb.Laplace(1.0)]),
         "wrapped": tb.Wrapped(torch.distributions.Cauchy(0.0, 1.0)),
     }

@@ -11,6 +11,13 @@ from torchbounds.audit.games import Games
 from torchbounds.numerics.special import ratio_gap, stirling_remainder
 from torchbounds.priors import Prior
 
+_GAUSSIANS = (
+    priors.Gaussian,
+    priors.MultivariateGaussian,
+    priors.LowRankGaussian,
+    priors.HierarchicalGaussian,
+)
+
 
 class Gaussians(NamedTuple):
     """J Gaussians over the D weights of a game."""
@@ -34,7 +41,7 @@ def as_gaussians(prior: Prior, shape: tuple[int, ...], step: float) -> Gaussians
         )
 
     mean = flat(getattr(prior, "loc", None))
-    if kind in (priors.Gaussian, priors.MultivariateGaussian, priors.HierarchicalGaussian):
+    if kind in _GAUSSIANS:
         hessian = torch.func.hessian(lambda w: -prior.log_prob(w.view(shape)))(mean)
         return Gaussians(
             mean.new_zeros(1), mean[None], torch.linalg.cholesky(hessian).inverse().mT[None]

@@ -21,7 +21,7 @@ from torchbounds.numerics import records
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import batch_shape
 
-Function = Callable[[Prior, Tensor, BoundSpec, bool], list[Tensor]]
+Function = Callable[[Prior, Tensor, BoundSpec], list[Tensor]]
 _COUNTS = "features", "tasks", "classes", "predictors"
 _AUTOGRAD = (
     "AutogradFunctionality",
@@ -44,12 +44,12 @@ class _Call:
 
     def arguments(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> tuple[Any, ...]:
         given, others = iter(tensors), iter(self.others)
-        prior, theta, spec, only_kl = _rebuilt(self.structure, given, others)
-        return prior, theta, spec.using(**dict(zip(_COUNTS, counts, strict=True))), only_kl
+        prior, theta, spec = _rebuilt(self.structure, given, others)
+        return prior, theta, spec.using(**dict(zip(_COUNTS, counts, strict=True)))
 
     def results(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
-        prior, theta, spec, only_kl = self.arguments(tensors, counts)
-        parts = self.function(prior, theta, spec, only_kl)
+        prior, theta, spec = self.arguments(tensors, counts)
+        parts = self.function(prior, theta, spec)
         return [x.to(spec.dtype) for x in (parts if spec.phi is None else parts[:2])]
 
     def shapes(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> list[list[int]]:
@@ -66,7 +66,7 @@ class _Call:
             with ThreadPoolExecutor(1) as thread:  # which has none of the compiler's modes
                 found = thread.submit(run).result()
             self._patterns[key] = [[size != 1 for size in part.shape] for part in found]
-        prior, theta, spec, _ = self.arguments(tensors, counts)
+        prior, theta, spec = self.arguments(tensors, counts)
         full = *batch_shape(prior, theta, spec), *theta.shape[-prior._event_axes :]
         patterns = self._patterns[key]
         return [[n if long else 1 for n, long in zip(full, x, strict=True)] for x in patterns]
@@ -78,16 +78,16 @@ _tickets = itertools.count(1)
 
 
 def as_one_operator(function: Function, *arguments: Any) -> list[Tensor]:
-    """function(prior, θ, spec, only_kl), from inside compiled code."""
-    prior, theta, spec, only_kl = arguments
+    """function(prior, θ, spec), from inside compiled code."""
+    prior, theta, spec = arguments
     tensors: list[Tensor] = []
     others: list[Any] = []
     counts = [getattr(spec, name) for name in _COUNTS]
     bare = spec.using(**dict.fromkeys(_COUNTS, 0))
-    structure = _described((prior, theta, bare, only_kl), tensors, others)
+    structure = _described((prior, theta, bare), tensors, others)
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     parts = _forward(_register(function, structure, *others), tensors, counts, needs)[:-1]
-    return parts if only_kl or spec.phi is None else [*parts, spec.phi]
+    return parts if spec.only_kl or spec.phi is None else [*parts, spec.phi]
 
 
 def _described(value: Any, tensors: list[Tensor], others: list[Any]) -> Hashable:
@@ -217,7 +217,7 @@ def _unshared(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _forward_shapes(
     call: int, tensors: list[Tensor], counts: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    _, theta, spec, _ = _calls[call].arguments(tensors, counts)
+    _, theta, spec = _calls[call].arguments(tensors, counts)
     parts = [theta.new_empty(x, dtype=spec.dtype) for x in _calls[call].shapes(tensors, counts)]
     return [*parts, torch.empty((), dtype=torch.int64, device="cpu")]
 

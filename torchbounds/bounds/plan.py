@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbounds.bound import BoundSpec, Method
 from torchbounds.design import Design, curvature_of, layout_of
+from torchbounds.devices import HOST
 from torchbounds.likelihoods import Logistic, Softmax
 from torchbounds.numerics.tensors import broadcast_shape, widened
 from torchbounds.priors.base import Prior
@@ -130,7 +131,9 @@ def plan(
         curvature=layout.wide(curvature * classes if merged and ball else curvature),
         dtype=dtype,
         phi=None if phi is None else layout.width(phi),
+        only_kl=design is _NO_INPUTS,
         classes=0 if any(varies.values()) else classes,
+        by_class=tuple(name for name in varies if varies[name] and merged),
         predictors=classes if merged else layout_of(design.likelihood)[0],
     )
     if method == "tight" and design.inputs is not None and prior._event_axes == 1:
@@ -140,13 +143,27 @@ def plan(
     return layout, spec
 
 
+def flattened(prior: P, row: Sequence[int], device: torch.device = HOST) -> P:
+    """One prior on weights (n,), or on a softmax's (K, n) as one vector, in float64."""
+    tasks = (1,) * (prior._event_axes - 1)
+    if tasks and len(row) > 1:
+        raise ValueError("a nested softmax needs the gaussian prior, not a hierarchical one")
+    design = Design.standardized(0, Softmax()) if len(row) > 1 else None
+    layout, _ = plan(prior, (*tasks, *row), design, "exact", None, torch.float64, device)
+    if layout.batch:
+        raise ValueError(
+            f"expected one prior on weights of shape {tuple(row)}; got a batch of {layout.batch}"
+        )
+    return layout.prior(prior)
+
+
 def _shape(name: str, value: Tensor, declared: Declaration, row: tuple[int, ...]) -> Sequence[int]:
     """The shape in which a hyperparameter broadcasts against θ."""
     if not declared.is_matrix:
         return value.shape[declared.stacked :]
     size = row[-1] * (row[0] if len(row) == 2 else 1)
-    if value.shape[-1] != size:
-        raise ValueError(f"{name} is for {value.shape[-1]} weights, but theta has {size} a row")
+    if value.shape[-2] != size:
+        raise ValueError(f"{name} is for {value.shape[-2]} weights, but theta has {size} a row")
     return (*value.shape[:-2], *row)
 
 

@@ -93,7 +93,7 @@ def _call(
     layout, spec = plan(
         prior, weights.shape, design, method, width, result_dtype(local), local.device
     )
-    arguments = layout.prior(prior), layout.pad(local), spec, design is None
+    arguments = layout.prior(prior), layout.pad(local), spec
     if torch.compiler.is_compiling():
         from torchbounds.bounds import (
             compiled,  # It imports torch's compiler, which takes a second.
@@ -107,7 +107,7 @@ def _call(
                 checked(width, "phi", constraints.positive)
             if is_eager(values):
                 refuse_bad_rows(weights, len(layout.row))
-            if backend_for(*arguments[:3]) != "reference":
+            if backend_for(*arguments) != "reference":
                 with dispatch.using("reference"):  # The weights are only out of a kernel's range.
                     parts = _compute(*arguments)
     else:
@@ -117,12 +117,13 @@ def _call(
     return [x if x is None or local is weights else x.to(weights.device) for x in shaped]
 
 
-def _unchecked(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+def _unchecked(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
     with without_reads(), dispatch.at_any_size():
-        return _compute(prior, theta, spec, only_kl)
+        return _compute(prior, theta, spec)
 
 
-def _compute(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+def _compute(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
+    only_kl = spec.only_kl
     backend, options = backend_for(prior, theta, spec), fusing(prior, theta, spec)
 
     def in_parts() -> list[Tensor]:
@@ -138,13 +139,13 @@ def _compute(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> lis
     with dispatch.using(backend):
         if not prior._is_traceable or is_repeated(prior, theta, spec):
             return in_parts()
-        return fused(_at_once, prior, theta, spec, only_kl, otherwise=in_parts, **options)
+        return fused(_at_once, prior, theta, spec, otherwise=in_parts, **options)
 
 
-def _at_once(prior: Prior, theta: Tensor, spec: BoundSpec, only_kl: bool) -> list[Tensor]:
+def _at_once(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
     bound = at_valid_phi(compute_bound, prior, theta, spec)
-    parts = _rounded(bound.value, bound.kl, spec.dtype, only_kl)
-    if only_kl or (phi := bound.phi) is None:
+    parts = _rounded(bound.value, bound.kl, spec.dtype, spec.only_kl)
+    if spec.only_kl or (phi := bound.phi) is None:
         return parts
     own = phi is not spec.phi
     return [*parts, phi.to(spec.dtype) if own else phi]

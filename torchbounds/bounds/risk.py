@@ -12,6 +12,7 @@ from torchbounds.numerics.tensors import TensorLike, as_tensor, broadcast_shape,
 from torchbounds.priors.fields import probability
 
 _ROUNDING = 1e-13  # Relative. It covers the solver's error, which is near 1e-15.
+_CERTAIN = 1e4  # Any larger ε gives 1 too.
 _AT_LEAST_ONE = constraints.greater_than_eq(1)
 
 
@@ -25,7 +26,7 @@ def kl_inverse(q: TensorLike, epsilon: TensorLike) -> Tensor:
     dtype, device = _common(q, epsilon)
     unlimited = as_tensor(epsilon, "epsilon")
     level = checked(q, "q", constraints.unit_interval)
-    budget = checked(unlimited.clamp(max=1e4), "epsilon", constraints.nonnegative)
+    budget = checked(unlimited.clamp(max=_CERTAIN), "epsilon", constraints.nonnegative)
     broadcast_shape({"q": level.shape, "epsilon": budget.shape})
     return _rounded_up(_inverse(widened(level, device), widened(budget, device)), dtype)
 
@@ -64,7 +65,7 @@ def _inverse(q: Tensor, epsilon: Tensor) -> Tensor:
     fixed = (q == 1) | (epsilon == 0)
     # Raising q or ε is on the safe side, and keeps the gradients finite.
     level = torch.where(fixed, 0.5, q + 1e-100)
-    budget = torch.where(fixed, 1.0, epsilon + 1e-80)
+    budget = torch.where(fixed, 1.0, epsilon.clamp(max=_CERTAIN) + 1e-80)
     low = (budget / (1 - level)).log()
     high = ((budget - level * level.log()) / (1 - level)).log()
     y = find_root(_excess, high, low - 1e-6, high + 1e-6, level, budget).exp()

@@ -32,7 +32,7 @@ class Sampler(Rows):
             raise ValueError(f"shape must be {wanted} in positive whole numbers; got {shape}")
         super().__init__(f"draws from {prior!r}", shape, dtype)
         fields = {
-            name: value.shape[declared.stacked : value.ndim - declared.is_matrix]
+            name: declared.weights_shape(value)
             for name, value, declared in prior._hyperparameters()
         }
         if broadcast_shape({"a row": self.shape[1:], **fields}) != self.shape[1:]:

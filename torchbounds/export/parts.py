@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchbounds.priors.base import Prior
+from torchbounds.bounds.plan import flattened
+from torchbounds.priors import LowRankGaussian, MultivariateGaussian, Prior
 from torchbounds.runs.stored import Stored
 
 # Their densities have no closed form, or a point mass, so they are written with latent variables.
 LATENT = ("horseshoe", "spike-and-slab")
+_LARGEST_DENSE = 1024
 
 
 class CannotExpress(ValueError):
@@ -59,6 +61,8 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
     shape = tuple(row) if prior._event_axes == 2 else (math.prod(row),)
     if len(shape) != prior._event_axes:
         raise ValueError(f"a hierarchical prior needs a shape K,n; got {tuple(row)}")
+    if isinstance(prior, LowRankGaussian):
+        prior = _as_dense(prior, row)
     values = {"loc": np.zeros(())}
     for name, declared in prior._declared.items():
         if (tensor := getattr(prior, name)) is None:
@@ -84,6 +88,12 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
     if any(part.family in LATENT for part in components):
         raise CannotExpress("a component of the mixture has no density in closed form")
     return Part(prior.family, shape, values, components, prior._described().get("distribution"))
+
+
+def _as_dense(prior: LowRankGaussian, row: Sequence[int]) -> Prior:
+    if math.prod(row) > _LARGEST_DENSE:
+        raise CannotExpress(f"it is written as a full matrix, for up to {_LARGEST_DENSE:,} weights")
+    return MultivariateGaussian(flattened(prior, row)._covariance().root(), prior.loc)
 
 
 def _fitted(name: str, value: np.ndarray, row: Sequence[int], shape: tuple[int, ...]) -> np.ndarray:

@@ -156,7 +156,8 @@ def checked(value: TensorLike, name: str, constraint: constraints.Constraint) ->
     if readable(valid) is None:
         return torch.where(valid, tensor, torch.nan)
     if not everywhere(valid):
-        words = _WORDS.get(constraint) or getattr(constraint, "words", f"within {constraint}")
+        words = _WORDS.get(getattr(constraint, "base_constraint", constraint))
+        words = words or getattr(constraint, "words", f"within {constraint}")
         raise ValueError(f"{name} must be {words}; got {_offender(tensor, valid, constraint)}")
     return tensor
 

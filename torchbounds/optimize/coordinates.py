@@ -14,7 +14,7 @@ from torch.distributions import constraints, transform_to
 from torchbounds.optimize.lbfgs import Box
 from torchbounds.optimize.search import Block
 from torchbounds.priors.base import Prior
-from torchbounds.priors.fields import Declaration, probability, shares
+from torchbounds.priors.fields import Declaration, matrix, probability, shares
 
 _SCALE_RANGE = 28.0  # in ln, on each side of the data's own spread
 _LIMITS = {probability: ("0", "1"), shares: ("0", "1"), constraints.positive: ("0", "∞")}
@@ -87,7 +87,7 @@ class Coordinates:
     def box(self) -> Box:
         low, high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
         for axis in self._axes.values():
-            if axis.declared.constraint is not constraints.real:
+            if axis.declared.constraint not in (constraints.real, matrix):
                 plain = axis.declared.constraint is constraints.positive and not axis.declared.units
                 reach = _SHAPE_RANGE if plain else _SCALE_RANGE
                 origin = axis.origin.flatten().numpy()
@@ -99,7 +99,7 @@ class Coordinates:
         for name, axis in self._axes.items():
             constraint, first = axis.declared.constraint, axis.place.start
             limits = _LIMITS.get(constraint)
-            if axis.declared.is_matrix:
+            if axis.declared.is_matrix and constraint is not matrix:
                 places = first + np.arange(axis.origin.numel()).reshape(axis.origin.shape)
                 below = places[..., *np.tril_indices(places.shape[-1], -1)].flatten()
                 found.append(
@@ -117,7 +117,16 @@ class Coordinates:
 
 
 def _diagonal(value: Tensor, declared: Declaration) -> Tensor:
+    if declared.constraint is matrix:
+        return value.square().sum(-1).sqrt().clamp(min=1e-100)
     return value.diagonal(dim1=-2, dim2=-1) if declared.is_matrix else value
+
+
+def _first_factor(given: Tensor) -> Tensor:
+    """The given directions, nudged apart: a column of zeros, or two alike, would stay so."""
+    nudge = torch.randn(given.shape, generator=torch.Generator().manual_seed(0), dtype=given.dtype)
+    size = given.square().mean().sqrt().clamp(min=1e-300)
+    return (given / size + 0.1 * nudge) * (0.5 / math.sqrt(given.shape[-1]))
 
 
 def _average(values: Tensor, shape: torch.Size) -> Tensor:
@@ -145,13 +154,15 @@ def _axis(
         )
         return _Axis(declared, place, free(start), one, zero)
     if declared.is_matrix:
-        spread = squares.reshape(-1, value.shape[-1]).mean(0).unsqueeze(-1)
+        spread = squares.reshape(-1, value.shape[-2]).mean(0).unsqueeze(-1)
     else:
         spread = _average(squares, value.shape[declared.stacked :])
     typical = squares.mean() if squares.any() else value.square().mean() + (declared.units == "loc")
     unit = torch.where(spread > 0, spread, typical).sqrt()
     if declared.units == "loc":
         return _Axis(declared, place, zero, unit, center)
+    if declared.constraint is matrix:
+        return _Axis(declared, place, _first_factor(value), unit, zero)
     if common is not None:
         return _Axis(declared, place, free(value / common), unit, zero)
     return _Axis(

@@ -6,6 +6,7 @@ from torchbounds.priors.gaussian import Gaussian
 from torchbounds.priors.hierarchical import HierarchicalGaussian
 from torchbounds.priors.horseshoe import Horseshoe
 from torchbounds.priors.laplace import Laplace
+from torchbounds.priors.low_rank_gaussian import LowRankGaussian
 from torchbounds.priors.mixture import Mixture
 from torchbounds.priors.multivariate_gaussian import MultivariateGaussian
 from torchbounds.priors.scale_mixture import ScaleMixture
@@ -18,6 +19,7 @@ __all__ = [
     "HierarchicalGaussian",
     "Horseshoe",
     "Laplace",
+    "LowRankGaussian",
     "Mixture",
     "MultivariateGaussian",
     "Prior",

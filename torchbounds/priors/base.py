@@ -12,7 +12,9 @@ from torchbounds.bound import Bound, BoundSpec
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.tensors import centered, checked
+from torchbounds.priors.covariance import Covariance
 from torchbounds.priors.fields import Declaration, hyperparameter
+from torchbounds.priors.tilted import Tilt
 
 FAMILIES: dict[str, type["Prior"]] = {}
 """Every imported family, by the name that `prior.json` and `--prior` use."""
@@ -39,7 +41,7 @@ class Prior:
     _keeps_ratios: ClassVar[bool] = False  # for components, which equal scales would merge
     _nested: ClassVar[tuple[str, ...]] = ()  # fields that hold tuples of priors
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, listed: bool = True) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)
         cls._declared = {f.name: f.metadata["declaration"] for f in fields if f.metadata}
@@ -51,7 +53,8 @@ class Prior:
         cls._traceable = cls.__dict__.get("_traceable", False)
         if "log_prob" in cls.__dict__:
             cls.log_prob = _on_thetas_device(cls.log_prob)  # type: ignore[method-assign]
-        FAMILIES[cls.family] = cls
+        if listed:
+            FAMILIES[cls.family] = cls
 
     def __post_init__(self) -> None:
         for name, declared in self._declared.items():
@@ -71,8 +74,7 @@ class Prior:
     def kl(self, theta: Tensor, phi: Tensor) -> Tensor:
         """KL(N(θ, diag φ²) ‖ prior), or an upper bound on it, of shape (…).
 
-        θ is (…, n), and φ and the hyperparameters broadcast against it, all in float64. Families
-        that ship with the library are asked through `kl_divergence` instead.
+        θ is (…, n), and φ and the hyperparameters broadcast against it, all in float64.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define kl(theta, phi)")
 
@@ -146,7 +148,7 @@ class Prior:
     # with θ's number of axes, while θ keeps its own dtype.
 
     def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, ...] | None:
-        """A few numbers a row from which `_from_summary` can answer, or None if θ is needed.
+        """A few numbers a row that are enough for `_from_summary`, or None if θ is needed.
 
         They may depend on a location and on per-feature fields, and on nothing else.
         """
@@ -160,7 +162,17 @@ class Prior:
         return False
 
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound | None:
-        """The answer from θ itself, or None to have φ searched for through `kl`."""
+        """The bound from θ itself, or None to have φ searched for through `kl`."""
+        return None
+
+    # With either of these, inference is exact where the likelihood allows.
+
+    def _gaussian_levels(self, size: int) -> list[Covariance] | None:
+        """If the prior is Gaussian, what each level of tasks adds to the weights' covariance."""
+        return None
+
+    def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt | None:
+        """For independent weights, P(w) exp(−precision · u²/2) with u = w − estimate."""
         return None
 
 
@@ -208,6 +220,18 @@ def summed_powers(theta: Tensor, loc: Tensor | None, scale: Tensor, power: int) 
 
 def normal_like(like: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
     return like.new_empty(tuple(shape)).normal_(generator=generator)
+
+
+def one_draw_shape(prior: Prior, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a choice that a whole θ shares, which is (K, n) if the prior shows that."""
+    spans_classes = len(shape) > 2 and any(
+        value.shape[-2] != shape[-1]
+        if declared.is_matrix
+        else declared.weights_shape(value)[-2:-1].numel() > 1
+        for _, value, declared in prior._hyperparameters()
+    )
+    axes = 2 if spans_classes else prior._event_axes
+    return *shape[:-axes], *(1,) * axes
 
 
 def shifted(draws: Tensor, loc: Tensor | None) -> Tensor:

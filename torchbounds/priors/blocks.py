@@ -27,7 +27,7 @@ def block_size(like: Tensor) -> int:
 
 
 def batch_shape(prior: Prior, data: Tensor, spec: BoundSpec) -> tuple[int, ...]:
-    """The shape of the bounds that answer a spec."""
+    """The shape of the bounds that a spec asks for."""
     axes = data.ndim - prior._event_axes
     shapes = {"theta": data.shape[:axes], "design": spec.curvature.shape[:axes]}
     if spec.phi is not None:

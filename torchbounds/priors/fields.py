@@ -18,7 +18,12 @@ class Declaration:
 
     @property
     def is_matrix(self) -> bool:
+        """Whether it has a row for each weight, and columns of its own."""
         return self.constraint.event_dim == 2
+
+    def weights_shape(self, value: Tensor) -> torch.Size:
+        """The part of its shape that broadcasts against θ."""
+        return value.shape[self.stacked : value.ndim - self.is_matrix]
 
 
 def hyperparameter(
@@ -72,6 +77,7 @@ class _Normalize(transforms.Transform):
         return y.log()
 
 
+matrix = constraints.independent(constraints.real, 2)
 probability = _Probability()
 shares = _Shares()
 transform_to.register(_Probability, lambda _: transforms.SigmoidTransform())

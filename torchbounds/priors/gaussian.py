@@ -11,8 +11,10 @@ from torchbounds.kernels.tree_sums import center_and_spread
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, normal_like, shared_part, shifted, summed_powers
+from torchbounds.priors.covariance import Covariance, Diagonal
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian_widths import tight_width_cost, width_cost
+from torchbounds.priors.routes import kl_by_route
 
 
 class Gaussian(Prior):
@@ -31,12 +33,17 @@ class Gaussian(Prior):
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
+    kl = kl_by_route
+
     def log_prob(self, theta: Tensor) -> Tensor:
         z = centered(theta, self.loc) / self.scale
         return -(z.square() / 2 + self.scale.log() + LOG_2_PI / 2).sum(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
         return shifted(normal_like(self.scale, shape, generator) * self.scale, self.loc)
+
+    def _gaussian_levels(self, size: int) -> list[Covariance]:
+        return [Diagonal(self.scale.expand(size))]
 
     def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor]:
         return (squared_distance(theta, self.scale, self.loc, spec),)

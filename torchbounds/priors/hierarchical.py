@@ -15,7 +15,9 @@ from torchbounds.numerics.tensors import centered
 from torchbounds.numerics.tree import Messages, Tree
 from torchbounds.priors.base import Prior, normal_like, shifted
 from torchbounds.priors.blocks import at_valid_phi, over_rows
+from torchbounds.priors.covariance import Covariance, Diagonal
 from torchbounds.priors.fields import hyperparameter
+from torchbounds.priors.routes import kl_by_route
 from torchbounds.priors.tree_widths import tree_width_cost, with_root
 
 MAX_DEPTH = 64
@@ -40,6 +42,8 @@ class HierarchicalGaussian(Prior):
     scales: Tensor = hyperparameter(constraints.positive, units="scale", stacked=True)
     groups: tuple[tuple[Any, ...], ...] = ()
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
+
+    kl = kl_by_route
 
     def __post_init__(self) -> None:
         Prior.__post_init__(self)
@@ -74,6 +78,9 @@ class HierarchicalGaussian(Prior):
             noise = normal_like(scale, (*shape[:-2], size, shape[-1]), generator)
             draws = tree.spread(draws, level - 1) + scale * noise
         return shifted(draws, self.loc)
+
+    def _gaussian_levels(self, size: int) -> list[Covariance]:
+        return [Diagonal(scale.flatten().expand(size)) for scale in self.scales]
 
     def _variances(self) -> Tensor:
         scales = self.scales.double()

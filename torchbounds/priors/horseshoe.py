@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import from_kl
-from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import Term, mixture_coordinate
+from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted_mixture import Term, mixture_coordinate, mixture_posterior
 
 _STEP = 0.2  # in ln of the local scale
 _TAIL = 3.2  # The rule runs this far past each end of its core, in ever longer strides.
@@ -51,6 +52,20 @@ class Horseshoe(Prior):
         return gaussian_kl(_log_density, theta / self.scale, phi / self.scale).sum(-1)
 
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
+        offset, h, mixture, total = self._as_mixture(offset, h)
+        value, variance = mixture_coordinate(offset, h, *mixture)
+        value = (value + total.log()) * (1 + _QUADRATURE_ERROR)
+        value = value - value.detach().clamp(max=0)
+        return Coordinate(value, variance * self.scale.square())
+
+    def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
+        offset, h, mixture, total = self._as_mixture(estimate, precision)
+        log_mass, mean, variance = mixture_posterior(offset, h, *mixture)
+        log_mass = (log_mass - total.log()) * (1 + _QUADRATURE_ERROR)
+        return Tilt(log_mass, mean * self.scale, variance * self.scale.square())
+
+    def _as_mixture(self, offset: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Any, Tensor]:
+        """Both in units of the scale, the rule in the local scale that they need, and its mass."""
         # Raising h from 0 is on the safe side, and bounds the range of scales that matter.
         offset, h = offset / self.scale, h * self.scale.square() + 1e-22
         noise = -h.detach().log() / 2
@@ -58,10 +73,7 @@ class Horseshoe(Prior):
         low = noise.clamp(max=0) - 2.5
         widest = (2 * (high + _TAIL + math.exp(_TAIL))).exp() * 1.01
         (total,) = _local_scales(lambda weight, _: [weight], low, high)
-        value, variance = mixture_coordinate(offset, h, widest, _local_scales, low, high)
-        value = (value + total.log()) * (1 + _QUADRATURE_ERROR)
-        value = value - value.detach().clamp(max=0)
-        return Coordinate(value, variance * self.scale.square())
+        return offset, h, (widest, _local_scales, low, high), total
 
     def _sums_over_sizes(self, spec: BoundSpec) -> bool:
         return not spec.ball
@@ -69,7 +81,7 @@ class Horseshoe(Prior):
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
         if spec.phi is None:
             return tight_bound(self, theta, spec, _TYPICAL_NODES)
-        if not scale_table.serves(self, theta):
+        if not scale_table.serves(self, theta, spec):
             return from_kl(self, theta, spec, GAUSSIAN_NODES)
         return over_rows(_from_table, self, theta, spec, 16, _cross_entropy(theta.device))
 

@@ -18,8 +18,9 @@ from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.coordinatewise import coordinatewise
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
-from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_laplace import laplace_coordinate
+from torchbounds.priors.routes import kl_by_route
+from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted_laplace import laplace_coordinate, laplace_posterior
 
 _FAR = 1e4  # where the normal density is 0 in any precision
 
@@ -37,6 +38,8 @@ class Laplace(Prior):
     _summary_is_norm = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
+
+    kl = kl_by_route
 
     def log_prob(self, theta: Tensor) -> Tensor:
         return -(centered(theta, self.loc).abs() / self.scale + (2 * self.scale).log()).sum(-1)
@@ -71,6 +74,9 @@ class Laplace(Prior):
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
         return laplace_coordinate(offset, curvature, self.scale)
+
+    def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
+        return laplace_posterior(centered(estimate, self.loc), precision, self.scale)
 
     def _exact(self, theta: Tensor, spec: BoundSpec) -> Bound:
         offset, phi = centered(theta, self.loc), spec.phi

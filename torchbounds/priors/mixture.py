@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec, mixed
 from torchbounds.kernels.fusion import fused
-from torchbounds.priors.base import Prior
+from torchbounds.priors.base import Prior, one_draw_shape
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.routes import compute_bound
+from torchbounds.priors.routes import compute_bound, kl_by_route
+from torchbounds.priors.spike_and_slab import SpikeAndSlab
 
 
 class Mixture(Prior):
@@ -17,7 +18,7 @@ class Mixture(Prior):
 
     The bound is −ln Σⱼ wⱼ exp(−boundⱼ), so it is never more than ln(1/wⱼ) above component j's.
     Each component has its own Q, so `Bound.phi` is None unless one was given, and
-    `kl_divergence` is an upper bound.
+    `kl_divergence` is an upper bound. Its Q has point masses only if every component has a spike.
     """
 
     family = "mixture"
@@ -25,6 +26,8 @@ class Mixture(Prior):
     _keeps_ratios = True
     weights: Tensor = hyperparameter(shares, per_feature=False, stacked=True)
     components: tuple[Prior, ...]
+
+    kl = kl_by_route
 
     def __post_init__(self) -> None:
         Prior.__post_init__(self)
@@ -56,19 +59,36 @@ class Mixture(Prior):
         return torch.stack(torch.broadcast_tensors(*terms)).logsumexp(0)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
-        axes = self._event_axes
-        pick = self.weights.new_empty(*shape[:-axes], *(1,) * axes).uniform_(generator=generator)
+        pick = self.weights.new_empty(one_draw_shape(self, shape)).uniform_(generator=generator)
         draws = self.components[0].sample(shape, generator)
         for passed, part in zip(self.weights.cumsum(0), self.components[1:], strict=False):
             draws = torch.where(pick >= passed, part.sample(shape, generator), draws)
         return draws
 
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
-        asked = spec.using(wants_phi=False)
-        bounds = [compute_bound(part, theta, asked) for part in self.components]
+        agreed = spec.point_masses and (not spec.only_kl or _has_only_spikes(self))
+        asked = spec.using(wants_phi=False, point_masses=agreed)
+        bounds = [
+            compute_bound(part, theta, _of_component(asked, f"components.{index}."))
+            for index, part in enumerate(self.components)
+        ]
         arguments = self.weights, [Bound(x.value, x.kl, None) for x in bounds]
         both = fused(_mixed, *arguments, like=bounds[0].value, axes=self._event_axes)
         return Bound(both.value, both.kl, spec.phi)
+
+
+def _has_only_spikes(prior: Prior) -> bool:
+    if isinstance(prior, Mixture):
+        return all(map(_has_only_spikes, prior.components))
+    return isinstance(prior, SpikeAndSlab)
+
+
+def _of_component(spec: BoundSpec, prefix: str) -> BoundSpec:
+    """A component that treats a softmax's classes alike keeps its gain from that."""
+    if not spec.by_class:
+        return spec
+    own = tuple(name.removeprefix(prefix) for name in spec.by_class if name.startswith(prefix))
+    return spec.using(by_class=own, classes=0 if own else spec.predictors)
 
 
 def _mixed(weights: Tensor, bounds: list[Bound]) -> Bound:

@@ -12,6 +12,7 @@ from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.primitives import slopes
 from torchbounds.numerics.roots import find_root
+from torchbounds.numerics.tensors import as_tensor, widened
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import (
     at_valid_phi,
@@ -24,6 +25,7 @@ from torchbounds.priors.blocks import (
 
 P = TypeVar("P", bound=Prior)
 _SEARCH_WIDTH = 60.0  # ln φ is sought this far on each side of the first guess.
+_RUNGS = (0, 1, 2, 3, 4, 5, 6, 7.5, 9, 10.5, 12, 13.5, 15)  # and is first tried this far below it
 _SUMMARY_BLOCK = 2**22  # weights
 
 
@@ -49,6 +51,24 @@ def compute_bound(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
             otherwise=lambda: _by_route(prior, theta, spec),  # Its parts may still be fused.
             **fusing(prior, theta, spec),
         )
+
+
+def kl_by_route(prior: Prior, theta: Tensor, phi: Tensor, *, repeated: bool = False) -> Tensor:
+    """KL(N(θ, diag φ²) ‖ prior) as `kl_divergence` gives it, in float64 and without its checks."""
+    theta, phi = torch.broadcast_tensors(
+        theta.double(), widened(as_tensor(phi, "phi"), theta.device)
+    )
+    ndim = max(theta.ndim, *(len(d.weights_shape(v)) for _, v, d in prior._hyperparameters()), 1)
+
+    def padded(x: Tensor, stacked: int = 0, own: int = 0) -> Tensor:
+        spare = (1,) * (ndim + stacked + own - x.ndim)
+        return widened(x.reshape(*x.shape[:stacked], *spare, *x.shape[stacked:]), theta.device)
+
+    axes, prior = prior._event_axes, prior._map(lambda _, x, d: padded(x, d.stacked, d.is_matrix))
+    sizes = theta.shape[-1], theta.shape[-2] if axes == 2 else 1
+    spec = BoundSpec("exact", *sizes, False, padded(theta.new_zeros(())), theta.dtype, padded(phi))
+    kl = compute_bound(prior, padded(theta), spec.using(only_kl=True, repeated=repeated)).kl
+    return kl.reshape(kl.shape[:-axes])
 
 
 def backend_for(prior: Prior, theta: Tensor, spec: BoundSpec) -> dispatch.Backend:
@@ -157,8 +177,12 @@ def best_phi(
     theta: Tensor,
     spec: BoundSpec,
     width: float = _SEARCH_WIDTH,
+    scan: bool = True,
 ) -> Tensor:
-    """The φ that minimises the bound, given kl(prior, θ, φ) for each row or each weight."""
+    """The φ that minimises the bound, given kl(prior, θ, φ) for each row or each weight.
+
+    A prior with several scales has a local minimum for each, among which a `scan` chooses.
+    """
     separate = prior.factorized and not spec.ball
     fields = {name: value for name, value, _ in prior._hyperparameters()}
 
@@ -172,5 +196,23 @@ def best_phi(
     spread = theta.square().mean(-1, keepdim=True)
     start = -0.5 * (spec.budget / spec.features + 1 / torch.where(spread > 0, spread, 1.0)).log()
     start = start + torch.zeros_like(theta) if separate else start
-    arguments = theta, spec.curvature if separate else spec.budget, *fields.values()
-    return find_root(stationarity, start, start - width, start + width, *arguments).exp()
+    h, bracket = spec.curvature if separate else spec.budget, (start - width, start + width)
+
+    def bound_at(t: Tensor) -> Tensor:
+        terms, cost = kl(prior, theta, t.exp()), h * (2 * t).exp() / 2
+        if separate and terms.shape[-1] > 1:
+            return terms + cost
+        return terms.sum(-1, keepdim=True) + cost.sum(-1, keepdim=True)
+
+    if scan:
+        with torch.no_grad():
+            start = _lowest(bound_at, [start.detach() - rung for rung in _RUNGS])
+    return find_root(stationarity, start, *bracket, theta, h, *fields.values()).exp()
+
+
+def _lowest(function: Callable[[Tensor], Tensor], points: list[Tensor]) -> Tensor:
+    best, least = points[0], function(points[0])
+    for point in points[1:]:
+        lower = (value := function(point)) < least
+        best, least = torch.where(lower, point, best), torch.where(lower, value, least)
+    return best

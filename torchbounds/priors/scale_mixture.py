@@ -14,8 +14,8 @@ from torchbounds.priors.base import Prior, normal_like
 from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import listed, mixture_coordinate
+from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
 
 class ScaleMixture(Prior):
@@ -68,8 +68,14 @@ class ScaleMixture(Prior):
         return mixture_kl(theta, phi, self._components()).sum(-1)
 
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
+        return mixture_coordinate(offset, h, *self._as_mixture())
+
+    def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
+        return mixture_posterior(estimate, precision, *self._as_mixture())
+
+    def _as_mixture(self) -> tuple[Any, ...]:
         pairs = (part for pair in self._components() for part in pair)
-        return mixture_coordinate(offset, h, self.scales.square().amax(0), listed, *pairs)
+        return self.scales.square().amax(0), listed, *pairs
 
     def _sums_over_sizes(self, spec: BoundSpec) -> bool:
         return not spec.ball

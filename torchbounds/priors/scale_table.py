@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.bound import BoundSpec
 from torchbounds.devices import entry_point
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.tables import constant
@@ -56,8 +57,8 @@ class CrossEntropy:
 records.register(CrossEntropy, ["table"])
 
 
-def serves(prior: Prior, theta: Tensor) -> bool:
-    many = theta.numel() >= FEWEST_WEIGHTS
+def serves(prior: Prior, theta: Tensor, spec: BoundSpec) -> bool:
+    many = spec.repeated or theta.numel() >= FEWEST_WEIGHTS
     return many and prior._is_traceable and dispatch.backend_for(theta) != "reference"
 
 

@@ -1,6 +1,7 @@
 """Weights that are exactly zero, or else Gaussian."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from torchbounds.priors.base import Prior, normal_like, summed_powers
 from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, probability
-from torchbounds.priors.tilted import Coordinate
-from torchbounds.priors.tilted_mixture import listed, mixture_coordinate
+from torchbounds.priors.routes import kl_by_route
+from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
 
 class SpikeAndSlab(Prior):
@@ -32,6 +34,8 @@ class SpikeAndSlab(Prior):
     spike: Tensor = hyperparameter(probability, start=0.5)
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
+    kl = kl_by_route
+
     def log_prob(self, theta: Tensor) -> Tensor:
         """The log density against a unit mass at 0 plus length elsewhere, of shape (…)."""
         slab = -((theta.double() / self.scale).square() + LOG_2_PI) / 2 - self.scale.log()
@@ -45,7 +49,8 @@ class SpikeAndSlab(Prior):
         fields = self.spike, self.scale, spec.curvature, spec.phi
         if spec.method == "tight" or any(x is not None and x.shape[-1] > 1 for x in fields):
             return None
-        return summed_powers(theta, None, self.scale, 2), _in_slab(theta).sum(-1, keepdim=True)
+        count = _in_slab(theta, spec).sum(-1, keepdim=True)
+        return summed_powers(theta, None, self.scale, 2), count
 
     def _from_summary(self, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
         (squares, count), precision, phi = summary, self.scale**-2, spec.phi
@@ -57,9 +62,14 @@ class SpikeAndSlab(Prior):
         return Bound(kl + count * h * phi.square() / 2, kl, phi)
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
+        return mixture_coordinate(offset, curvature, *self._as_mixture())
+
+    def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
+        return mixture_posterior(estimate, precision, *self._as_mixture())
+
+    def _as_mixture(self) -> tuple[Any, ...]:
         slab = self.scale.square()
-        pairs = self.spike, torch.zeros_like(slab), 1 - self.spike, slab
-        return mixture_coordinate(offset, curvature, slab, listed, *pairs)
+        return slab, listed, self.spike, torch.zeros_like(slab), 1 - self.spike, slab
 
     def _sums_over_sizes(self, spec: BoundSpec) -> bool:
         return not spec.ball and spec.method == "tight"
@@ -74,7 +84,7 @@ class SpikeAndSlab(Prior):
         return fused(lower_of, exact, tight, like=tight.value)
 
     def _exact(self, theta: Tensor, spec: BoundSpec) -> Bound:
-        precision, phi, slab = self.scale**-2, spec.phi, _in_slab(theta)
+        precision, phi, slab = self.scale**-2, spec.phi, _in_slab(theta, spec)
         if phi is None and spec.ball:
             count, total = (x.sum(-1, keepdim=True) for x in (slab, slab * precision))
             # With no non-zeros any φ will do, and this one keeps the gradients finite.
@@ -84,10 +94,11 @@ class SpikeAndSlab(Prior):
             phi = (precision + spec.curvature).rsqrt()
         ratio = phi.square() * precision
         gaussian = ((theta.double() / self.scale).square() + ratio_gap(ratio)) / 2
-        terms = torch.where(theta != 0, gaussian - (-self.spike).log1p(), -self.spike.log())
+        terms = torch.where(slab > 0, gaussian - (-self.spike).log1p(), -self.spike.log())
         kl = sum_up(terms, spec.features, lambda: terms + slab * (ratio - 1).abs())
         return Bound(kl + spec.variance_cost(slab * phi.square()), kl, phi)
 
 
-def _in_slab(theta: Tensor) -> Tensor:
-    return torch.where(theta != 0, torch.full_like(theta.double(), 1.0), 0.0)
+def _in_slab(theta: Tensor, spec: BoundSpec) -> Tensor:
+    ones = torch.full_like(theta.double(), 1.0)
+    return torch.where(theta != 0, ones, 0.0) if spec.point_masses else ones

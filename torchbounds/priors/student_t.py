@@ -15,12 +15,12 @@ from torchbounds.numerics.primitives import is_narrow, rounding, sum_up
 from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder, summed_ratio_gaps
 from torchbounds.numerics.tensors import centered, sum_features
-from torchbounds.priors.base import Prior, normal_like, shared_part, shifted
+from torchbounds.priors.base import Prior, normal_like, one_draw_shape, shared_part, shifted
 from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.coordinatewise import rows_are_alike
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian import squared_distance
-from torchbounds.priors.routes import compute_bound
+from torchbounds.priors.routes import compute_bound, kl_by_route
 from torchbounds.priors.student_t_mixture import NODES, mixture_bound, spectrum
 
 _LAYER_SLACK = 3e-5  # nats a weight, which a series may add where each weight has its own φ
@@ -46,6 +46,8 @@ class StudentT(Prior):
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
+    kl = kl_by_route
+
     def log_prob(self, theta: Tensor) -> Tensor:
         n, df = theta.shape[-1], self.df.double()
         distance = (centered(theta, self.loc) / self.scale).square().sum(-1, keepdim=True)
@@ -54,7 +56,8 @@ class StudentT(Prior):
         return (log_gamma_ratio(df, n) - n / 2 * LOG_2_PI - log_scale - tail).squeeze(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
-        half = (self.df.double() / 2).expand(*shape[:-1], 1)
+        half = self.df.double() / 2
+        half = half.expand(torch.broadcast_shapes(half.shape, one_draw_shape(self, shape)))
         stretch = (half / torch._standard_gamma(half, generator)).sqrt().to(self.scale.dtype)
         return shifted(normal_like(self.scale, shape, generator) * (stretch * self.scale), self.loc)
 

@@ -77,6 +77,12 @@ def folded(offset: Tensor) -> Tensor:
     return torch.where(offset < 0, -offset, offset)
 
 
+def unfolded(tilt: Tilt, offset: Tensor, unit: Tensor) -> Tilt:
+    """The tilt at an offset, from that at its size in some unit."""
+    mean = torch.where(offset < 0, -tilt.mean, tilt.mean)
+    return Tilt(tilt.log_mass, mean * unit, tilt.variance * unit.square())
+
+
 def combined(log_masses: Tensor, means: Tensor, variances: Tensor) -> Tilt:
     """The tilt of a mixture from those of its parts, which lie along the first axis."""
     peak = log_masses.detach().amax(0)

@@ -24,6 +24,11 @@ def laplace_coordinate(offset: Tensor, h: Tensor, scale: Tensor) -> Coordinate:
     return Coordinate(value, variance * scale.square())
 
 
+def laplace_posterior(offset: Tensor, h: Tensor, scale: Tensor) -> Tilt:
+    size, h = tilted.folded(offset) / scale, h * scale.square() + 1e-40
+    return tilted.unfolded(_tilt(torch.full_like(size, -1.0), size, h), offset, scale)
+
+
 def _tilt(excess: Tensor, offset: Tensor, h: Tensor) -> Tilt:
     """The tilt at λ = 1 + excess: far from 0, the answer turns on that small difference."""
     root, rate = h.sqrt(), -excess - h * offset

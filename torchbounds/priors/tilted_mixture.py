@@ -44,6 +44,13 @@ def mixture_coordinate(
     return tilted.maximize(tilt, ends, unit, fallback, offset, h, widest, *parameters)
 
 
+def mixture_posterior(
+    offset: Tensor, h: Tensor, widest: Tensor, components: Components, *parameters: Tensor
+) -> Tilt:
+    """The tilt at λ = 0."""
+    return _tilt(components, torch.zeros_like(offset), offset, h, widest.detach(), *parameters)
+
+
 def _tilt(
     components: Components,
     slope: Tensor,

@@ -1,33 +1,27 @@
 """Any one-dimensional `torch.distributions` object on the real line, as a prior."""
 
-import copy
-import functools
-import inspect
-import json
-import math
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributions
-from torch.distributions import Distribution, Transform, constraints
+from torch import Tensor
+from torch.distributions import Distribution, constraints
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.devices import HOST
 from torchbounds.numerics.primitives import precise
 from torchbounds.numerics.quadrature import GAUSSIAN_NODES, gaussian_kl
-from torchbounds.numerics.tensors import centered, widened
+from torchbounds.numerics.tensors import centered
 from torchbounds.priors import scale_table
 from torchbounds.priors.base import Prior, shifted
-from torchbounds.priors.blocks import over_rows
+from torchbounds.priors.blocks import batch_shape, in_blocks, over_rows
 from torchbounds.priors.fields import hyperparameter
-from torchbounds.priors.routes import best_phi, from_kl
+from torchbounds.priors.routes import best_phi
+from torchbounds.priors.wrapped_shape import describe, moved, rebuilt, shape_of
 
 # torch.distributions draws only from the global generator, which samplers' threads must share.
 _GLOBAL_GENERATOR = threading.Lock()
-_SHAPES: "weakref.WeakKeyDictionary[Distribution, _Shape]" = weakref.WeakKeyDictionary()
 _SEARCH_WIDTH = 16.0  # in ln φ, which keeps the search on the table
 
 
@@ -37,7 +31,8 @@ class Wrapped(Prior):
     The distribution gives the shape and stays fixed. `scale` and `loc` are what gradients reach
     and `tune` moves. The KL comes from quadrature, with its estimated error added. That assumes a
     density which is smooth except perhaps at its `loc`, or its components' or base's, or at 0 if
-    it has none. Every method gives the exact bound.
+    it has none. A bound is refused where a scan finds that it is not positive everywhere, has a
+    mass above 1, or has a narrow dip elsewhere. Every method gives the exact bound.
     """
 
     family = "wrapped"
@@ -50,7 +45,7 @@ class Wrapped(Prior):
     def __post_init__(self) -> None:
         Prior.__post_init__(self)
         given: Any = self.distribution
-        given = _rebuilt(given) if isinstance(given, dict) else given
+        given = rebuilt(given) if isinstance(given, dict) else given
         if not isinstance(given, Distribution):
             raise ValueError(f"distribution must come from torch.distributions; got {given!r:.80}")
         support = getattr(given.support, "base_constraint", given.support)
@@ -59,14 +54,14 @@ class Wrapped(Prior):
                 f"distribution must be one scalar distribution on the whole real line; got {given}"
             )
         # The compiler can hand the caller's own object to a kernel, but not a copy of it.
-        given = given if torch.compiler.is_compiling() else _moved(given, HOST)
+        given = given if torch.compiler.is_compiling() else moved(given, HOST)
         object.__setattr__(self, "distribution", given)
 
     def _described(self) -> dict[str, Any]:
-        return {"distribution": _describe(self.distribution)}
+        return {"distribution": describe(self.distribution)}
 
     def log_prob(self, theta: Tensor) -> Tensor:
-        here, scale = _moved(self.distribution, theta.device), self.scale.double()
+        here, scale = moved(self.distribution, theta.device), self.scale.double()
         return (here.log_prob(centered(theta, self.loc) / scale) - scale.log()).sum(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
@@ -77,21 +72,38 @@ class Wrapped(Prior):
         return shifted(draws.to(self.scale) * self.scale, self.loc)
 
     def kl(self, theta: Tensor, phi: Tensor) -> Tensor:
-        here = _moved(self.distribution, theta.device)
+        return self._each_kl(theta, phi).sum(-1)
+
+    def _each_kl(self, theta: Tensor, phi: Tensor) -> Tensor:
+        here = moved(self.distribution, theta.device)
         mean = centered(theta, self.loc) / self.scale
-        peaks = _shape_of(self.distribution).peaks
-        return gaussian_kl(here.log_prob, mean, phi / self.scale, peaks).sum(-1)
+        peaks = shape_of(self.distribution).peaks
+        return gaussian_kl(here.log_prob, mean, phi / self.scale, peaks)
 
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
-        tabulated, shape = scale_table.serves(self, theta), _shape_of(self.distribution)
+        tabulated, shape = scale_table.serves(self, theta, spec), shape_of(self.distribution)
         if not tabulated or len(shape.peaks) > 1:
-            return from_kl(self, theta, spec, GAUSSIAN_NODES * len(shape.peaks) ** 2)
+            cost = GAUSSIAN_NODES * len(shape.peaks) ** 2
+            return in_blocks(_by_quadrature, self, theta, spec, cost, shape.has_several_scales)
         table = shape.table(self.distribution, theta.device)
-        return over_rows(_from_table, self, theta, spec, 64, table, shape.peaks[0])
+        shared = table, shape.peaks[0], shape.has_several_scales
+        return over_rows(_from_table, self, theta, spec, 64, *shared)
+
+
+def _by_quadrature(prior: Wrapped, theta: Tensor, spec: BoundSpec, scan: bool) -> Bound:
+    theta, phi = theta.double().expand(*batch_shape(prior, theta, spec), -1), spec.phi
+    if phi is None:
+        phi = best_phi(Wrapped._each_kl, prior, theta, spec, scan=scan)
+    return spec.at_width(prior._each_kl(theta, phi.double()).sum(-1, keepdim=True), phi)
 
 
 def _from_table(
-    prior: Wrapped, theta: Tensor, spec: BoundSpec, table: scale_table.CrossEntropy, peak: float
+    prior: Wrapped,
+    theta: Tensor,
+    spec: BoundSpec,
+    table: scale_table.CrossEntropy,
+    peak: float,
+    scan: bool,
 ) -> Bound:
     def kl(prior: Wrapped, theta: Tensor, phi: Tensor) -> Tensor:
         x = centered(theta, prior.loc) / prior.scale
@@ -99,87 +111,5 @@ def _from_table(
 
     phi = spec.phi
     if phi is None:
-        phi = best_phi(kl, prior, precise(theta.double()), spec, _SEARCH_WIDTH)
+        phi = best_phi(kl, prior, precise(theta.double()), spec, _SEARCH_WIDTH, scan)
     return spec.at_width(kl(prior, theta, phi).sum(-1, keepdim=True), phi)
-
-
-class _Shape:
-    """What is worked out once for each distribution."""
-
-    def __init__(self, distribution: Distribution) -> None:
-        found = filter(math.isfinite, _centers(distribution).flatten().tolist())
-        self.peaks = sorted(set(found)) or [0.0]
-        self._tables: dict[torch.device, scale_table.CrossEntropy] = {}
-
-    def table(self, distribution: Distribution, device: torch.device) -> scale_table.CrossEntropy:
-        if device not in self._tables:
-            on_host = _moved(distribution, HOST)
-            self._tables[device] = scale_table.cross_entropy(
-                lambda x: on_host.log_prob(x + self.peaks[0]), device
-            )
-        return self._tables[device]
-
-
-def _shape_of(distribution: Distribution) -> _Shape:
-    """Equal distributions of torch's own share a shape, as a loop may wrap one at each step."""
-    if distribution not in _SHAPES:
-        try:
-            _SHAPES[distribution] = _described_shape(json.dumps(_describe(distribution)))
-        except ValueError:
-            _SHAPES[distribution] = _Shape(distribution)
-    return _SHAPES[distribution]
-
-
-@functools.lru_cache(16)
-def _described_shape(description: str) -> _Shape:
-    return _Shape(_rebuilt(json.loads(description)))
-
-
-def _centers(distribution: Distribution) -> Tensor:
-    """The `loc` of the distribution, or of each of its parts, after any transforms."""
-    if hasattr(distribution, "loc"):
-        return torch.as_tensor(distribution.loc)
-    if isinstance(distribution, distributions.MixtureSameFamily):
-        return _centers(distribution.component_distribution)
-    if isinstance(distribution, distributions.TransformedDistribution):
-        chain = distributions.ComposeTransform(distribution.transforms)
-        return chain(_centers(distribution.base_dist))
-    return torch.zeros((), dtype=torch.float64)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    """A copy in float64 and without value checks, which transforms cannot trace."""
-    if isinstance(value, Tensor):
-        if value.requires_grad:
-            raise ValueError(
-                "gradients cannot reach a wrapped distribution's own parameters; pass them as "
-                "scale and loc, or subclass Prior"
-            )
-        return widened(value, device)
-    if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    if not isinstance(value, Distribution | Transform):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update({name: _moved(item, device) for name, item in vars(twin).items()})
-    vars(twin)["_validate_args"] = False
-    return twin
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.tolist()
-    name = type(value).__name__
-    if getattr(distributions, name, None) is not type(value) or name == "TransformedDistribution":
-        raise ValueError(f"a {name} cannot be stored in a run; leave out run, or subclass Prior")
-    names = set(inspect.signature(type(value)).parameters) - {"validate_args", "logits"}
-    return {"name": name, **{key: _describe(getattr(value, key)) for key in sorted(names)}}
-
-
-def _rebuilt(description: Any) -> Any:
-    if not isinstance(description, dict):
-        return torch.tensor(description, dtype=torch.float64)
-    kind = getattr(distributions, str(description.get("name")), None)
-    if not (isinstance(kind, type) and issubclass(kind, Distribution)):
-        raise ValueError(f"torch.distributions has no {description.get('name')!r}")
-    return kind(**{key: _rebuilt(value) for key, value in description.items() if key != "name"})

@@ -1,5 +1,7 @@
 """The density that a prior gives each weight on its own."""
 
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from torchbounds.priors import (
     Gaussian,
     HierarchicalGaussian,
+    LowRankGaussian,
     Mixture,
     MultivariateGaussian,
     Prior,
@@ -14,6 +17,7 @@ from torchbounds.priors import (
     StudentT,
 )
 
+P = TypeVar("P", bound=Prior)
 _MOST_WEIGHTS = 2048
 
 
@@ -37,8 +41,8 @@ def _marginal(prior: Prior) -> Prior:
     """A prior with the same marginals, whose formula also holds for one weight."""
     if isinstance(prior, HierarchicalGaussian):
         return Gaussian(prior.scales.square().sum(0).sqrt(), prior.loc)
-    if isinstance(prior, MultivariateGaussian):
-        scale = prior.scale_tril.tril().square().sum(-1).sqrt()
+    if isinstance(prior, MultivariateGaussian | LowRankGaussian):
+        scale = _flat(prior)._covariance().variances().sqrt()
         if prior.loc is None or prior.loc.numel() == 1:
             return Gaussian(scale, prior.loc)
         features = prior.loc.shape[-1]  # a softmax's factor covers all classes
@@ -46,6 +50,10 @@ def _marginal(prior: Prior) -> Prior:
             scale.reshape(-1, features) if scale.shape[-1] > features > 1 else scale, prior.loc
         )
     return prior
+
+
+def _flat(prior: P) -> P:
+    return prior._map(lambda _, x, declared: x if declared.is_matrix else x.flatten())
 
 
 def _weights_shape(prior: Prior) -> tuple[int, ...]:
