@@ -27,6 +27,7 @@ from torchbounds.engine.grid import Grid
 from torchbounds.engine.opening import choose_device
 from torchbounds.engine.sweep import Sweep
 from torchbounds.export.targets import export
+from torchbounds.inference.population import Noise
 from torchbounds.io.rows import Rows
 from torchbounds.io.weights import open_weights
 from torchbounds.report.page import write_report
@@ -313,9 +314,9 @@ def test_no_decomposition_gets_more_matrices_than_the_device_takes(monkeypatch):
     def results():
         linear, labels = table(spread=0.5), table("softmax", tasks=12)
         model = fitted(linear, noise="per-task", max_steps=3)
-        sharp = dataclasses.replace(model._model.parameters, noise=1e-5)  # This takes the SVD.
+        sharp = model._model.population._replace(noise=Noise(1e-5, 0.5))  # This takes the SVD.
         sharp = dataclasses.replace(
-            model, _model=dataclasses.replace(model._model, parameters=sharp)
+            model, _model=dataclasses.replace(model._model, population=sharp)
         )
         chances = fitted(labels, "softmax", max_steps=2).predict(labels).mean
         return model.covariance, sharp.posterior(linear).mean, chances

@@ -16,6 +16,7 @@ T = TypeVar("T")
 HOST = torch.device("cpu")
 # cuSOLVER refuses a batch of about 32,000, and its workspace grows with the batch well before.
 _MOST_MATRICES = {"cuda": 2**12}
+_STEPS_BETWEEN_LOOKS = 4
 _callers_default = contextvars.ContextVar("callers_default", default=HOST)
 
 
@@ -104,6 +105,16 @@ def does_not_fit(error: RuntimeError, what: str = "this job") -> DoesNotFit:
         "(--device cpu), or give tune or evaluate a smaller budget (--memory). "
         f"torch says: {detail}"
     )
+
+
+def is_cheap_to_read(device: torch.device) -> bool:
+    """On a GPU, reading a value empties the queue."""
+    return device.type == "cpu"
+
+
+def is_time_to_look(step: int, device: torch.device) -> bool:
+    """Whether a loop should ask if it is done."""
+    return is_cheap_to_read(device) or step % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1
 
 
 def in_slices(

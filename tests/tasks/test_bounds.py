@@ -1,7 +1,5 @@
 """Likelihoods with no closed form: the bound is above the truth, and close to it."""
 
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,13 +9,17 @@ from scipy import integrate, optimize, special, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, quadrature, row_losses
 from tests.tasks.samples import COLUMNS, fitted, moments, table, tasks_of
-from torchbounds.inference import links
+from torchbounds.inference.population import Population
 from torchbounds.tasks.dataset import Dataset
+
+
+def expected_softplus(mean, variance):
+    return tb.Logistic()._expected_loss(0 * mean, mean[:, None], variance[:, None, None])
 
 
 def test_the_softplus_bound_holds_at_every_point():
     x = torch.cat([torch.linspace(-60, 60, 240_001), torch.tensor([-1e4, 1e4])]).double()
-    excess = links.expected_softplus(x, 0 * x)[0].numpy() - np.logaddexp(0, x.numpy())
+    excess = expected_softplus(x, 0 * x)[0].numpy() - np.logaddexp(0, x.numpy())
     assert 0 < excess.min() < excess.max() < 1.1e-8
 
 
@@ -28,8 +30,8 @@ def test_a_wide_q_does_not_defeat_the_logistic_expectation(width):
 
     ramp = 1.5 * stats.norm.cdf(1.5 / width) + width * stats.norm.pdf(1.5 / width)
     truth = ramp + integrate.quad(hump, -50, 50, points=[0, 1.5], epsabs=1e-12, limit=200)[0]
-    mean, variance = torch.tensor([1.5, width**2], dtype=torch.float64)
-    assert 0 < links.expected_softplus(mean, variance)[0] - truth < 2e-8
+    mean, variance = torch.tensor([[1.5], [width**2]], dtype=torch.float64)
+    assert 0 < expected_softplus(mean, variance)[0] - truth < 2e-8
 
 
 @pytest.mark.parametrize("likelihood", ["logistic", "poisson"])
@@ -124,7 +126,7 @@ def test_the_estimate_that_compare_uses_is_closer_than_the_bound():
     frame = table("logistic", tasks=15)
     result = fitted(frame, "logistic")
     model = result._model
-    wide = dataclasses.replace(model.parameters, loc=np.zeros(3), factors=2.5 * np.eye(3)[None])
+    wide = Population(model.encoding.isotropic(2.5))
     dataset = Dataset(tasks_of(frame), model.encoding, torch.device("cpu"))
     matrix = model.encoding.to_table()[0]
     truths = [

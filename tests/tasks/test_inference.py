@@ -1,7 +1,5 @@
 """The machinery under the search: gradients, batches, the fused kernel and devices."""
 
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,25 +7,34 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import torchbounds as tb
+from scripts.benchmarks.counting import counting
+from tests.families import ALL
 from tests.tasks.samples import fitted, table, tasks_of
+from torchbounds import devices
+from torchbounds.inference import gaussian_prior, variational
+from torchbounds.inference.population import Noise, Population
 from torchbounds.kernels import dispatch
+from torchbounds.optimize.coordinates import Coordinates, Moments
 from torchbounds.tasks import dataset as datasets
-from torchbounds.tasks import descent
-from torchbounds.tasks.coordinates import Coordinates, Form
+from torchbounds.tasks import stages
 from torchbounds.tasks.encoding import Encoding
+from torchbounds.tasks.objective import NoiseCoordinates, Objective
+from torchbounds.tasks.starts import first_guess, reshaped
+from torchbounds.tasks.whitening import Form, WhitenedCoordinates, sensitivities
 
 MODELS = [
-    ("linear", "shop", Form("gaussian", "full", "pooled")),
-    ("linear", "shop", Form("gaussian", "full", "per-task")),
-    ("linear", "shop", Form("student-t", "diagonal", "per-task")),
-    ("linear", "shop", Form("laplace", "diagonal", "per-task")),
-    ("linear", "region/shop", Form("gaussian", "full", "per-task")),
-    ("logistic", "shop", Form("student-t", "scalar")),
-    ("logistic", "shop", Form("laplace", "diagonal")),
-    ("logistic", "region/shop", Form("gaussian", "full")),
-    ("poisson", "shop", Form("gaussian", "diagonal")),
-    ("softmax", "shop", Form("gaussian", "full")),
+    ("linear", "shop", "gaussian", Form("full", "pooled")),
+    ("linear", "shop", "gaussian", Form("full", "per-task")),
+    ("linear", "shop", "student-t", Form("diagonal", "per-task")),
+    ("linear", "shop", "laplace", Form("diagonal", "per-task")),
+    ("linear", "region/shop", "gaussian", Form("full", "per-task")),
+    ("logistic", "shop", "student-t", Form("scalar")),
+    ("logistic", "shop", "laplace", Form("diagonal")),
+    ("logistic", "region/shop", "gaussian", Form("full")),
+    ("poisson", "shop", "gaussian", Form("diagonal")),
+    ("softmax", "shop", "gaussian", Form("full")),
 ]
+SPARSE = [("logistic", "shop", name, Form("scalar")) for name in ("spike-and-slab", "horseshoe")]
 
 
 def dataset_of(frame, likelihood, task="shop"):
@@ -35,32 +42,67 @@ def dataset_of(frame, likelihood, task="shop"):
     return datasets.Dataset(tasks, Encoding.learn(tasks, likelihood), torch.device("cpu"))
 
 
-@pytest.mark.parametrize(("likelihood", "task", "form"), MODELS)
-def test_gradients_are_those_of_the_certified_loss(likelihood, task, form):
+def whitened(data, family, form):
+    start = reshaped(first_guess(data, form), family, data.encoding.shape)
+    information = sensitivities(data, start, summed=True).information.numpy() / len(data.groups)
+    frame = WhitenedCoordinates(start, form, data, information)
+    return Objective(data, frame.population, 1e-6), len(frame.box.low)
+
+
+def assert_gradient_of_the_certified_loss(objective, size):
+    x, direction = np.random.default_rng(0).normal(size=(2, size)) * [[0.1], [1]]
+    up, down = (
+        objective.dataset.losses(objective.population(x + h * direction), 0, "bound")
+        for h in (1e-3, -1e-3)
+    )
+    found = objective(x).gradient @ direction
+    assert found == pytest.approx((up - down).mean() / 2e-3, rel=2e-4, abs=2e-4)
+
+
+@pytest.mark.parametrize(("likelihood", "task", "family", "form"), MODELS)
+def test_gradients_are_those_of_the_certified_loss(likelihood, task, family, form):
     data = dataset_of(table(likelihood, tasks=12), likelihood, task)
-    start = descent.first_guess(data, form)
-    frame = Coordinates(start, form, data, descent._sweep(data, start, 1e-6).information)
-    x, direction = np.random.default_rng(0).normal(size=(2, len(frame.box.low))) * [[0.1], [1]]
-    found = descent._sweep(data, frame.parameters(x), 1e-6)
-    up, down = (data.losses(frame.parameters(x + h * direction), 0, "bound") for h in (1e-3, -1e-3))
-    slope = frame.gradient(found.loc, found.factors, found.others) @ direction
-    assert slope == pytest.approx((up - down).mean() / 2e-3, rel=2e-4, abs=2e-4)
+    assert_gradient_of_the_certified_loss(*whitened(data, family, form))
+
+
+@pytest.mark.parametrize("likelihood", ["linear", "logistic"])
+@pytest.mark.parametrize("name", [name for name in ALL if "hierarchical" not in name])
+def test_gradients_in_any_family(name, likelihood):
+    data, prior = dataset_of(table(likelihood, tasks=8), likelihood), ALL[name]
+    moving = [field for field, _, _ in prior._hyperparameters()]
+    frame = Coordinates(prior, moving, Moments(torch.zeros(3).double(), torch.ones(3).double() / 4))
+    noises = NoiseCoordinates(Noise(0.5), "pooled" if likelihood == "linear" else None, data)
+
+    def decode(x):
+        return Population(frame.prior(x[: frame.size]), noises.noise(x[frame.size :]))
+
+    assert_gradient_of_the_certified_loss(Objective(data, decode, 1e-6), frame.size + noises.size)
 
 
 @pytest.mark.parametrize("tasks", [1, 63, 200])
 def test_the_fused_pass_matches_the_reference(tasks):
-    data = dataset_of(table(tasks=tasks, rows=(2, 9)), "linear")
-    random = np.random.default_rng(0)
-    start = descent.first_guess(data, Form(noise="pooled"))
-    point = dataclasses.replace(
-        start, loc=random.normal(size=3), factors=random.normal(size=(1, 3, 3))
-    )
-    passes = []
+    data, passes = dataset_of(table(tasks=tasks, rows=(2, 9)), "linear"), []
     for backend in "reference", "cpu":
         with dispatch.using(backend):
-            passes.append(descent._sweep(data, point, 1e-6))
-    for reference, fused in zip(*passes, strict=True):
-        np.testing.assert_allclose(fused, reference, rtol=1e-9, atol=1e-11)
+            objective, size = whitened(data, "gaussian", Form(noise="pooled"))
+            passes.append(objective(np.random.default_rng(0).normal(size=size)))
+    assert passes[1].parts == pytest.approx(passes[0].parts, rel=1e-9)
+    np.testing.assert_allclose(passes[1].gradient, passes[0].gradient, rtol=1e-9, atol=1e-11)
+
+
+def test_off_the_cpu_most_newton_steps_read_nothing(monkeypatch):
+    data, steps = dataset_of(table("logistic"), "logistic"), []
+    (batch,), wide = data.batches, Population(data.encoding.isotropic(3.0))
+    expected, assess = batch.solve(wide, "bound").loss, gaussian_prior.UnderGaussian.assess
+    monkeypatch.setattr(
+        gaussian_prior.UnderGaussian, "assess", lambda *x: steps.append(1) or assess(*x)
+    )
+    monkeypatch.setattr(devices, "is_cheap_to_read", lambda device: False)
+    monkeypatch.setattr(variational, "is_cheap_to_read", lambda device: False)
+    with counting("cpu") as counts:
+        found = batch.solve(wide, "bound").loss
+    assert 0 < len(counts.reads) <= len(steps) / 4 + 1
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize(("likelihood", "task"), [("linear", "shop"), ("logistic", "region/shop")])
@@ -69,7 +111,7 @@ def test_small_batches_and_a_warm_start_change_nothing(likelihood, task, monkeyp
     whole = fitted(frame, likelihood, task, covariance="diagonal")
     bounds = tb.certify(whole, frame).per_task
     monkeypatch.setitem(datasets._BATCH_ENTRIES, "cpu", 5000)
-    monkeypatch.setattr(descent, "_SAMPLE", 45)
+    monkeypatch.setattr(stages, "_SAMPLE", 45)
     assert len(dataset_of(frame, likelihood, task).batches) > 1
     parts = fitted(frame, likelihood, task, covariance="diagonal")
     assert parts.log_loss == pytest.approx(whole.log_loss, abs=1e-5)
@@ -103,15 +145,15 @@ class _NoDefaultDevice(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("likelihood", "task", "form"), MODELS)
-def test_inference_stays_on_its_device(likelihood, task, form, device):
+@pytest.mark.parametrize(("likelihood", "task", "family", "form"), MODELS + SPARSE)
+def test_inference_stays_on_its_device(likelihood, task, family, form, device):
     frame = table(likelihood, tasks=8)
-    options = {"prior": form.family, "covariance": form.covariance, "noise": form.noise}
+    options = {"prior": family, "covariance": form.covariance, "noise": form.noise}
     result = fitted(frame, likelihood, task, **options, fallback=0.1, max_steps=1, device=device)
     tasks, model = tasks_of(frame, task=task), result._model
     with _NoDefaultDevice():
         data = datasets.Dataset(tasks, model.encoding, device)
-        descent._sweep(data, model.parameters, 1e-3)
+        data.batches[0].solve(data.placed(model.population), "total")
         guess = result.predict(frame, given=frame, device=device)
         posterior = result.posterior(frame, device=device)
     assert guess.mean.device.type == posterior.mean.device.type == device.type

@@ -7,7 +7,7 @@ from scipy import integrate, optimize, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, gaussian_loss, linear_loss
 from tests.tasks.samples import COLUMNS, fitted, moments, standardizer, table
-from torchbounds.inference import linear
+from torchbounds.inference import exact
 
 
 def each(frame):
@@ -273,7 +273,7 @@ def test_both_routes_to_a_posterior_agree_with_noise_per_task(prior, monkeypatch
     frame = table(spread=0.5)
     result = fitted(frame, noise="per-task", prior=prior, covariance="diagonal")
     expected = result.posterior(frame)
-    monkeypatch.setattr(linear, "_WELL_CONDITIONED", 0)
+    monkeypatch.setitem(exact._WELL_CONDITIONED, "bound", 0)
     found = result.posterior(frame)
     np.testing.assert_allclose(found.mean, expected.mean, rtol=1e-7)
     np.testing.assert_allclose(found.covariance, expected.covariance, rtol=1e-7, atol=1e-12)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from torchbounds.likelihoods import Likelihood, Linear, Softmax
+from torchbounds.likelihoods import Likelihood
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,11 @@ class Games:
         return Games(self.likelihood, *(part[index : index + 1] for part in parts))
 
     def loss(self, weights: Tensor) -> Tensor:
-        """The cumulative log-loss, up to a constant, of weights (B, P, K, n), as (B, P)."""
+        """The cumulative log-loss of weights (B, P, K, n), as (B, P)."""
         z = weights.movedim(1, -2) @ self.inputs.mT  # (B, K, P, M)
         targets = self.targets.unsqueeze(-2)
-        if isinstance(self.likelihood, Linear):
-            each = (self.likelihood._curvature() * (z - targets).square() / 2).sum(1)
-        elif isinstance(self.likelihood, Softmax):
-            z = z - z[:, :1]  # Far in a heavy tail, a common shift would swamp the digits.
-            each = z.logsumexp(1) - (targets * z).sum(1)
+        if self.likelihood._has_classes:
+            each = -(targets * z.log_softmax(1)).sum(1)
         else:
-            each = (torch.logaddexp(z, z.new_zeros(())) - targets * z).sum(1)
+            each = -self.likelihood.log_prob(targets, z.unsqueeze(-1)).sum(1)
         return (each * self.counts.unsqueeze(1)).sum(-1)

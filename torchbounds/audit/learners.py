@@ -10,7 +10,7 @@ from torchbounds.audit.games import Games
 from torchbounds.audit.integration import Grid
 from torchbounds.audit.linear import as_gaussians, linear_regret
 from torchbounds.likelihoods import Linear
-from torchbounds.priors import Mixture, Prior
+from torchbounds.priors import Mixture, Prior, base
 from torchbounds.priors.fields import Declaration
 
 Learner = Callable[[Games], Tensor]
@@ -38,16 +38,9 @@ def flattened(prior: Prior, shape: tuple[int, ...]) -> Prior:
 
 
 def center_and_spread(prior: Prior, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Where each weight's prior is centred, and roughly how wide it is."""
-    view = shape if prior._event_axes == 2 else (math.prod(shape),)
-    center, spread = torch.zeros(view, dtype=torch.float64), torch.zeros(view, dtype=torch.float64)
-    for _, value, declared in flattened(prior, shape)._hyperparameters():
-        if declared.units == "loc":
-            center = value.expand(view)
-        elif declared.units == "scale":
-            value = value.norm(dim=-1) if declared.is_matrix else value
-            spread = torch.maximum(spread, value.amax(0) if declared.stacked else value)
-    return center.reshape(shape), torch.where(spread > 0, spread, 1.0).reshape(shape)
+    like = torch.empty(shape if prior._event_axes == 2 else math.prod(shape), dtype=torch.float64)
+    center, spread = base.center_and_spread(flattened(prior, shape), like)
+    return center.reshape(shape), spread.reshape(shape)
 
 
 def learner_for(prior: Prior, games: Games, accuracy: int) -> Learner:

@@ -16,6 +16,7 @@ def command(
     features: fit_options.Features = None,
     likelihood: fit_options.Likelihood = None,
     prior: fit_options.Prior = "gaussian",
+    freeze: options.Freeze = None,
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
@@ -43,8 +44,9 @@ def command(
     tasks, likelihood = fit_options.open_tasks(
         table, task, target, features, likelihood, header=header, sheet=sheet, **marks
     )
+    start, family = fit_options.open_prior(prior)
     model = {"likelihood": likelihood, "task": list(tasks.task), "target": tasks.target}
-    model |= {"features": list(tasks._columns), "prior": prior}
+    model |= {"features": list(tasks._columns), "prior": family}
     if folder is not None and (folder / "prior.json").exists():
         _require_same_model(folder, model)
     place = options.take_device(device)
@@ -55,7 +57,8 @@ def command(
             covariance=covariance,
             noise=noise,
             fallback=fallback,
-            prior=prior,
+            prior=start,
+            freeze=options.names_in(freeze),
             folds=folds,
             seed=seed,
             device=place,
@@ -88,9 +91,9 @@ def command(
 def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
     """The run's report would give the verdict as its own."""
     from torchbounds.runs.stored import Stored
-    from torchbounds.tasks.model import Model
+    from torchbounds.tasks.storing import read_model
 
-    fitted = Model.read(Stored.read(folder))
+    fitted = read_model(Stored.read(folder))
     theirs = vars(fitted.encoding) | {"features": list(fitted.encoding.categories)}
     for name, value in model.items():
         other = fitted.family if name == "prior" else theirs[name]

@@ -18,6 +18,7 @@ def command(
     features: fit_options.Features = None,
     likelihood: fit_options.Likelihood = None,
     prior: fit_options.Prior = "gaussian",
+    freeze: options.Freeze = None,
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
@@ -45,6 +46,7 @@ def command(
     tasks, likelihood = fit_options.open_tasks(
         table, task, target, features, likelihood, header=header, sheet=sheet, **marks
     )
+    start, _ = fit_options.open_prior(prior)
     place = options.take_device(device)
     with folder.or_new(run, "fit") as path, output.status() as say:
         result = fit(
@@ -53,7 +55,8 @@ def command(
             covariance=covariance,
             noise=noise,
             fallback=fallback,
-            prior=prior,
+            prior=start,
+            freeze=options.names_in(freeze),
             run=path,
             resume=resume,
             max_steps=max_steps,

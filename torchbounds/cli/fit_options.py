@@ -39,15 +39,18 @@ Likelihood = Annotated[
 Prior = Annotated[
     str,
     Option(
-        "--prior", metavar="FAMILY", help="gaussian, student-t, laplace; if nested, hierarchical."
+        "--prior",
+        metavar="PRIOR",
+        help="gaussian, low-rank-gaussian, student-t, laplace, spike-and-slab, horseshoe, "
+        "scale-mixture; if nested, hierarchical. Or a run folder, whose prior is the start.",
     ),
 ]
 Covariance = Annotated[
     str | None,
-    Option("--covariance", metavar="FORM", help="scalar, diagonal or full.  [default: validated]"),
+    Option("--covariance", metavar="FORM", help="scalar, diagonal or full.  [default: chosen]"),
 ]
 Noise = Annotated[
-    str | None, Option("--noise", metavar="MODEL", help="pooled or per-task.  [default: validated]")
+    str | None, Option("--noise", metavar="MODEL", help="pooled or per-task.  [default: chosen]")
 ]
 Fallback = Annotated[
     float | None,
@@ -57,6 +60,21 @@ Fallback = Annotated[
         help="The wide prior's weight.  [default: 1/(tasks + 1) under 30 tasks, otherwise 0]",
     ),
 ]
+
+
+def open_prior(name: str) -> tuple[Any, str]:
+    """A family's name or a stored prior, and the family under which its fit is stored."""
+    from torchbounds.priors.base import FAMILIES
+    from torchbounds.runs.stored import Stored
+
+    if name in FAMILIES or not Path(name).exists():
+        return name, "gaussian" if name == "multivariate-gaussian" else name
+    stored = Stored.read(name)
+    if stored.document.get("fit", {}).get("units") == "standardized":
+        raise ValueError(
+            f"{name} holds a prior in standardised units, and a start is in the table's"
+        )
+    return stored.prior, stored.prior.family
 
 
 def open_table(path: Path, **reading: Any) -> "Table":

@@ -18,6 +18,10 @@ Device = Annotated[
         "--device", metavar="DEVICE", help="cpu, cuda, cuda:N, or auto for CUDA if there is one."
     ),
 ]
+Freeze = Annotated[
+    list[str] | None,
+    Option("--freeze", metavar="NAME", help="A hyperparameter to leave as it is."),
+]
 RunFolder = Annotated[Path | None, Option("--run", metavar="DIR", help="The run folder.")]
 Resume = Annotated[
     bool, Option("--resume", help="Continue --run, or print its result if it has finished.")
@@ -51,7 +55,12 @@ Radius = Annotated[
     float | None, Option("--radius", help="The largest ‖x‖ in the ball.  [default: 1]")
 ]
 Method = Annotated[
-    str | None, Option("--method", metavar="NAME", help="closed, exact or tight.  [default: exact]")
+    str | None,
+    Option(
+        "--method",
+        metavar="NAME",
+        help="closed, exact or tight.  [default: exact; to rank priors, tight]",
+    ),
 ]
 Memory = Annotated[
     str | None,
@@ -102,3 +111,7 @@ def asks_only_for_the_result(context: Context, *commands: str) -> bool:
         return False
     run = Run(Path(context.params["run"]))
     return run.finished and run.read("settings.json").get("command") in commands
+
+
+def names_in(entries: list[str] | None) -> list[str]:
+    return [name.strip() for entry in entries or () for name in entry.split(",")]

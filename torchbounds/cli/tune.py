@@ -29,10 +29,7 @@ def command(
         ),
     ] = None,
     set_: options.Set = None,
-    freeze: Annotated[
-        list[str] | None,
-        Option("--freeze", metavar="NAME", help="A hyperparameter to leave as it is."),
-    ] = None,
+    freeze: options.Freeze = None,
     loc: Annotated[bool, Option("--loc", help="Also tune a mean for each feature.")] = False,
     per_feature: Annotated[
         bool, Option("--per-feature", help="Tune a scale for each feature.")
@@ -82,6 +79,8 @@ def command(
     if len(origins) < len(names):
         raise ValueError(f"--prior repeats a name: {', '.join(map(_label, names))}")
     defaults = {} if weights or sample else building.EXAMPLE_ASSUMPTIONS
+    if len(names) > 1 and method is None:
+        method = _ranking_method(run if resume else None, next(iter(origins)), phi)
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
     first = next(iter(origins.values()))
     chosen, method = building.design_from(first, defaults, design=design, method=method, **flags)
@@ -91,7 +90,7 @@ def command(
     parts = {"key": key, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     values = building.settings_from(set_, groups)
-    frozen = [name.strip() for entry in freeze or () for name in entry.split(",")]
+    frozen = options.names_in(freeze)
     row, priors, freezes = building.location_shape(chosen, source), {}, {}
     for name, origin in origins.items():
         # With several families, a name goes to those that have it, and must suit at least one.
@@ -131,6 +130,15 @@ def command(
             ranking.rank(priors, source, chosen, tune_one, **split, **shared)
     if ranks.leads:
         _show_run(path, as_json)
+
+
+def _ranking_method(resumed: Path | None, first: str, phi: str) -> str | None:
+    """A Gaussian Q is looser for some families than others, so each gets its tightest bound."""
+    from torchbounds.runs.folder import Run
+
+    if resumed is not None and (resumed / first / "settings.json").exists():
+        return Run(resumed / first).read("settings.json").get("method")
+    return "tight" if phi == "optimal" else None
 
 
 def _show_run(path: Path, as_json: bool) -> None:

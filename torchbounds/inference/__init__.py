@@ -1,4 +1,4 @@
-"""The learner's log-loss on tasks, its gradient in the prior, and the posterior.
+"""From a prior, a likelihood and rows to a posterior and a bound on the learner's log-loss.
 
-Everything here is in standardised units and float64, with B tasks in G groups and D weights.
+Everything here is float64, with B tasks in G groups and D weights. `solve.Batch` is the way in.
 """

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.records import add_up, cholesky, identity_like, outer, times
+from torchbounds.numerics.algebra import add_up, identity_like, inverse_root, outer, times
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,7 @@ def propagate(sites: Sites, factors: Tensor, forest: Forest) -> tuple[list[Level
     identity, upward = identity_like(factors), []
     for level in reversed(range(len(factors))):
         pulled = sites.precision @ factors[level]
-        root, half_log_det = cholesky(pulled.mT @ factors[level] + identity)
-        z_root = torch.linalg.solve_triangular(root, identity, upper=False)
+        z_root, half_log_det = inverse_root(pulled.mT @ factors[level] + identity)
         z_covariance = z_root.mT @ z_root
         z_mean = times(z_covariance, sites.shift @ factors[level])
         gain = z_covariance @ pulled.mT if level else None
@@ -93,10 +92,10 @@ def propagate(sites: Sites, factors: Tensor, forest: Forest) -> tuple[list[Level
     return levels, kl
 
 
-def factor_slopes(level: Level, sites: Sites) -> Tensor:
+def factor_gradients(level: Level, sites: Sites) -> Tensor:
     """The gradient in a level's L at each node, E[(precision · v − shift) zᵀ]."""
-    slope = times(sites.precision, level.mean) - sites.shift
-    return outer(slope, level.z_mean) + sites.precision @ level.cross
+    gradient = times(sites.precision, level.mean) - sites.shift
+    return outer(gradient, level.z_mean) + sites.precision @ level.cross
 
 
 def information(level: Level, factor: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Integral(NamedTuple):
     weights: Tensor  # (B, K), the posterior over the nodes
     variance: Tensor  # (B, K), noise² at the nodes
     precision: Tensor  # (B, n, K), of each rotated residual
-    slopes: Tensor  # (B, 2), in ln noise and spread
+    gradient: Tensor  # (B, 2), in ln noise and spread
 
 
 def integrate(spectrum: Spectrum, noise: float, spread: float, bound: bool) -> Integral:
@@ -64,9 +64,9 @@ def integrate(spectrum: Spectrum, noise: float, spread: float, bound: bool) -> I
     precision = (spectrum.variances.unsqueeze(-1) + variance.unsqueeze(-2)).reciprocal_()
     unexplained = (precision * (1 - spectrum.squares.unsqueeze(-1) * precision)).sum(-2)
     beyond = (spectrum.rows - spectrum.variances.shape[-1]).unsqueeze(-1)
-    slope = weights * (variance * unexplained + beyond - spectrum.leftover.unsqueeze(-1) / variance)
-    slopes = torch.stack([slope.sum(-1), (slope * nodes).sum(-1)], -1)
-    return Integral(loss, weights, variance, precision, slopes)
+    each = weights * (variance * unexplained + beyond - spectrum.leftover.unsqueeze(-1) / variance)
+    gradient = torch.stack([each.sum(-1), (each * nodes).sum(-1)], -1)
+    return Integral(loss, weights, variance, precision, gradient)
 
 
 def _place(spectrum: Spectrum, center: float, spread: float, count: int) -> tuple[Tensor, Tensor]:

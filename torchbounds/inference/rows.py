@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.links import Link, Terms
-from torchbounds.inference.records import Expected, Parameters, add_up, outer, times
+from torchbounds.inference.population import Noise
+from torchbounds.inference.solution import Expected
+from torchbounds.likelihoods.base import ExpectedLoss, Likelihood
+from torchbounds.numerics.algebra import DRAWS, add_up, outer, times
 
 _LONGEST_TILE = 128
 _TILE_OVERHEAD = 3  # in rows
@@ -24,10 +26,14 @@ class Rows:
     owner: Tensor  # (tiles,)
     tasks: int
     predictors: int
-    link: Link
+    likelihood: Likelihood
+    longest: int  # the most rows of a task
+    draws: int = DRAWS  # for an estimate of the log-loss
 
     @classmethod
-    def tiled(cls, x: Tensor, y: Tensor, lengths: np.ndarray, predictors: int, link: Link) -> Self:
+    def tiled(
+        cls, x: Tensor, y: Tensor, lengths: np.ndarray, predictors: int, likelihood: Likelihood
+    ) -> Self:
         """From rows that are sorted by task."""
         distinct, counts = np.unique(lengths, return_counts=True)
         options = np.arange(1, _LONGEST_TILE + 1)
@@ -46,22 +52,28 @@ class Rows:
             torch.as_tensor(owner, device=x.device),
             len(lengths),
             predictors,
-            link,
+            likelihood,
+            int(lengths.max()),
         )
+
+    @property
+    def size(self) -> int:
+        return self.predictors * self.x.shape[-1]
 
     def gram(self) -> Tensor:
         flat = self.x.flatten(0, 1)
         return flat.T @ flat
 
-    def first_sites(self, parameters: Parameters) -> tuple[Tensor, Tensor]:
+    def first_sites(self, noise: Noise) -> tuple[Tensor, Tensor]:
         """The quadratic that matches the loss at a rough guess of each row's predictors."""
-        guess = self.link.guess(self.y).unsqueeze(-1).expand(-1, -1, self.predictors)
-        value, slope, bend = self.link.expected(self.y, guess, 0 * outer(guess, guess))
-        _, shift, precision = self._by_task((value, times(bend, guess) - slope, bend))
+        guess = self.likelihood._guess(self.y).unsqueeze(-1).expand(-1, -1, self.predictors)
+        found = self.likelihood._expected_loss(self.y, guess, 0 * outer(guess, guess))
+        shifts = times(found.hessian, guess) - found.gradient
+        _, shift, precision = self._by_task(found._replace(gradient=shifts))
         return precision, shift
 
     def expected(
-        self, mean: Tensor, covariance: Tensor, parameters: Parameters, bound: bool
+        self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool, gaussian: bool
     ) -> Expected:
         x, k, n = self.x, self.predictors, self.x.shape[-1]
         if k == 1:
@@ -70,26 +82,28 @@ class Rows:
             blocks = covariance.view(-1, k, n, k, n).permute(0, 2, 4, 1, 3).flatten(3).flatten(1, 2)
             width = (outer(x, x).flatten(2) @ blocks[self.owner]).unflatten(-1, (k, k))
         center = x @ mean.view(-1, k, n).mT[self.owner]
-        loss, slope, curvature = self._by_task(self.link.expected(self.y, center, width))
-        return Expected(loss, slope, curvature, loss.new_zeros(len(loss), 2), loss * 0)
+        rule = self.likelihood._expected_loss if gaussian else self.likelihood._loss_from_moments
+        loss, gradient, hessian = self._by_task(rule(self.y, center, width))
+        return Expected(loss, gradient, hessian, loss.new_zeros(len(loss), 2), loss * 0)
 
     def loss_at(self, weights: Tensor) -> Tensor:
         """Each task's log-loss at its own draws (B, draws, D), of shape (B, draws)."""
         n = self.x.shape[-1]
         eta = self.x @ weights.reshape(self.tasks, -1, n).mT[self.owner]
-        loss = self.link.loss(self.y.unsqueeze(-1), eta.unflatten(-1, (-1, self.predictors)))
+        eta = eta.unflatten(-1, (-1, self.predictors))
+        loss = -self.likelihood.log_prob(self.y.unsqueeze(-1), eta)
         return add_up((loss * self.present.unsqueeze(-1)).sum(1), self.owner, self.tasks)
 
-    def _by_task(self, terms: Terms) -> Terms:
+    def _by_task(self, terms: ExpectedLoss) -> tuple[Tensor, Tensor, Tensor]:
         """Rows' terms in the predictors, as tasks' terms in the weights."""
-        (value, slope, bend), x, k, n = terms, self.x, self.predictors, self.x.shape[-1]
+        (value, gradient, hessian), x, k, n = terms, self.x, self.predictors, self.x.shape[-1]
         if k == 1:
-            curvature = x.mT @ (x * bend[..., 0])
+            summed = x.mT @ (x * hessian[..., 0])
         else:
-            blocks = (bend.flatten(2).mT @ outer(x, x).flatten(2)).view(-1, k, k, n, n)
-            curvature = blocks.transpose(2, 3).reshape(-1, k * n, k * n)
+            blocks = (hessian.flatten(2).mT @ outer(x, x).flatten(2)).view(-1, k, k, n, n)
+            summed = blocks.transpose(2, 3).reshape(-1, k * n, k * n)
         return (
             add_up((value * self.present).sum(-1), self.owner, self.tasks),
-            add_up((slope.mT @ x).flatten(1), self.owner, self.tasks),
-            add_up(curvature, self.owner, self.tasks),
+            add_up((gradient.mT @ x).flatten(1), self.owner, self.tasks),
+            add_up(summed, self.owner, self.tasks),
         )

@@ -69,10 +69,10 @@ class Coordinates:
 
         return self.template._map(value)
 
-    def given(self) -> np.ndarray:
-        """The coordinates of the prior as the user gave it."""
+    def of(self, prior: Prior) -> np.ndarray:
+        """The coordinates of a prior that is shaped like the template."""
         x = np.zeros(self.size)
-        for name, value, declared in self.template._hyperparameters():
+        for name, value, declared in prior._hyperparameters():
             if axis := self._axes.get(name):
                 free = transform_to(declared.constraint).inv((value - axis.shift) / axis.unit)
                 x[axis.place] = (free - axis.origin).flatten().numpy()

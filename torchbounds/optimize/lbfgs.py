@@ -35,6 +35,16 @@ class Box:
     )  # how much flatter the objective is expected to be along each axis
     noise: float = 1e-12  # Relative changes in the objective below this may be rounding.
 
+    @classmethod
+    def unbounded(cls, size: int) -> "Box":
+        return cls(np.full(size, -math.inf), np.full(size, math.inf), np.ones(size))
+
+    @classmethod
+    def joined(cls, boxes: list["Box"]) -> "Box":
+        sides = zip(*((x.low, x.high, x.inverse_curvature) for x in boxes), strict=True)
+        low, high, inverse_curvature = map(np.concatenate, sides)
+        return cls(low, high, inverse_curvature)
+
     def clip(self, x: np.ndarray) -> np.ndarray:
         return np.clip(x, self.low, self.high)
 

@@ -218,6 +218,18 @@ def summed_powers(theta: Tensor, loc: Tensor | None, scale: Tensor, power: int) 
     return total * unit**power if rescaled else total
 
 
+def center_and_spread(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each weight's prior is centred, and roughly how wide it is, shaped as `like`."""
+    center, spread = torch.zeros_like(like), torch.zeros_like(like)
+    for _, value, declared in prior._hyperparameters():
+        if declared.units == "loc":
+            center = value.expand(like.shape)
+        elif declared.units == "scale":
+            value = value.norm(dim=-1) if declared.is_matrix else value
+            spread = torch.maximum(spread, value.amax(0) if declared.stacked else value)
+    return center, torch.where(spread > 0, spread, 1.0)
+
+
 def normal_like(like: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
     return like.new_empty(tuple(shape)).normal_(generator=generator)
 

@@ -26,7 +26,7 @@ class Covariance:
 
     def of_predictors(self, x: Tensor, at: Tensor, predictors: int) -> Tensor:
         """For inputs (rows, n/K) that belong to the batch entries `at`, Cov(Wx): (rows, K, K)."""
-        blocks = self.dense()[at].view(len(x), predictors, -1, predictors, x.shape[1])
+        blocks = self.dense()[at].unflatten(2, (predictors, -1)).unflatten(1, (predictors, -1))
         return torch.einsum("ri,rkilj,rj->rkl", x, blocks, x)
 
 
@@ -44,7 +44,7 @@ class Diagonal(Covariance):
         return self.scale.square()
 
     def of_predictors(self, x: Tensor, at: Tensor, predictors: int) -> Tensor:
-        scaled = self.scale[at].view(len(x), predictors, -1) * x[:, None]
+        scaled = self.scale[at].unflatten(1, (predictors, -1)) * x[:, None]
         return torch.diag_embed(scaled.square().sum(-1))
 
 

@@ -35,7 +35,7 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
         text.append(f"The noise has standard deviation {number(fit['noise'])}{varies}.")
     if result:
         levels = result["level_covariances"]
-        spreads = [np.sqrt(np.diagonal(covariance)) for covariance in levels.values()]
+        spreads = [_deviations(covariance) for covariance in levels.values()]
         rows = zip(names, np.ravel(result["loc"]), *spreads, strict=True)
         table = [["Weight, in the table's units", "Mean", *(f"SD by {name}" for name in levels)]]
         table += [[name, *map(number, values)] for name, *values in rows]
@@ -45,6 +45,11 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
         yield Section("choices", "What was chosen", items=result["choices"])
     if result.get("task_weights"):
         yield _weights(stored.prior, names, result["task_weights"], fit["units"])
+
+
+def _deviations(covariance: list[list[float | None]]) -> np.ndarray:
+    variances = np.diagonal(np.array(covariance, dtype=float))
+    return np.sqrt(np.nan_to_num(variances, nan=np.inf))
 
 
 def _guarantee(fit: dict[str, Any], result: dict[str, Any], likelihood: str) -> Section:

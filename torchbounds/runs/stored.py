@@ -12,13 +12,10 @@ from torch import Tensor
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
-from torchbounds.likelihoods import Likelihood, Linear, Logistic, Poisson, Smooth, Softmax
+from torchbounds.likelihoods import LIKELIHOODS
 from torchbounds.priors.base import FAMILIES, Prior
 
 FORMAT = 1
-LIKELIHOODS: dict[str, type[Likelihood]] = {
-    kind.name: kind for kind in (Linear, Logistic, Softmax, Poisson, Smooth)
-}
 
 
 def _plain(value: Any) -> Any:

@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import entry_point, resolve_device
-from torchbounds.inference.linear import Summaries
+from torchbounds.inference.population import Noise, Population
 from torchbounds.io.names import listed
+from torchbounds.likelihoods import Likelihood, Linear
+from torchbounds.numerics.tensors import as_tensor
+from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
-from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
+from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
+from torchbounds.tasks.request import in_table_units, likelihood_name, on_the_host, require_tasks
+from torchbounds.tasks.storing import read_model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,34 +47,62 @@ class Certificate:
 
 
 @entry_point
+@torch.inference_mode(False)
 def certify(
-    fitted: Fitted | str | os.PathLike[str], tasks: Any, *, device: str | torch.device = "cpu"
+    fitted: Fitted | Prior | str | os.PathLike[str],
+    tasks: Any,
+    likelihood: Likelihood | str | None = None,
+    *,
+    device: str | torch.device = "cpu",
 ) -> Certificate:
     """min over Q of E_Q[log-loss] + KL(Q‖prior) for each task, which is at least −ln p(y | X).
 
     That is the cumulative log-loss of the learner that starts from the prior and sees the task's
     rows in any order. The bound is about these very rows, and assumes nothing of their source.
-    It is exact for linear tasks, except under a Laplace prior, or with per-task noise when tasks
-    are nested or one has no residual at all.
+    It is exact for linear tasks under Gaussian and Student-t priors and their mixtures, and for
+    coefficients with standard errors under the sparse families too. `exact` says whether it is.
 
     Args:
-        fitted: A result of `fit`, or its run folder.
-        tasks: A `Tasks`, a frame or a path, with the columns that were fitted.
+        fitted: A result of `fit`, or its run folder. Or any `Prior` over the weights in the
+            table's own units, intercept first.
+        tasks: A `Tasks`. For a result of `fit`, also a frame or a path with the columns fitted.
+        likelihood: Needed with a `Prior`. A `Linear` one gives the noise.
     """
-    if not isinstance(fitted, Fitted | str | os.PathLike):
-        raise ValueError(f"expected a result of fit or its run folder; got {fitted!r:.80}")
-    model = fitted._model if isinstance(fitted, Fitted) else Model.read(Stored.read(fitted))
-    new, parameters = model.encoding.read(tasks), model.parameters
-    dataset = Dataset(new, model.encoding, resolve_device(device))
-    losses = dataset.losses(parameters, model.fallback, "bound")
-    names = new._names(dataset.chosen[dataset.firsts], depth=1)
+    if isinstance(fitted, Prior):
+        model, new = _never_fitted(fitted, tasks, likelihood), tasks
+    elif isinstance(fitted, Fitted | str | os.PathLike):
+        model = fitted._model if isinstance(fitted, Fitted) else read_model(Stored.read(fitted))
+        if likelihood is not None and likelihood_name(likelihood) != model.encoding.likelihood:
+            raise ValueError(
+                f"this prior was fitted for the {model.encoding.likelihood} likelihood"
+            )
+        new = model.encoding.read(tasks)
+    else:
+        raise ValueError(f"expected a result of fit, its run folder or a Prior; got {fitted!r:.80}")
+    dataset, parts, exact = model.dataset(new, resolve_device(device)), [], True
+    for _, solution in dataset.solutions(model.population, model.fallback, "bound"):
+        parts.append(solution.loss)
+        exact &= solution.exact
+    losses, nesting = torch.cat(parts).cpu().numpy() + dataset.offsets, model.encoding.nesting
+    names = new._names(dataset.chosen[dataset.firsts], depth=1 if nesting == "table" else None)
+    names = model.encoding.levels[:1] if nesting == "rooted" else names
     if not np.isfinite(losses).all():
         lost = [names[group] for group in np.flatnonzero(~np.isfinite(losses))]
         raise ValueError(f"the log-loss of {listed(lost)} overflows; look for extreme values there")
-    exact = dataset.summarized and model.family != "laplace"
-    if parameters.spread > 0:
-        summaries = (batch.data for batch in dataset.batches if isinstance(batch.data, Summaries))
-        exact &= dataset.depth == 1 and not any(part.fits_a_task_exactly() for part in summaries)
-    warn_of(new.warnings)
+    warn_of(new.warnings, wrappers=2)
     total, each = math.fsum(losses), torch.from_numpy(losses)
     return Certificate(total, each, names, len(new), new.rows, exact, new.warnings)
+
+
+def _never_fitted(prior: Prior, tasks: Tasks, likelihood: Likelihood | str | None) -> Model:
+    require_tasks(tasks)
+    if likelihood is None and tasks.target is not None:
+        raise ValueError("a Prior needs a likelihood too, as in likelihood=Linear(noise=0.5)")
+    learned = Encoding.learn(tasks, likelihood_name(likelihood or "linear"), fitting=False)
+    encoding, noise = in_table_units(learned, prior), Noise()
+    if encoding.has_noise:
+        level = as_tensor(likelihood.noise if isinstance(likelihood, Linear) else 1.0, "noise")
+        if level.numel() != 1:
+            raise ValueError(f"noise must be one number here; got shape {tuple(level.shape)}")
+        noise = Noise(level.item() / encoding.target_scale)
+    return Model(prior.family, Population(on_the_host(prior), noise), 0.0, encoding)

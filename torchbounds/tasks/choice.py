@@ -1,167 +1,165 @@
-"""Choosing the covariance, the noise model and the fallback, where the caller has not."""
+"""Choosing the covariance, the noise model and the fallback, where the caller has not.
+
+The richest model is taken unless a simpler one is clearly better: among close models, validation
+on a few tasks picks at random, and the richer one loses least when it is not needed.
+"""
 
 import math
-import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from torchbounds.inference.records import Parameters
-from torchbounds.likelihoods import Likelihood
-from torchbounds.tasks.coordinates import Form
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.numerics.algebra import triangular
+from torchbounds.tasks.any_family import fit_any_family
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.descent import ROUGH, Descent, first_guess
-from torchbounds.tasks.grouped import Tasks
+from torchbounds.tasks.objective import ROUGH, Controls, Outcome
+from torchbounds.tasks.request import COVARIANCES, FEW_TASKS, NOISES, WHITENED, Request
+from torchbounds.tasks.stages import fit_in_stages
+from torchbounds.tasks.starts import first_guess, reshaped
+from torchbounds.tasks.whitening import Form, as_gaussian
 
-FEW_TASKS = 30
-_LIKELIHOODS = ("linear", "logistic", "poisson", "softmax")
-_FAMILIES = ("gaussian", "student-t", "laplace", "hierarchical")
-_COVARIANCES = ("scalar", "diagonal", "full")
-_NOISES = ("pooled", "per-task")
 _MOST_VALIDATED = 3000  # tasks
 _LEAST_GAIN = 0.003  # nats a task
 _LARGEST_FULL = 32  # weights, beyond which a full covariance is fitted only on request
-
-
-def _one_of(value: object, name: str, allowed: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        words = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
-        raise ValueError(f"{name} must be {words}; got {value!r:.80}")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What was asked of `fit` or `compare`. None leaves a choice open."""
-
-    likelihood: str
-    prior: str
-    covariance: str | None
-    noise: str | None
-    fallback: float | None
-    seed: int
-
-    @classmethod
-    def checked(
-        cls,
-        tasks: Tasks,
-        likelihood: Likelihood | str,
-        prior: str,
-        covariance: str | None,
-        noise: str | None,
-        fallback: float | None,
-        seed: int,
-    ) -> Self:
-        if not isinstance(tasks, Tasks):
-            raise ValueError(
-                f"tasks must be a Tasks, as from Tasks.from_frame; got {type(tasks).__name__}"
-            )
-        name = likelihood.name if isinstance(likelihood, Likelihood) else likelihood
-        _one_of(name, "likelihood", _LIKELIHOODS)
-        _one_of(prior, "prior", _FAMILIES)
-        if covariance is not None:
-            _one_of(covariance, "covariance", _COVARIANCES)
-        if covariance == "full" and prior != "gaussian":
-            raise ValueError(
-                f"a {prior} prior has a scalar or diagonal covariance; for full, use the gaussian"
-            )
-        if noise is not None:
-            _one_of(noise, "noise", _NOISES)
-            if name != "linear" or tasks.target is None:
-                what = f"the {name} likelihood has" if tasks.target else "coefficients have"
-                raise ValueError(f"noise={noise!r} is for linear rows; {what} no noise to fit")
-        nested = len(tasks.task) > 1
-        if nested and prior in ("student-t", "laplace"):
-            raise ValueError(f"nested tasks need a gaussian or hierarchical prior; got {prior!r}")
-        if prior == "hierarchical" and not nested:
-            raise ValueError("a hierarchical prior needs nested tasks, such as task='lea/school'")
-        if prior == "hierarchical" and name == "softmax":
-            raise ValueError("a nested softmax needs the gaussian prior, not the hierarchical")
-        if fallback is not None and not (
-            isinstance(fallback, numbers.Real) and 0 <= float(fallback) < 1
-        ):
-            raise ValueError(f"fallback must be a weight, 0 or more and below 1; got {fallback!r}")
-        if not (isinstance(seed, numbers.Integral) and seed >= 0):
-            raise ValueError(f"seed must be a whole number, 0 or more; got {seed!r}")
-        weight = None if fallback is None else float(fallback)
-        return cls(name, prior, covariance, noise, weight, int(seed))
-
-    def fallback_for(self, tasks: int) -> float:
-        if self.fallback is not None:
-            return self.fallback
-        return 1 / (tasks + 1) if tasks < FEW_TASKS else 0.0
-
-    def form(self, covariance: str, noise: str | None) -> Form:
-        return Form("gaussian" if self.prior == "hierarchical" else self.prior, covariance, noise)
+_CLEAR = 2.0  # standard errors
+_DIAGONAL_WEIGHT, _MANY_TASKS = 20, 400  # tasks
 
 
 class Choice(NamedTuple):
     covariance: str
     noise: str | None
     reasons: list[str]
+    shrunk: bool = False  # towards the diagonal
 
 
 def is_choice(saved: dict[str, Any]) -> bool:
     return (
-        set(saved) == set(Choice._fields)
-        and saved["covariance"] in _COVARIANCES
-        and saved["noise"] in (None, *_NOISES)
+        set(saved) | {"shrunk"} == set(Choice._fields)
+        and saved["covariance"] in COVARIANCES
+        and saved["noise"] in (None, *NOISES)
         and isinstance(saved["reasons"], list)
     )
 
 
 def choose(dataset: Dataset, request: Request, say: Callable[[str], None]) -> Choice:
-    """The open choices with the lowest log-loss on held-out groups."""
+    """The open choices, made with Gaussian priors on a standardised dataset."""
     size = dataset.encoding.size
     shapes = 3 if request.prior == "gaussian" and size <= _LARGEST_FULL else 2
-    covariances = [request.covariance] if request.covariance else _COVARIANCES[:shapes][: size**2]
-    noises = [request.noise] if request.noise or not dataset.encoding.has_noise else _NOISES
-    candidates = [(covariance, noise) for noise in noises for covariance in covariances]
-    if len(candidates) == 1:
-        return Choice(covariances[0], noises[0], [])
+    covariances = [request.covariance] if request.covariance else [*COVARIANCES[:shapes][: size**2]]
+    noise_is_open = request.noise is None and dataset.encoding.has_noise
+    if len(covariances) == 1 and not noise_is_open:
+        return Choice(covariances[0], request.noise, [])
     if len(dataset.groups) < 2:
-        reason = f"Chose {_words(*candidates[0])}, as nothing can be held out from one task."
-        return Choice(covariances[0], noises[0], [reason])
-    sample = dataset.sample(_MOST_VALIDATED, request.seed)
-    folds = min(len(sample.groups), 5 if len(sample.groups) < 150 else 3)
+        noise = "pooled" if noise_is_open else request.noise
+        reason = f"Chose {_words(covariances[0], noise)}, as nothing can be held out from one task."
+        return Choice(covariances[0], noise, [reason])
+    sample, noise = dataset.sample(_MOST_VALIDATED, request.seed), request.noise
+    covariance, reasons = covariances[-1], []
+    if noise_is_open:
+        say("comparing noise models")
+        gain = _gain_from_own_noise(sample, covariances[0 if size > _LARGEST_FULL else -1])
+        noise = "per-task" if gain > _LEAST_GAIN else "pooled"
+        reasons.append(f"Noise per task gains {max(gain, 0):.2g} nats a past task.")
+    if len(covariances) > 1:
+        covariance, reason = _validated(dataset, sample, covariances, noise, request, say)
+        reasons.append(reason)
+    shrunk = len(covariances) > 1 and covariance == "full" and len(dataset.groups) < _MANY_TASKS
+    if shrunk:
+        share = _DIAGONAL_WEIGHT / (_DIAGONAL_WEIGHT + len(dataset.groups))
+        reasons.append(f"With so few tasks, the correlations are shrunk by {share:.0%}.")
+    return Choice(
+        covariance, noise, [" ".join([f"Chose {_words(covariance, noise)}.", *reasons])], shrunk
+    )
+
+
+def _rough_fit(dataset: Dataset, form: Form, simpler: Population | None = None) -> Outcome:
+    # With many weights the last steps cost most, and only fit the past tasks' own noise.
+    steps = 150 if dataset.encoding.size <= _LARGEST_FULL else 12
+    return fit_in_stages(dataset, first_guess(dataset, form, simpler), form, Controls(ROUGH, steps))
+
+
+def _gain_from_own_noise(sample: Dataset, covariance: str) -> float:
+    """On the past tasks, so new ones would gain less still. It is many times slower."""
+    pooled, form = _rough_fit(sample, Form(covariance, "pooled")), Form(None, "per-task", loc=False)
+    start = pooled.population._replace(noise=first_guess(sample, form).noise)
+    own = fit_in_stages(sample, start, form, Controls(ROUGH * 3, 8))
+    return (pooled.loss - own.loss) / len(sample.chosen)
+
+
+def _validated(
+    dataset: Dataset,
+    sample: Dataset,
+    covariances: list[str],
+    noise: str | None,
+    request: Request,
+    say: Callable[[str], None],
+) -> tuple[str, str]:
+    size, richest = dataset.encoding.size, covariances[-1]
+    extra = (size * (size + 1) // 2 if richest == "full" else size) - 1
+    # Each needless parameter costs new tasks about half a nat for as many as were fitted.
+    if extra * dataset.depth / (2 * len(dataset.chosen)) < 3 * _LEAST_GAIN:
+        return richest, "With this many tasks, a simpler covariance could gain nothing."
+    sample, wide = sample.without_giants(), size > _LARGEST_FULL
+    noise = "pooled" if noise and wide else noise
+    folds = min(len(sample.groups), 5 if len(sample.groups) < 150 and not wide else 3)
     fallback, scores = request.fallback_for(len(dataset.chosen)), []
     for fold, (past, held) in enumerate(sample.folds(folds, request.seed), 1):
-        fits: list[Parameters] = []
-        for covariance, noise in candidates:
+        fits: list[Population] = []
+        for covariance in covariances:
             say(f"validating {_words(covariance, noise)}, fold {fold} of {folds}")
-            form, first = Form("gaussian", covariance, noise), covariance == covariances[0]
-            start = first_guess(past, form, None if first else fits[-1])
-            fits.append(Descent(past, form, ROUGH, 150).run(start).parameters)
+            fits.append(_rough_fit(past, Form(covariance, noise), fits[-1] if fits else None)[0])
+        if richest == "full" and len(dataset.groups) < _MANY_TASKS:
+            fits[-1] = _shrunk(fits[-1], len(past.groups))
         scores.append(np.stack([held.losses(fit, fallback, "bound") for fit in fits]))
     losses = np.nan_to_num(np.concatenate(scores, 1), nan=1e150, posinf=1e150)
-    tasks, ranking = len(sample.chosen), np.argsort(losses.mean(1), kind="stable")
-    best = ranking[0]
-    # Noise per task takes many times as long, so it has to win clearly.
-    pooled = next(at for at in ranking if candidates[at][1] == noises[0])
-    gain, error = paired(losses[pooled] - losses[best], tasks)
-    best = best if gain > max(error, _LEAST_GAIN) else pooled
-    gaps = [
-        "{} {:+.3g} ± {:.2g}".format(
-            ", ".join(filter(None, candidates[at])), *paired(losses[at] - losses[best], tasks)
-        )
-        for at in ranking
-        if at != best
-    ]
-    stand_in = ", with Gaussian priors" if request.prior in ("student-t", "laplace") else ""
-    covariance, noise = candidates[best]
-    reason = (
-        f"Chose {_words(covariance, noise)} by {folds}-fold validation on {tasks:,} tasks"
-        f"{stand_in}. The others' held-out log-loss above it, in nats a task: {'; '.join(gaps)}."
+    tasks, best = len(sample.chosen), len(covariances) - 1
+    gaps = [paired(loss - losses[-1], tasks) for loss in losses]
+    clear = [at for at, (gap, error) in enumerate(gaps) if -gap > max(_CLEAR * error, _LEAST_GAIN)]
+    best = min(clear, key=lambda at: gaps[at][0], default=best)
+    listed = "; ".join(
+        f"{x} {gap:+.3g} ± {e:.2g}" for x, (gap, e) in zip(covariances, gaps[:-1], strict=False)
     )
-    return Choice(covariance, noise, [reason])
+    stand_in = "" if request.prior in ("gaussian", "hierarchical") else ", with Gaussian priors"
+    return covariances[best], (
+        f"A simpler covariance must beat the {richest} one by {_CLEAR:g} standard errors. Their "
+        f"held-out log-loss above it, in nats a task, by {folds}-fold validation on {tasks:,} "
+        f"tasks{stand_in}: {listed}."
+    )
+
+
+def _shrunk(population: Population, groups: int) -> Population:
+    """The covariance averaged with its own diagonal, which counts as much as some tasks."""
+    gaussian, share = as_gaussian(population.prior), _DIAGONAL_WEIGHT / (_DIAGONAL_WEIGHT + groups)
+    own = torch.diag_embed(gaussian.factors.norm(dim=2))
+    both = torch.cat([gaussian.factors * math.sqrt(1 - share), own * math.sqrt(share)], 2)
+    return population._replace(prior=NestedGaussian(triangular(both), gaussian.loc))
+
+
+def fit_choice(dataset: Dataset, request: Request, choice: Choice, controls: Controls) -> Outcome:
+    """The chosen model's fit to a standardised dataset, in the request's own units."""
+    encoding, form = dataset.encoding, Form(choice.covariance, choice.noise)
+    if request.start is not None or request.prior not in WHITENED:
+        prior, moving = request.template(choice.covariance, encoding.shape)
+        units = request.encoding(encoding)
+        return fit_any_family(dataset, units, prior, moving, choice.noise, controls)
+    simpler = None
+    if choice.noise == "per-task" and encoding.size > _LARGEST_FULL and form.covariance != "full":
+        pooled = Form(choice.covariance, "pooled")
+        simpler = fit_in_stages(dataset, first_guess(dataset, pooled), pooled, Controls(ROUGH))[0]
+    start = reshaped(first_guess(dataset, form, simpler), request.prior, encoding.shape)
+    outcome = fit_in_stages(dataset, start, form, controls)
+    if not choice.shrunk:
+        return outcome
+    return outcome._replace(population=_shrunk(outcome.population, len(dataset.groups)))
 
 
 def paired(differences: np.ndarray, tasks: int) -> tuple[float, float]:
     """The mean a task of independent groups' differences, and its standard error."""
-    return float(differences.sum() / tasks), float(
-        differences.std(ddof=1) * math.sqrt(len(differences)) / tasks
-    )
+    error = differences.std(ddof=1) * math.sqrt(len(differences))
+    return float(differences.sum() / tasks), float(error / tasks)
 
 
 def fallback_reasons(request: Request, tasks: int) -> list[str]:

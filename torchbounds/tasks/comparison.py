@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,20 @@ import torch
 
 from torchbounds.design import Design
 from torchbounds.devices import entry_point, resolve_device
-from torchbounds.inference.records import Parameters
-from torchbounds.inference.solve import FALLBACK_SCALE, isotropic
+from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.likelihoods import Likelihood, Smooth
-from torchbounds.priors import Gaussian
+from torchbounds.priors import Gaussian, Prior
 from torchbounds.runs.readable import Readable
 from torchbounds.tasks import diagnostics
-from torchbounds.tasks.choice import Request, choose, paired
-from torchbounds.tasks.coordinates import Form
-from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.descent import ROUGH, Descent, first_guess
+from torchbounds.tasks.choice import choose, fit_choice, paired
+from torchbounds.tasks.dataset import FALLBACK_SCALE, Dataset
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import warn_of
 from torchbounds.tasks.grouped import Tasks
+from torchbounds.tasks.objective import ROUGH, Controls
+from torchbounds.tasks.request import Request
+from torchbounds.tasks.stages import fit_in_stages
+from torchbounds.tasks.whitening import Form
 from torchbounds.tuning.tune import tune
 
 _FITTED = "fitted"
@@ -71,7 +72,8 @@ def compare(
     covariance: str | None = None,
     noise: str | None = None,
     fallback: float | None = None,
-    prior: str = "gaussian",
+    prior: Prior | str = "gaussian",
+    freeze: str | Iterable[str] = (),
     folds: int = 5,
     seed: int = 0,
     device: str | torch.device = "cpu",
@@ -87,10 +89,15 @@ def compare(
     Args:
         folds: How many, or one a task if there are fewer tasks. The rest are as for `fit`.
     """
-    request = Request.checked(tasks, likelihood, prior, covariance, noise, fallback, seed)
+    request = Request.checked(tasks, likelihood, prior, freeze, covariance, noise, fallback, seed)
     if not (isinstance(folds, numbers.Integral) and folds >= 2):
         raise ValueError(f"folds must be a whole number, 2 or more; got {folds!r}")
     dataset = Dataset(tasks, Encoding.learn(tasks, request.likelihood), resolve_device(device))
+    if request.encoding(dataset.encoding).nesting == "rooted":
+        raise ValueError(
+            "under this prior all tasks share a root, so none can be held out by itself; for "
+            "nested tasks, use prior='hierarchical'"
+        )
     if len(dataset.groups) < 3:
         raise ValueError(
             f"compare needs at least 3 values of {tasks.task[0]!r}; got {len(dataset.groups)}"
@@ -123,37 +130,42 @@ def _score(
     past: Dataset, held: Dataset, request: Request, say: Callable[[str], None]
 ) -> dict[str, np.ndarray]:
     choice = choose(past, request, say)
-    form = request.form(choice.covariance, choice.noise)
     say("fitting")
-    fitted = Descent(past, form, _TOLERANCE).run(first_guess(past, form)).parameters
-    losses = {_FITTED: held.losses(fitted, request.fallback_for(len(past.chosen)), "estimate")}
-    alone, flat = held.flattened(), past.flattened()
-    group = np.searchsorted(held.groups, held.nodes[0, alone.chosen])
-    like = dataclasses.replace(fitted, factors=fitted.factors[-1:])
-    rivals = {_UNIT: isotropic(like, 1.0), _WIDE: isotropic(like, FALLBACK_SCALE)}
-    rivals |= {_POOLED: isotropic(like, 0.0), _TWO_STAGE: _tuned_on_own_fits(flat, like)}
-    for name, rival in rivals.items():
+    fitted, encoding = fit_choice(past, request, choice, Controls(_TOLERANCE))[0], past.encoding
+    own = held.under(request.encoding(encoding))
+    scores = own.losses(fitted, request.fallback_for(len(past.chosen)), "estimate")
+    losses, alone, flat = (
+        {_FITTED: _by_group(held, own, scores)},
+        held.flattened(),
+        past.flattened(),
+    )
+    rivals = {_UNIT: encoding.isotropic(1.0), _WIDE: encoding.isotropic(FALLBACK_SCALE)}
+    rivals |= {_POOLED: encoding.isotropic(0.0), _TWO_STAGE: _tuned_on_own_fits(flat, fitted.noise)}
+    level, spread = fitted.noise.level, fitted.noise.spread
+    for name, prior in rivals.items():
         say(name)
-        rest = Form("gaussian", None, choice.noise, loc=name == _POOLED)
+        rest = Form(None, choice.noise, loc=name == _POOLED)
+        rival = Population(prior, Noise(level, max(abs(spread), 0.1) if spread else 0.0))
         if rest.loc or rest.noise:
-            start = dataclasses.replace(rival, spread=max(abs(rival.spread), 0.1))
-            rival = Descent(flat, rest, _TOLERANCE).run(start if rival.spread else rival).parameters
-        losses[name] = np.bincount(group, alone.losses(rival, 0.0, "estimate"))
+            rival = fit_in_stages(flat, rival, rest, Controls(_TOLERANCE)).population
+        losses[name] = _by_group(held, alone, alone.losses(rival, 0.0, "estimate"))
     return losses
 
 
-def _tuned_on_own_fits(past: Dataset, like: Parameters) -> Parameters:
+def _by_group(held: Dataset, finer: Dataset, losses: np.ndarray) -> np.ndarray:
+    owners = held.nodes[0, finer.chosen[finer.firsts]]
+    return np.bincount(np.searchsorted(held.groups, owners), losses)
+
+
+def _tuned_on_own_fits(past: Dataset, noise: Noise) -> NestedGaussian:
     """Fit each task alone, then `tune` a Gaussian's mean and scales on those weights."""
-    weights = torch.from_numpy(past.losses_and_means(isotropic(like, _RIDGE), 0.0)[1])
     encoding, horizon = past.encoding, past.lengths[:, None].astype(float)
+    ridge = Population(encoding.isotropic(_RIDGE), noise)
+    weights = torch.from_numpy(past.losses_and_means(ridge, 0.0)[1])
     if past.summarized:
-        curvature = float(past.gram.diagonal().mean()) / like.noise**2
-    elif encoding.likelihood == "poisson":
-        assert past.targets is not None
-        # No ceiling exists, and the mean count is the curvature at a typical fit.
-        curvature = float(np.nanmean(past.targets)) + 1e-3
+        curvature = float(past.gram.diagonal().mean()) / noise.level**2
     else:
-        curvature = 0.5 if encoding.classes else 0.25
+        curvature = encoding.distribution._typical_curvature(torch.from_numpy(past.targets))
     start = Gaussian(torch.ones_like(weights[0]), torch.zeros_like(weights[0]))
     design = Design.standardized(torch.from_numpy(horizon), Smooth(weights.new_tensor(curvature)))
     with warnings.catch_warnings():
@@ -161,8 +173,7 @@ def _tuned_on_own_fits(past: Dataset, like: Parameters) -> Parameters:
         tuned = tune(start, weights, design, max_steps=200).prior
     assert isinstance(tuned, Gaussian)
     assert tuned.loc is not None
-    factors = np.diag(tuned.scale.numpy())[None]
-    return dataclasses.replace(isotropic(like, 0.0), loc=tuned.loc.numpy(), factors=factors)
+    return NestedGaussian(tuned.scale.diag()[None], tuned.loc)
 
 
 def _conclude(results: list[dict[str, Any]]) -> tuple[bool, str]:

@@ -1,5 +1,6 @@
 """Tasks cut into batches of whole groups, which bounds the memory of one pass over them."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -8,21 +9,28 @@ from typing import Self
 import numpy as np
 import torch
 
-from torchbounds.inference.linear import Summaries
-from torchbounds.inference.links import LINKS
+from torchbounds.bounds.plan import flattened
 from torchbounds.inference.nesting import Forest
-from torchbounds.inference.records import Parameters, Purpose, Solution
+from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.inference.rows import Rows
+from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
+from torchbounds.inference.summaries import Summaries
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import DRAWS
+from torchbounds.priors import Mixture
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.grouped import Tasks
 
+FALLBACK_SCALE = 2.5
+_ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out
+_GIANT = 5000  # rows
 # Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}
 
 
 class Dataset:
-    """Some of a table's tasks, standardised, on a device. A group is an outermost task."""
+    """Some of a table's tasks, encoded, on a device. A group is an outermost task."""
 
     def __init__(
         self,
@@ -34,7 +42,9 @@ class Dataset:
         targets: np.ndarray | None = None,
     ) -> None:
         self.tasks, self.encoding, self.device, self.flat = tasks, encoding, device, flat
-        self.nodes = tasks._nodes[-1:] if flat else tasks._nodes
+        self.nodes = tasks._nodes[-1:] if flat or encoding.nesting == "none" else tasks._nodes
+        if encoding.nesting == "rooted" and not flat:
+            self.nodes = np.pad(self.nodes, ((1, 0), (0, 0)))
         chosen = np.arange(len(tasks)) if chosen is None else chosen
         self.chosen = chosen[np.argsort(self.nodes[0, chosen], kind="stable")]
         self.groups, self.firsts = np.unique(self.nodes[0, self.chosen], return_index=True)
@@ -50,6 +60,17 @@ class Dataset:
     def subset(self, groups: np.ndarray) -> Self:
         chosen = self.chosen[np.isin(self.nodes[0, self.chosen], groups)]
         return type(self)(self.tasks, self.encoding, self.device, chosen, self.flat, self.targets)
+
+    def under(self, encoding: Encoding) -> Self:
+        """The same tasks in other units."""
+        same = encoding is self.encoding
+        return self if same else type(self)(self.tasks, encoding, self.device, self.chosen)
+
+    def without_giants(self) -> Self:
+        """Without the few groups, if any, that would take most of the time but count as one."""
+        rows = np.add.reduceat(self.lengths, self.firsts)
+        usual = rows <= max(_GIANT, 50 * np.median(rows))
+        return self if usual.all() or usual.sum() < 10 else self.subset(self.groups[usual])
 
     def flattened(self) -> Self:
         """The same tasks, with any nesting ignored."""
@@ -82,13 +103,13 @@ class Dataset:
     @property
     def summarized(self) -> bool:
         """Whether the log-loss is quadratic, so that a task's rows are needed only once."""
-        return self.encoding.likelihood == "linear" or self.encoding.target is None
+        return self.encoding.has_noise or self.encoding.target is None
 
     def _batch(self, chosen: np.ndarray, starts: np.ndarray) -> Batch:
         tasks, encoding, lengths = self.tasks, self.encoding, self.tasks._lengths[chosen]
         forest = Forest.of(self.nodes[:, chosen], self.device)
         if tasks._estimates is not None:
-            known = tasks._estimates.summaries(chosen, encoding.scale, self.device)
+            known = tasks._estimates.summaries(chosen, encoding.applied[1], self.device)
             return Batch(chosen, known, forest)
         offsets = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
         rows = tasks._order[offsets + np.arange(len(offsets))]
@@ -100,8 +121,15 @@ class Dataset:
         )
         if self.summarized:
             return Batch(chosen, Summaries.of_rows(x, y, lengths), forest)
-        link = LINKS[encoding.likelihood]
-        return Batch(chosen, Rows.tiled(x, y, lengths, encoding.predictors, link), forest)
+        tiles = Rows.tiled(x, y, lengths, encoding.predictors, encoding.distribution)
+        draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
+        return Batch(chosen, dataclasses.replace(tiles, draws=draws), forest)
+
+    @property
+    def leftovers(self) -> np.ndarray:
+        """Each linear task's sum of squared residuals from its own least squares."""
+        parts = [batch.data for batch in self.batches if isinstance(batch.data, Summaries)]
+        return torch.cat([part.leftover for part in parts]).cpu().numpy()
 
     @functools.cached_property
     def gram(self) -> np.ndarray:
@@ -114,24 +142,37 @@ class Dataset:
         """What turns each group's log-loss into the table's units."""
         return np.add.reduceat(self.encoding.loss_offsets(self.tasks)[self.chosen], self.firsts)
 
-    def solutions(
-        self, parameters: Parameters, fallback: float, purpose: Purpose
-    ) -> Iterator[tuple[Batch, Solution]]:
-        for batch in self.batches:
-            yield batch, batch.solve_mixture(parameters, fallback, purpose)
+    def placed(self, population: Population, fallback: float = 0.0) -> Population:
+        """As inference takes it: on one flat vector, on the device, with the fallback mixed in."""
+        prior = population.prior
+        if not isinstance(prior, NestedGaussian):
+            prior = flattened(prior, self.encoding.shape, self.device)
+        if fallback:
+            weights = torch.tensor(
+                [1 - fallback, fallback], dtype=torch.float64, device=self.device
+            )
+            parts = prior, self.encoding.isotropic(FALLBACK_SCALE, self.depth)
+            prior = records.build(Mixture, {"weights": weights, "components": parts})
+        return population._replace(prior=prior.to(self.device))
 
-    def losses(self, parameters: Parameters, fallback: float, purpose: Purpose) -> np.ndarray:
+    def solutions(
+        self, population: Population, fallback: float, purpose: Purpose
+    ) -> Iterator[tuple[Batch, Solution]]:
+        placed = self.placed(population, fallback)
+        return ((batch, batch.solve(placed, purpose)) for batch in self.batches)
+
+    def losses(self, population: Population, fallback: float, purpose: Purpose) -> np.ndarray:
         """Each group's log-loss, in the table's units."""
-        found = [solution.loss for _, solution in self.solutions(parameters, fallback, purpose)]
+        found = [solution.loss for _, solution in self.solutions(population, fallback, purpose)]
         return torch.cat(found).cpu().numpy() + self.offsets
 
     def losses_and_means(
-        self, parameters: Parameters, fallback: float
+        self, population: Population, fallback: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Bounds on each group's log-loss, and each chosen task's standardised posterior mean."""
+        """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
         found = [
-            (solution.loss, batch.posterior_mean(solution.beliefs))
-            for batch, solution in self.solutions(parameters, fallback, "bound")
+            (solution.loss, batch.posterior_mean(solution.posterior))
+            for batch, solution in self.solutions(population, fallback, "bound")
         ]
         losses, means = (torch.cat(part).cpu().numpy() for part in zip(*found, strict=True))
         return losses + self.offsets, means

@@ -4,13 +4,11 @@ import collections
 import unicodedata
 
 import numpy as np
-import torch
 
-from torchbounds.inference.linear import Summaries
-from torchbounds.inference.records import Parameters
 from torchbounds.io.names import listed
-from torchbounds.tasks.coordinates import identified
 from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.model import Model
+from torchbounds.tasks.whitening import identified
 
 _COLLAPSED = 0.01  # of the error with which one task could measure the weight
 _FEW = 5
@@ -57,18 +55,19 @@ def _about_features(dataset: Dataset) -> list[str]:
     return found
 
 
-def about_fit(dataset: Dataset, parameters: Parameters, means: np.ndarray) -> list[str]:
-    """`means` holds the chosen tasks' standardised posterior means."""
+def about_fit(dataset: Dataset, model: Model, means: np.ndarray) -> list[str]:
+    """`means` holds the chosen tasks' encoded posterior means."""
+    (loc, covariances), noise = model.moments, model.population.noise
     encoding, found = dataset.encoding, []
     gram = np.kron(np.eye(encoding.predictors), dataset.gram)
     names = encoding.features
     if encoding.classes:
         names = [f"{label}: {name}" for label in encoding.classes for name in names]
-    precision = gram.diagonal() * dataset.lengths.mean() / parameters.noise**2
+    precision = gram.diagonal() * dataset.lengths.mean() / noise.level**2
     basis = identified(dataset)
     seen = basis @ np.linalg.pinv(basis)
     varied = False
-    for level, covariance in zip(encoding.task, parameters.covariances(), strict=True):
+    for level, covariance in zip(encoding.levels, np.minimum(covariances, 1e100), strict=True):
         variances = (
             (seen @ covariance @ seen).diagonal() if encoding.classes else covariance.diagonal()
         )
@@ -79,7 +78,7 @@ def about_fit(dataset: Dataset, parameters: Parameters, means: np.ndarray) -> li
                 f"the scale collapsed to 0 for {listed([names[i] for i in collapsed.nonzero()[0]])}"
                 f": the weight does not seem to vary by {level!r}, and a new task cannot move it"
             )
-    shifts = means - parameters.loc
+    shifts = means - loc
     amounts = {"rows, so they count most": dataset.lengths.astype(float)}
     if varied:
         amounts["spread between tasks, so they decide the prior's scale"] = (
@@ -88,12 +87,11 @@ def about_fit(dataset: Dataset, parameters: Parameters, means: np.ndarray) -> li
     if encoding.has_noise and dataset.lengths.max() == 1:
         found.append("every task has one row, so the noise cannot be told from the tasks' spread")
     if encoding.has_noise:
-        parts = [b.data.leftover for b in dataset.batches if isinstance(b.data, Summaries)]
-        leftover, spare = torch.cat(parts).cpu().numpy(), dataset.lengths - encoding.size
-        if not parameters.spread:
+        leftover, spare = dataset.leftovers, dataset.lengths - encoding.size
+        if not noise.spread:
             amounts["squared residuals, so they decide the pooled noise"] = leftover * (spare > 0)
         elif (exact := (spare > 2) & (leftover < 1e-14 * dataset.lengths)).any() and (
-            parameters.spread > 1
+            noise.spread > 1
         ):
             fitted = listed(dataset.tasks._names(dataset.chosen[exact]))
             found.append(f"the tasks {fitted} are fitted exactly, which inflates noise_spread")

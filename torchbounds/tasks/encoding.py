@@ -1,20 +1,26 @@
 """From a table's own units to the standardised ones in which fitting happens, and back."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import constraints
 
+from torchbounds.inference.population import NestedGaussian
 from torchbounds.io.names import listed
+from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear
 from torchbounds.tasks import columns
 from torchbounds.tasks.estimates import refuse_oversize
 from torchbounds.tasks.grouped import Tasks
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Encoding:
     """Standardised inputs are (x − center)/scale, and linear targets likewise.
 
@@ -22,6 +28,10 @@ class Encoding:
         categories: Each feature column's levels, or None for numbers. The first is the baseline.
         center, scale: One entry a feature, the intercept's 0 and 1 first.
         target: None if the tasks were given as coefficients, which get no intercept.
+        standardized: If not, inputs and targets are only divided by `target_scale`, which leaves
+            the weights in the table's units.
+        nesting: The prior has a level for each task column ("table"), for the tasks alone
+            ("none"), or also for a root that all tasks share ("rooted").
     """
 
     likelihood: str
@@ -33,12 +43,14 @@ class Encoding:
     scale: np.ndarray
     target_center: float = 0.0
     target_scale: float = 1.0
+    standardized: bool = True
+    nesting: str = "table"
 
     @classmethod
-    def learn(cls, tasks: Tasks, likelihood: str) -> Self:
-        task, rows = list(tasks.task), tasks._order
+    def learn(cls, tasks: Tasks, likelihood: str, fitting: bool = True) -> Self:
+        task, rows, kind = list(tasks.task), tasks._order, LIKELIHOODS[likelihood]
         if tasks._estimates is not None:
-            if likelihood == "softmax":
+            if kind._has_classes:
                 raise ValueError("coefficients need a linear, logistic or Poisson likelihood")
             scale = 1 / tasks._estimates.typical()
             return cls(
@@ -47,7 +59,7 @@ class Encoding:
         assert tasks.target is not None
         categories = {name: _levels(column, rows) for name, column in tasks._columns.items()}
         classes = None
-        if likelihood == "softmax":
+        if kind._has_classes:
             classes = _levels(columns.labels(tasks._table, tasks.target), rows) or []
             if len(classes) < 2:
                 raise ValueError(f"a softmax needs two classes; {tasks.target!r} has {classes}")
@@ -57,9 +69,9 @@ class Encoding:
             moments += [_moments(v) for v in _coded(tasks, name, levels, rows)]
         center, scale = np.array(moments).T
         target = (0.0, 1.0)
-        if likelihood == "linear":
+        if kind is Linear:
             values = columns.numbers(tasks._table, tasks.target)[rows]
-            if values.min() == values.max():
+            if fitting and values.min() == values.max():
                 raise ValueError(f"the target {tasks.target!r} is {values[0]:g} in every row")
             target = _moments(values)
         found = cls(likelihood, task, tasks.target, categories, classes, center, scale, *target)
@@ -97,14 +109,43 @@ class Encoding:
 
     @property
     def has_noise(self) -> bool:
-        return self.likelihood == "linear" and self.target is not None
+        return isinstance(self.distribution, Linear) and self.target is not None
+
+    @functools.cached_property
+    def distribution(self) -> Likelihood:
+        return LIKELIHOODS[self.likelihood]()
+
+    @property
+    def levels(self) -> list[str]:
+        """The names of the prior's levels, outermost first."""
+        named = {"table": self.task, "none": self.task[-1:], "rooted": ["all tasks", *self.task]}
+        return named[self.nesting]
+
+    @property
+    def applied(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """The inputs' center and scale, and the target's center, that are in use."""
+        if self.standardized:
+            return self.center, self.scale, self.target_center
+        return 0 * self.center, np.full_like(self.scale, self.target_scale), 0.0
+
+    def from_standardized(self) -> tuple[Tensor, Tensor]:
+        """A and b such that the encoded weights are A w + b, for standardised w."""
+        parts = np.eye(self.size), np.zeros(self.size)
+        if not self.standardized:
+            parts = dataclasses.replace(self, standardized=True).to_table()
+        return torch.from_numpy(parts[0]), torch.from_numpy(parts[1])
+
+    def isotropic(self, scale: float, depth: int = 1) -> NestedGaussian:
+        """N(0, scale² I) in standardised units, for each task independently."""
+        matrix, offset = self.from_standardized()
+        return NestedGaussian(torch.stack([*[0 * matrix] * (depth - 1), scale * matrix]), offset)
 
     def to_table(self) -> tuple[np.ndarray, np.ndarray]:
         """A and b such that the weights in the table's units are A w + b."""
-        matrix = np.diag(1 / self.scale)
-        matrix[0] -= self.center / self.scale
-        offset = np.zeros(self.size)
-        offset[0] = self.target_center
+        center, scale, target_center = self.applied
+        matrix, offset = np.diag(1 / scale), np.zeros(self.size)
+        matrix[0] -= center / scale
+        offset[0] = target_center
         return np.kron(np.eye(self.predictors), matrix * self.target_scale), offset
 
     def loss_offsets(self, tasks: Tasks) -> np.ndarray:
@@ -118,7 +159,7 @@ class Encoding:
         parts = [] if self.target is None else [np.ones(len(rows))]
         for name, levels in self.categories.items():
             parts += _coded(tasks, name, levels, rows)
-        return (np.stack(parts, 1) - self.center) / self.scale
+        return (np.stack(parts, 1) - self.applied[0]) / self.applied[1]
 
     def targets(self, tasks: Tasks) -> np.ndarray:
         """Standardised targets or class numbers, for every position in the table."""
@@ -132,18 +173,14 @@ class Encoding:
             codes = columns.labels(table, name).set_categories(self.classes).codes
             require(codes >= 0, f"is not one of the classes {listed(self.classes)}")
             return codes.astype(np.float64)
-        if self.likelihood == "logistic":
-            values = _binary(tasks, name)
-            require(
-                (values == 0) | (values == 1),
-                "is not binary; a logistic target is 0/1, yes/no or true/false, and the softmax "
-                "likelihood takes any classes",
-            )
-            return values
-        values = columns.numbers(table, name)
-        if self.likelihood == "poisson":
-            require((values >= 0) & (values == np.rint(values)), "is not a count: 0, 1, 2, …")
-        return (values - self.target_center) / self.target_scale
+        support = self.distribution._support
+        values = (
+            _binary(tasks, name) if support is constraints.boolean else columns.numbers(table, name)
+        )
+        require(
+            support.check(torch.tensor(values, device="cpu")).numpy(), self.distribution._refusal
+        )
+        return (values - self.applied[2]) / self.target_scale
 
     def read(self, source: Any, *, targets: bool = True, unnamed: bool = False) -> Tasks:
         """New rows, read as the past ones were. If `unnamed`, one task needs no task column."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.inference.linear import Summaries
-from torchbounds.inference.records import cholesky, times
+from torchbounds.inference.summaries import Summaries
+from torchbounds.numerics.algebra import cholesky, times
 from torchbounds.numerics.tensors import checked
 
 MAX_WEIGHTS = 256

@@ -1,6 +1,7 @@
 """The result of `fit`."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from torchbounds.runs import stored
 from torchbounds.runs.readable import Readable
 from torchbounds.tasks import prediction
 from torchbounds.tasks.model import Model
+from torchbounds.tasks.storing import read_model
 
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
@@ -35,12 +37,14 @@ class Fitted(Readable):
     Attributes:
         prior: The prior as a value for the rest of the library, with any fallback mixed in.
             A hierarchical one leaves it out, and for other nested tasks it is one task's prior.
-        units: Those of `prior`: "table" for the gaussian family, and otherwise "standardized".
+        units: Those of `prior`: "table" for the gaussian family or a given `Prior`, and otherwise
+            "standardized".
             Everything else is always in the table's units.
         features: The weights' names, the intercept first.
         classes: A softmax's K classes, or None.
         loc: The mean of the tuned component, (n,) or (K, n).
-        covariance: Its full covariance, (n, n) or (K·n, K·n).
+        covariance: Its full covariance, (n, n) or (K·n, K·n). Heavy tails can make it infinite.
+            For a wrapped prior or your own, both are those of the nearest Gaussian.
         level_covariances: For each task column, the part of `covariance` that its level adds.
         noise: A linear model's standard deviation (the median task's), or None.
         noise_spread: The standard deviation of ln noise between tasks, which is 0 when pooled.
@@ -94,10 +98,11 @@ class Fitted(Readable):
 
     @classmethod
     @entry_point
+    @torch.inference_mode(False)
     def load(cls, run: str | os.PathLike[str]) -> Self:
         """The result that a finished `fit` stored in its run folder."""
         saved = stored.Stored.read(run)
-        model, path = Model.read(saved), saved.folder / "result.json"
+        model, path = read_model(saved), saved.folder / "result.json"
         if not path.exists():
             raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
         result = read_json(path)
@@ -110,23 +115,24 @@ class Fitted(Readable):
 
     @classmethod
     def _of(cls, model: Model, prior: Prior, **facts: Any) -> Self:
-        encoding, levels = model.encoding, torch.from_numpy(model.level_covariances())
+        encoding, levels = model.encoding, model.level_covariances()
         return cls(
             prior=prior,
             units=model.units,
             features=encoding.features,
             classes=encoding.classes,
-            loc=torch.from_numpy(model.in_table_units(model.parameters.loc)),
-            covariance=levels.sum(0),
-            level_covariances=dict(zip(encoding.task, levels, strict=True)),
+            loc=torch.from_numpy(model.in_table_units(model.moments[0])),
+            covariance=torch.stack([*levels.values()]).sum(0),
+            level_covariances=levels,
             noise=model.noise,
-            noise_spread=model.parameters.spread,
+            noise_spread=model.population.noise.spread,
             fallback=model.fallback,
             _model=model,
             **facts,
         )
 
     @entry_point
+    @torch.inference_mode(False)
     def posterior(self, rows: Any, *, device: str | torch.device = "cpu") -> prediction.Posterior:
         """The mean and covariance of each new task's weights, given its rows.
 
@@ -134,10 +140,11 @@ class Fitted(Readable):
         task column. The moments are exact where `certify` is, and otherwise those of the best Q.
         """
         tasks = self._model.encoding.read(rows, unnamed=True)
-        warn_of(tasks.warnings)
+        warn_of(tasks.warnings, wrappers=2)
         return prediction.posterior(self._model, tasks, resolve_device(device))
 
     @entry_point
+    @torch.inference_mode(False)
     def predict(
         self, rows: Any, given: Any = None, *, device: str | torch.device = "cpu"
     ) -> prediction.Prediction:
@@ -156,8 +163,13 @@ class Fitted(Readable):
             raise ValueError(f"cannot predict {problem}")
         nothing = given is None or (isinstance(given, pd.DataFrame) and not len(given))
         seen = None if nothing else encoding.read(given, unnamed=True)
-        warn_of(seen.warnings if seen else ())
+        warn_of(seen.warnings if seen else (), wrappers=2)
         return prediction.predict(self._model, asked, seen, resolve_device(device))
+
+
+def _finite(matrix: Tensor) -> list[list[float | None]]:
+    """JSON has no infinity."""
+    return [[x if x < math.inf else None for x in row] for row in matrix.tolist()]
 
 
 def as_json(result: Fitted) -> dict[str, Any]:
@@ -165,8 +177,8 @@ def as_json(result: Fitted) -> dict[str, Any]:
     return {name: getattr(result, name) for name in names} | {
         "prior": stored.describe(result.prior),
         "loc": result.loc.tolist(),
-        "covariance": result.covariance.tolist(),
-        "level_covariances": {k: v.tolist() for k, v in result.level_covariances.items()},
+        "covariance": _finite(result.covariance),
+        "level_covariances": {k: _finite(v) for k, v in result.level_covariances.items()},
         "run": result.run and str(result.run),
         "assumptions": {"likelihood": result._model.encoding.likelihood},
     }

@@ -1,9 +1,8 @@
 """Tuning a prior on past tasks' rows."""
 
-import dataclasses
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,22 @@ import torch
 
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.engine.ranks import Ranks
-from torchbounds.inference.records import Parameters
+from torchbounds.inference.population import Population
 from torchbounds.io import atomic
 from torchbounds.likelihoods import Likelihood
 from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
 from torchbounds.tasks import columns, diagnostics
-from torchbounds.tasks.choice import Choice, Request, choose, fallback_reasons, is_choice
+from torchbounds.tasks.choice import Choice, choose, fallback_reasons, fit_choice, is_choice
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.descent import Descent, first_guess
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, as_json, warn_of
 from torchbounds.tasks.grouped import Tasks
-from torchbounds.tasks.model import Model, tidied
+from torchbounds.tasks.model import Model
+from torchbounds.tasks.objective import Controls
+from torchbounds.tasks.request import Request
+from torchbounds.tasks.storing import describe_model
 
 _STORED_TASKS = 2000
 
@@ -38,7 +39,8 @@ def fit(
     covariance: str | None = None,
     noise: str | None = None,
     fallback: float | None = None,
-    prior: str = "gaussian",
+    prior: Prior | str = "gaussian",
+    freeze: str | Iterable[str] = (),
     run: str | os.PathLike[str] | None = None,
     resume: bool = False,
     max_steps: int = 1000,
@@ -48,20 +50,22 @@ def fit(
 ) -> Fitted:
     """The prior P that minimises Σ over tasks of min over Q of E_Q[log-loss] + KL(Q‖P).
 
-    For linear tasks under a Gaussian or Student-t prior, that is the exact negative log marginal
-    likelihood. Otherwise Q is Gaussian, and it is an upper bound on that. The prior suits new
-    tasks that are drawn as the past ones were.
+    That is the negative log marginal likelihood where `certify` is exact, and otherwise an upper
+    bound on it. The prior suits new tasks that are drawn as the past ones were.
 
     Args:
         likelihood: `Linear`, `Logistic`, `Poisson` or `Softmax`, or the name of one. The noise is
             learned, whatever `Linear` holds.
         covariance: "scalar" or "diagonal", on centred and standardised features, or "full".
-            None chooses by validation on held-out tasks.
-        noise: "pooled", or "per-task" for a log-normal noise level. None chooses likewise.
+            None takes the richest, unless a simpler one is clearly better on held-out tasks.
+        noise: "pooled", or "per-task" for a log-normal noise level. None takes per-task if the
+            tasks' noise differs at all, but pooled for a `Prior`.
         fallback: The weight with which N(0, 2.5²), in standardised units, is mixed in. None means
-            1/(tasks + 1) under 30 tasks, and otherwise 0.
-        prior: "gaussian", "student-t", "laplace", or for nested tasks also "hierarchical". Only
-            the gaussian has a full covariance.
+            1/(tasks + 1) under 30 tasks, and 0 otherwise or for a `Prior`.
+        prior: A family's name. Only "gaussian" has a full covariance, and only it and
+            "hierarchical" take nested tasks. Or any `Prior` over the weights in the table's own
+            units, intercept first: every hyperparameter that it was given moves, as in `tune`.
+        freeze: That `Prior`'s hyperparameters to leave as they are.
         run: A folder for `prior.json`, checkpoints and TensorBoard events. None writes nothing.
         resume: Continue that run, if its data and settings are the same.
         max_steps: When to give up.
@@ -72,11 +76,12 @@ def fit(
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the best prior so far as its `prior` and in the run.
     """
-    request = Request.checked(tasks, likelihood, prior, covariance, noise, fallback, seed)
+    request = Request.checked(tasks, likelihood, prior, freeze, covariance, noise, fallback, seed)
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
     dataset = Dataset(tasks, Encoding.learn(tasks, request.likelihood), resolve_device(device))
-    settings = {"command": "fit", **dataclasses.asdict(request), "max_steps": max_steps}
+    request.encoding(dataset.encoding)  # A prior of the wrong shape should leave no folder.
+    settings = {"command": "fit", **request.settings(), "max_steps": max_steps}
     if run is not None:
         shape = {"tasks": len(tasks), "rows": tasks.rows, "features": dataset.encoding.features}
         settings["data"] = shape | {"checksum": dataset.checksum()}
@@ -96,24 +101,25 @@ class _Job:
         self.dataset, self.request, self.folder, self.say = dataset, request, folder, say
         self.checkpoint = SearchCheckpoint(folder, Ranks(), None)
         self.assumptions = {"likelihood": request.likelihood}
+        self.encoding = request.encoding(dataset.encoding)
         self.best: Model | None = None
         inner = dataset.tasks._labels[:-1] if request.prior == "hierarchical" else ()
         self.groups = tuple([columns.text(label) for label in level] for level in inner)
 
     def run(self, max_steps: int) -> Fitted:
         dataset, checkpoint, choice = self.dataset, self.checkpoint, self._choose()
-        form = self.request.form(choice.covariance, choice.noise)
-        descent = Descent(
-            dataset, form, max_steps=max_steps, on_step=self._log, remembered=checkpoint.remembered
+        controls = Controls(
+            max_steps=max_steps, on_step=self._log, remembered=checkpoint.remembered
         )
         with checkpoint.recording(
             lambda folder, prior: self._keep(folder, prior, self.best, False)
         ):
-            outcome = descent.run(first_guess(dataset, form))
-            model = self._model(outcome.parameters)
-            losses, means = dataset.losses_and_means(model.parameters, model.fallback)
+            outcome = fit_choice(dataset, self.request, choice, controls)
+            model = self._model(outcome.population)
+            encoded = dataset.under(self.encoding)
+            losses, means = encoded.losses_and_means(model.population, model.fallback)
             found = diagnostics.about_table(dataset)
-            found += diagnostics.about_fit(dataset, model.parameters, means)
+            found += diagnostics.about_fit(encoded, model, means)
             result = Fitted._of(
                 model,
                 model.prior(self.groups),
@@ -131,7 +137,7 @@ class _Job:
             checkpoint.finish(self.assumptions | chosen, result.prior, result.log_loss)
         if self.folder is not None:
             self._keep(self.folder, result.prior, model, result.converged)
-            extras = {"history": checkpoint.history, **self._task_weights(model, means)}
+            extras = {"history": checkpoint.history, **self._task_weights(encoded, model, means)}
             self.folder.finish(as_json(result) | extras)
         return result
 
@@ -147,15 +153,15 @@ class _Job:
             atomic.write_json(path, choice._asdict())
         return choice
 
-    def _model(self, parameters: Parameters) -> Model:
+    def _model(self, population: Population) -> Model:
         fallback = self.request.fallback_for(len(self.dataset.tasks))
-        return Model(self.request.prior, tidied(parameters), fallback, self.dataset.encoding)
+        return Model(self.request.prior, population, fallback, self.encoding).tidied()
 
-    def _log(self, loss: float, parameters: Parameters) -> None:
-        checkpoint, model = self.checkpoint, self._model(parameters)
+    def _log(self, loss: float, population: Population) -> None:
+        checkpoint, model = self.checkpoint, self._model(population)
         prior, scalars = model.prior(self.groups), {}
         if model.noise is not None:
-            scalars = {"noise": model.noise, "noise_spread": model.parameters.spread}
+            scalars = {"noise": model.noise, "noise_spread": model.population.noise.spread}
         if checkpoint.best is None or loss < checkpoint.best[0]:
             self.best = model
         checkpoint.step(loss, prior, scalars)
@@ -164,10 +170,10 @@ class _Job:
 
     def _keep(self, folder: Run, prior: Prior, model: Model | None, converged: bool) -> None:
         assert model is not None
-        folder.save_prior(prior, self.assumptions, converged=converged, fit=model.describe())
+        folder.save_prior(prior, self.assumptions, converged=converged, fit=describe_model(model))
 
-    def _task_weights(self, model: Model, means: np.ndarray) -> dict[str, Any]:
-        chosen, count = self.dataset.chosen, min(len(means), _STORED_TASKS)
+    def _task_weights(self, encoded: Dataset, model: Model, means: np.ndarray) -> dict[str, Any]:
+        chosen, count = encoded.chosen, min(len(means), _STORED_TASKS)
         some = np.argsort(chosen)[np.linspace(0, len(means) - 1, count).round().astype(int)]
         weights = means[some].reshape(-1, *model.encoding.shape)
         if model.units == "table":

@@ -11,13 +11,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds.devices import in_slices
-from torchbounds.inference.links import expected_softplus
-from torchbounds.inference.records import Belief, outer
-from torchbounds.inference.sampling import normal_draws
+from torchbounds.inference.solution import Component
 from torchbounds.io.names import counted, listed
+from torchbounds.likelihoods import Linear, Poisson
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import outer
 from torchbounds.tasks import columns
-from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.grouped import Tasks, number_nodes
 from torchbounds.tasks.model import Model
 
@@ -56,12 +55,13 @@ class Prediction:
 
 
 def posterior(model: Model, tasks: Tasks, device: torch.device) -> Posterior:
-    dataset, means, covariances = Dataset(tasks, model.encoding, device), [], []
-    for batch, found in dataset.solutions(model.parameters, model.fallback, "bound"):
-        mean, shares = batch.posterior_mean(found.beliefs), batch.shares(found.beliefs)
+    dataset, means, covariances = model.dataset(tasks, device), [], []
+    for batch, found in dataset.solutions(model.population, model.fallback, "bound"):
+        mean, shares = batch.posterior_mean(found.posterior), batch.shares(found.posterior)
         parts = (
-            share[:, None, None] * (part.covariance + outer(part.mean - mean, part.mean - mean))
-            for share, part in zip(shares, found.beliefs, strict=True)
+            share[:, None, None]
+            * (part.covariance.dense() + outer(part.mean - mean, part.mean - mean))
+            for share, part in zip(shares, found.posterior, strict=True)
         )
         means.append(mean)
         covariances.append(functools.reduce(torch.add, parts))
@@ -79,25 +79,25 @@ def predict(model: Model, asked: Tasks, given: Tasks | None, device: torch.devic
     variance, log_rate = torch.zeros_like(mean), torch.zeros_like(mean[:, 0])
     block = max(1, _ENTRIES // (encoding.size**2 + 1024 * len(encoding.classes or ())))
     for tasks, found in _sources(model, asked, given):
-        dataset = Dataset(tasks, encoding, device)
+        dataset = model.dataset(tasks, device)
         dataset = dataset.subset(dataset.nodes[0, found[found >= 0]])
-        for batch, solution in dataset.solutions(model.parameters, model.fallback, "bound"):
+        for batch, solution in dataset.solutions(model.population, model.fallback, "bound"):
             local = pd.Index(batch.tasks).get_indexer(found)[owner]
-            shares, wanted = batch.shares(solution.beliefs), np.flatnonzero(local >= 0)
+            shares, wanted = batch.shares(solution.posterior), np.flatnonzero(local >= 0)
             for rows in np.array_split(wanted, 1 + len(wanted) // block):
                 x = torch.as_tensor(encoding.inputs(asked, rows), device=device)
                 at, to = (torch.as_tensor(a, device=device) for a in (local[rows], rows))
-                parts = [_moments(model, x, belief, at) for belief in solution.beliefs]
+                parts = [_moments(model, x, part, at) for part in solution.posterior]
                 means, variances = (torch.stack(part) for part in zip(*parts, strict=True))
                 weights = shares[:, at, None]
                 mean[to] = center = (weights * means).where(weights > 0, 0).sum(0)
                 spread = weights * (variances + (means - center).square())
                 variance[to] = spread.where(weights > 0, 0).sum(0)
-                if encoding.likelihood == "poisson":
-                    log_rate[to] = (batch.posterior_mean(solution.beliefs)[at] * x).sum(-1)
-    if encoding.likelihood == "poisson":
+                if isinstance(encoding.distribution, Poisson):
+                    log_rate[to] = (batch.posterior_mean(solution.posterior)[at] * x).sum(-1)
+    if isinstance(encoding.distribution, Poisson):
         _warn_of_tails(model, int((mean[:, 0].log() > log_rate + math.log(_SKEWED)).sum()))
-    mean = mean * encoding.target_scale + encoding.target_center
+    mean = mean * encoding.target_scale + encoding.applied[2]
     return Prediction(mean.squeeze(-1), variance.sqrt().squeeze(-1) * encoding.target_scale)
 
 
@@ -107,7 +107,7 @@ def _warn_of_tails(model: Model, rows: int) -> None:
         warnings.warn(
             f"for {counted(rows, 'row')}, rare huge rates make the mean over {_SKEWED} times the "
             f"typical rate; give more of each task's rows{remedy}",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -136,7 +136,7 @@ def _sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[
             warnings.warn(
                 f"the given rows are of {listed(given.names)}, so they say nothing of "
                 f"{listed(asked.names)}, which the prior alone predicts",
-                stacklevel=5,
+                stacklevel=6,
             )
         if given._estimates is None:
             kept = np.concatenate([np.ones(len(given), dtype=bool), new])
@@ -150,21 +150,13 @@ def _sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[
             yield unseen, np.where(new, everyone, -1)
 
 
-def _moments(model: Model, x: Tensor, belief: Belief, at: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(model: Model, x: Tensor, part: Component, at: Tensor) -> tuple[Tensor, Tensor]:
     """The target's mean and variance (rows, K) under one Gaussian part of the posterior."""
-    encoding, (k, n) = model.encoding, (model.encoding.predictors, x.shape[1])
-    center = (belief.mean[at].view(-1, k, n) * x[:, None]).sum(-1)
-    width = torch.einsum("ri,rkilj,rj->rkl", x, belief.covariance[at].view(-1, k, n, k, n), x)
-    variance = width[..., 0].clamp(min=0)
-    if encoding.likelihood == "linear":
-        return center, variance + belief.noise_variance[at, None] * encoding.has_noise
-    if encoding.likelihood == "poisson":
-        rate = (center + variance / 2).exp()
-        return rate, rate + rate.square() * variance.expm1()
-    if encoding.likelihood == "logistic":
-        chance = expected_softplus(center, variance)[1].clamp(max=1)
-    else:
-        values, vectors = in_slices(torch.linalg.eigh, width)
-        root = vectors * values.clamp(min=0).sqrt()[:, None]
-        chance = (center[:, None] + normal_draws(k).to(x.device) @ root.mT).softmax(-1).mean(1)
-    return chance, chance * (1 - chance)
+    encoding, likelihood = model.encoding, model.encoding.distribution
+    center = (part.mean[at].unflatten(1, (encoding.predictors, -1)) * x[:, None]).sum(-1)
+    covariance = part.covariance.of_predictors(x, at, encoding.predictors)
+    covariance.diagonal(dim1=-2, dim2=-1).clamp_(min=0)
+    if isinstance(likelihood, Linear):
+        noise = part.noise_variance[at].sqrt() * encoding.has_noise
+        likelihood = records.changed(likelihood, noise=noise)
+    return likelihood._predictive(center, covariance)

@@ -76,7 +76,9 @@ class Descent:
 
     def run(self, checkpoint: SearchCheckpoint, max_steps: int) -> Outcome:
         x = np.zeros(len(self.box.low))
-        given = np.concatenate([self.coordinates.given(), x[self.coordinates.size :]])
+        given = np.concatenate(
+            [self.coordinates.of(self.coordinates.template), x[self.coordinates.size :]]
+        )
         before = checkpoint.remembered(self._as_given, "given")(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")

@@ -1,0 +1,88 @@
+"""A Gaussian Q under any prior, of which only the KL from a diagonal Gaussian is known.
+
+If the prior's weights are independent, Q is full: its KL is that of its marginals, plus their
+mutual information. Otherwise Q is diagonal. Each term is at least 0, so none cancels another.
+"""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor
+
+from torchbounds.inference import sampling
+from torchbounds.inference.nesting import Sites
+from torchbounds.inference.rows import Rows
+from torchbounds.inference.solution import Solution
+from torchbounds.inference.variational import Parameters, Problem, State, Variational
+from torchbounds.kernels import dispatch
+from torchbounds.numerics.algebra import diagonal, inverse_root, times
+from torchbounds.priors.base import Prior, center_and_spread
+from torchbounds.priors.routes import kl_by_route
+
+
+class UnderAnyPrior(Variational):
+    """Q's parameters are its whole precision and shift."""
+
+    def __init__(self, problem: Problem, prior: Prior, like: Tensor) -> None:
+        self.moving_center, self.moving_unit = center_and_spread(prior, like)
+        super().__init__(problem, self.moving_center)
+        self.prior, self.fixed = prior, prior._map(lambda name, value, _: value.detach())
+        self.unit, self.tabulated = self.moving_unit.detach(), True
+
+    def _kl(self, prior: Prior, mean: Tensor, deviation: Tensor) -> Tensor:
+        with dispatch.at_any_size() if self.tabulated else dispatch.using("reference"):
+            return kl_by_route(prior, mean, deviation, repeated=True)
+
+    def first(self, sites: Sites) -> Parameters:
+        """Weights that stand clear of the prior start free, as a heavy tail would leave them."""
+        (precision, shift), own = sites, diagonal(sites.precision)
+        faint = torch.where(own > 0, 1e-3 * own, math.inf).minimum(self.unit**-2)
+        root = inverse_root(precision + torch.diag_embed(faint))[0]
+        excess = times(root.mT, times(root, shift)).square() - 4 * root.square().sum(-2)
+        variance = self.unit.square() + excess.nan_to_num(0.0).clamp(min=0)
+        return precision + torch.diag_embed(1 / variance), shift
+
+    def assess(self, parameters: Parameters) -> State:
+        precision, shift = parameters
+        root, half_log_det = inverse_root(precision)
+        covariance = root.mT @ root
+        mean, deviation = times(covariance, shift), diagonal(covariance).sqrt()
+        dependence = (deviation.log().sum(-1) + half_log_det).clamp(min=0)
+        if not self.prior.factorized:
+            deviation = diagonal(precision).rsqrt()
+            covariance, dependence = torch.diag_embed(deviation.square()), 0 * half_log_det
+        expected, sites = self.expect(mean, covariance)
+        with torch.enable_grad():
+            inputs = [x.clone().requires_grad_() for x in (self.center + mean, deviation)]
+            kl = self._kl(self.fixed, *inputs)
+            in_mean, in_deviation = torch.autograd.grad(kl.sum(), inputs, materialize_grads=True)
+        own = (in_deviation + 1 / deviation) / deviation
+        wanted = sites.precision + torch.diag_embed(own), sites.shift + own * mean - in_mean
+        loss = expected.loss + kl.detach() + dependence
+        return State(loss, mean, covariance, expected, sites, wanted, root)
+
+    def solve(self, tolerance: Tensor | float) -> Solution:
+        state = self.minimize(tolerance)
+        if not state.loss.isfinite().all():  # A table has a limited range.
+            self.tabulated = False
+            state = self.minimize(tolerance)
+        loss, data = state.loss, self.problem.data
+        if self.searching and torch.is_grad_enabled():
+            loss = self._with_gradients(state)
+        elif self.problem.purpose == "estimate" and isinstance(data, Rows):
+            with contextlib.suppress(NotImplementedError):
+                loss = loss.fmin(sampling.estimate(data, state.mean, state.details, self._weigh))
+        return self.solution(loss, state)
+
+    def _with_gradients(self, state: State) -> Tensor:
+        """Q moves with the prior's centre and spread, so its errors stay out of the gradient."""
+        ratio, expected = self.moving_unit / self.unit, state.expected
+        mean = self.moving_center + ratio * state.mean
+        pull = diagonal(expected.hessian @ state.covariance)
+        kl = self._kl(self.prior, mean, ratio * diagonal(state.covariance).sqrt())
+        change = (expected.gradient * mean + pull * ratio).sum(-1) + kl
+        return state.loss + (change - change.detach()).nan_to_num(0.0)
+
+    def _weigh(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.center + offsets, self.fixed.log_prob(self.center + offsets)

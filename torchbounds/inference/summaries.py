@@ -1,0 +1,95 @@
+"""Linear tasks, whose rows are needed only once."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbounds.inference.noise import Spectrum, integrate
+from torchbounds.inference.population import Noise
+from torchbounds.inference.solution import Expected
+from torchbounds.numerics.algebra import diagonal, times
+
+# Residuals below this square are rounding. Raising them keeps an exact fit's likelihood finite.
+_ROUNDING = 1e-16
+_BUCKET_RATIO = 1.3
+
+
+@dataclass(frozen=True, eq=False)
+class Summaries:
+    """Each task as ‖y − Xw‖² = ‖target − root · w‖² + leftover.
+
+    This is XᵀX, Xᵀy and yᵀy in square-root form, where a close fit cancels no digits.
+    """
+
+    root: Tensor  # (B, n, n)
+    target: Tensor  # (B, n)
+    leftover: Tensor  # (B,)
+    rows: Tensor  # (B,)
+
+    @classmethod
+    def of_rows(cls, x: Tensor, y: Tensor, lengths: np.ndarray) -> Self:
+        """From rows that are sorted by task. Tasks of similar length share a batched QR."""
+        n, starts = x.shape[1], np.cumsum(lengths) - lengths
+        table = torch.nn.functional.pad(torch.cat([x, y.unsqueeze(-1)], -1), (0, 0, 0, 1))
+        triangles = x.new_zeros(len(lengths), n + 1, n + 1)
+        buckets = np.ceil(np.log(np.maximum(lengths, n + 1)) / math.log(_BUCKET_RATIO))
+        for bucket in np.unique(buckets):
+            tasks = np.flatnonzero(buckets == bucket)
+            steps = np.arange(max(lengths[tasks].max(), n + 1))
+            rows = np.where(steps < lengths[tasks, None], starts[tasks, None] + steps, len(x))
+            padded = table[torch.as_tensor(rows, device=x.device)]
+            triangles[torch.as_tensor(tasks, device=x.device)] = torch.linalg.qr(padded, "r").R
+        counts = torch.as_tensor(lengths, dtype=x.dtype, device=x.device)
+        leftover = torch.maximum(triangles[:, n, n].square(), _ROUNDING * counts)
+        return cls(triangles[:, :n, :n].clone(), triangles[:, :n, n].clone(), leftover, counts)
+
+    @property
+    def size(self) -> int:
+        return self.root.shape[-1]
+
+    @functools.cached_property
+    def longest(self) -> float:
+        return float(self.rows.max())
+
+    @functools.cached_property
+    def largest(self) -> float:
+        return float(self.root.abs().max())
+
+    @functools.cached_property
+    def is_diagonal(self) -> bool:
+        """Whether each weight is seen by itself, as with standard errors or a lone intercept."""
+        own = diagonal(self.root)
+        apart = self.root.count_nonzero() == own.count_nonzero()
+        return bool(apart & ((own != 0) | (self.target == 0)).all())
+
+    def gram(self) -> Tensor:
+        flat = self.root.flatten(0, 1)
+        return flat.T @ flat
+
+    def fits_a_task_exactly(self) -> bool:
+        """Whether a residual was raised from rounding in a task with rows to spare."""
+        spare = self.rows > self.root.shape[-1]
+        return bool((spare & (self.leftover <= _ROUNDING * self.rows)).any())
+
+    def first_sites(self, noise: Noise) -> tuple[Tensor, Tensor]:
+        scaled = self.root.mT / noise.level**2
+        return scaled @ self.root, times(scaled, self.target)
+
+    def expected(
+        self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool, gaussian: bool
+    ) -> Expected:
+        """E ℓ(w) for any w with these moments, at the best distribution of the task's noise."""
+        residual = self.target - times(self.root, mean)
+        width = (self.root @ covariance * self.root).sum((-2, -1)).clamp(min=0)
+        squares, none = self.leftover + residual.square().sum(-1) + width, residual[:, :0]
+        spectrum = Spectrum(none, none, squares, self.rows)
+        found = integrate(spectrum, noise.level, noise.spread, bound)
+        scaled = self.root.mT * (found.weights / found.variance).sum(-1)[:, None, None]
+        variance = (found.weights * found.variance).sum(-1)
+        gradient = -times(scaled, residual)
+        return Expected(found.loss, gradient, scaled @ self.root, found.gradient, variance)

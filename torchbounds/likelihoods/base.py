@@ -1,0 +1,85 @@
+"""What every likelihood is: the distribution of a target y given its linear predictors η.
+
+Targets have shape (…), predictors (…, K) and their covariances (…, K, K). K is 1 but for a softmax.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import gaussian_draws, identity_like
+
+L = TypeVar("L", bound=type["Likelihood"])
+LIKELIHOODS: dict[str, type["Likelihood"]] = {}
+
+
+class ExpectedLoss(NamedTuple):
+    """An upper bound on E −ln p(y | η), with its derivatives."""
+
+    value: Tensor
+    gradient: Tensor  # in η's mean
+    hessian: Tensor  # twice the gradient in η's covariance
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    """A new one needs `log_prob`, `sample` and `_curvature`. The rest follow, or can be tighter."""
+
+    name: ClassVar[str]
+    _support: ClassVar[constraints.Constraint] = constraints.real
+    _refusal: ClassVar[str] = "is not a possible target"
+    _has_classes: ClassVar[bool] = False
+    _is_smooth: ClassVar[bool] = True  # whether `_curvature` exists
+
+    def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
+        """ln p(y | η), for targets (…) and linear predictors (…, K)."""
+        raise NotImplementedError(f"the {self.name} likelihood has no distribution")
+
+    def sample(self, eta: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """A target (…) for each of the linear predictors (…, K)."""
+        raise NotImplementedError(f"the {self.name} likelihood has no distribution")
+
+    def _curvature(self) -> Tensor:
+        """c, a ceiling on the log-loss's second derivative in η, in float64."""
+        raise NotImplementedError
+
+    def _typical_curvature(self, y: Tensor) -> float:
+        return float(self._curvature())
+
+    def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
+        """For Gaussian η."""
+        return self._loss_from_moments(y, mean, covariance)
+
+    def _loss_from_moments(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
+        """For any η with these moments: the loss at the mean, plus (c/2) tr(covariance)."""
+        value, pull_back = torch.func.vjp(lambda eta: -self.log_prob(y, eta), mean)[:2]
+        hessian = identity_like(covariance) * self._curvature().to(mean.device)
+        value = value + (hessian * covariance).sum((-2, -1)) / 2
+        (gradient,) = pull_back(torch.ones_like(value))
+        return ExpectedLoss(value, gradient, hessian.expand_as(covariance))
+
+    def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's mean and variance (rows, K) for Gaussian η (rows, K)."""
+        generator = torch.Generator(mean.device).manual_seed(0)
+        draws = self.sample(gaussian_draws(mean, covariance), generator)
+        return draws.mean(1, keepdim=True), draws.var(1, keepdim=True)
+
+    def _guess(self, y: Tensor) -> Tensor:
+        """A predictor to start from, given the target."""
+        return torch.zeros_like(y)
+
+
+def likelihood(*tensors: str) -> Callable[[L], L]:
+    """Make a dataclass known by its name, and a pytree of the fields that hold tensors."""
+
+    def register(kind: L) -> L:
+        records.register(kind, tensors)
+        LIKELIHOODS[kind.name] = kind
+        return kind
+
+    return register

@@ -1,0 +1,116 @@
+"""Fitting a Gaussian, Student-t or Laplace prior, in stages with coordinates of their own."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from torchbounds.inference.population import Population
+from torchbounds.optimize.lbfgs import Point
+from torchbounds.optimize.search import Block, Search
+from torchbounds.priors import StudentT
+from torchbounds.tasks import whitening
+from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.objective import (
+    LEVEL,
+    OVERFLOW,
+    ROUGH,
+    Controls,
+    Objective,
+    Outcome,
+    at_a_boundary,
+    noise_boundaries,
+)
+from torchbounds.tasks.separation import SEPARABLE, has_run_away, prefers_infinite_spread
+from torchbounds.tasks.starts import off_zero, other_basins
+from torchbounds.tasks.whitening import Form, WhitenedCoordinates
+
+_SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
+
+
+def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
+    """L-BFGS on the exact log-loss of linear tasks, or on the bound with the best Q a task."""
+    tasks, budget = len(dataset.chosen), 8
+    # The mixture's quadrature is good to about this, and a large job needs no more.
+    if isinstance(start.prior, StudentT) or tasks > 4 * _SAMPLE:
+        controls = dataclasses.replace(controls, tolerance=max(controls.tolerance, 3e-5))
+    sample = dataset.sample(max(_SAMPLE, tasks // 16))
+    if len(sample.chosen) < tasks / 3:
+        warm = fit_in_stages(sample, start, form, Controls(ROUGH / 3, 200))
+        if warm.trouble is None:
+            start, budget = off_zero(warm.population, sample, form), 32
+    stages = _Stages(dataset, form, controls)
+    best = stages.run(start, budget)
+    if controls.tolerance >= ROUGH / 3 or form.covariance is None or best.trouble:
+        return best
+    for other in other_basins(dataset, best.population, form):
+        rough = _Stages(dataset, form, Controls(ROUGH, 100)).run(other, 8)
+        if rough.loss < best.loss - 1e-3:
+            best = stages.run(off_zero(rough.population, dataset, form), 32, best.steps)
+    if best.trouble is None and prefers_infinite_spread(dataset, best.population):
+        return best._replace(trouble=SEPARABLE)
+    return best
+
+
+@dataclasses.dataclass
+class _Stages:
+    dataset: Dataset
+    form: Form
+    controls: Controls
+
+    def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
+        flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
+        while True:
+            frame = self._coordinates(population)
+            objective = Objective(self.dataset, frame.population, self.controls.tolerance)
+            search, point = self._stage(objective, frame, min(budget, most - steps), steps)
+            population, steps = objective.population(point.x), steps + search.steps
+            steepness = frame.box.steepness(point)
+            stalls += not search.exhausted and steepness > flat
+            settled = not search.exhausted and point.value > LEVEL - 0.05
+            outcome = Outcome(population, point.parts["objective"], steps, None)
+            information = frame.least_information if settled else math.inf
+            if has_run_away(self.dataset, population, information):
+                return outcome._replace(trouble=SEPARABLE)
+            if settled and (steepness <= flat or stalls >= 2):
+                stuck = f"stalled after {steps} steps" if steepness > 1e-2 else None
+                return outcome._replace(trouble=_boundary(population) or stuck)
+            if steps >= most:
+                return outcome._replace(trouble=f"stopped after {steps} steps, before converging")
+            budget = min(budget * 3 // 2, 100)
+
+    def _coordinates(self, origin: Population) -> WhitenedCoordinates:
+        self.dataset.forget()  # A resumed search must arrive at the very same coordinates.
+        total = whitening.sensitivities(self.dataset, origin, summed=True).information
+        if not total.isfinite().all():
+            raise ValueError(OVERFLOW)
+        information = total.numpy() / len(self.dataset.groups)
+        return WhitenedCoordinates(origin, self.form, self.dataset, information)
+
+    def _stage(
+        self, objective: Objective, frame: WhitenedCoordinates, budget: int, steps: int
+    ) -> tuple[Search, Point]:
+        def log(point: Point) -> None:
+            self.controls.on_step(point.parts["objective"], objective.population(point.x))
+
+        point = objective(np.zeros(len(frame.box.low)))
+        if not point.usable:
+            raise ValueError(OVERFLOW)
+        if not steps:
+            log(point)
+        function = self.controls.remembered(objective, f"from step {steps}, {objective.baseline!r}")
+        blocks, tolerance = [Block("prior", slice(None))], self.controls.tolerance / LEVEL
+        search = Search(function, frame.box, blocks, budget, tolerance, on_step=log)
+        # The coordinates already hold the curvature, so the first step can be Newton's.
+        search.memory.remember(frame.box.inverse_curvature * point.gradient, point.gradient)
+        return search, search.settle(point)
+
+
+def _boundary(population: Population) -> str | None:
+    reached = noise_boundaries(population.noise)
+    if isinstance(population.prior, StudentT):
+        if population.prior.df < 1.001 * whitening.LEAST_DF:
+            reached.append("df → 2, where the covariance is infinite")
+        if population.prior.df > 0.9 * whitening.MOST_DF:
+            reached.append("df → ∞, so a Gaussian prior does as well")
+    return at_a_boundary(reached)

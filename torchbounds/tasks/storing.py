@@ -1,0 +1,93 @@
+"""A model as the "fit" entry of `prior.json`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.numerics import records
+from torchbounds.priors import Mixture, Prior, StudentT
+from torchbounds.runs.stored import Stored
+from torchbounds.tasks.encoding import Encoding
+from torchbounds.tasks.model import Model
+from torchbounds.tasks.request import in_table_units, likelihood_name
+from torchbounds.tasks.starts import reshaped
+from torchbounds.tasks.whitening import as_gaussian
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """A family outside `WHITENED` is stored once, as the document's own prior."""
+    encoding, (prior, noise) = model.encoding, model.population
+    own: dict[str, Any] = {"family": model.family, "noise": noise.level}
+    if model.is_whitened:
+        gaussian, df = as_gaussian(prior), float(prior.df) if isinstance(prior, StudentT) else None
+        own |= {"loc": gaussian.loc.tolist(), "factors": gaussian.factors.tolist(), "df": df}
+    return {
+        "features": encoding.features,
+        "target": encoding.target,
+        "task": encoding.task,
+        "classes": encoding.classes,
+        "categories": encoding.categories,
+        "noise": model.noise,
+        "noise_spread": noise.spread,
+        "fallback": model.fallback,
+        "units": model.units,
+        "standardization": {
+            "center": encoding.center.tolist(),
+            "scale": encoding.scale.tolist(),
+            "target_center": encoding.target_center,
+            "target_scale": encoding.target_scale,
+        },
+        "standardized_prior": own,
+    }
+
+
+def read_model(stored: Stored) -> Model:
+    if "fit" not in stored.document:
+        raise ValueError(f"{stored.folder} was not made by `fit`, so it cannot read a table")
+    try:
+        return _model(stored.document["fit"], stored.assumptions["likelihood"], stored.prior)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        path = stored.folder / "prior.json"
+        raise ValueError(f"{path} has a damaged 'fit' entry: {error!r}") from error
+
+
+def _model(facts: dict[str, Any], likelihood: str, whole: Prior) -> Model:
+    units, own = facts["standardization"], facts["standardized_prior"]
+    encoding = Encoding(
+        likelihood_name(likelihood),
+        **{key: facts[key] for key in ("task", "target", "categories", "classes")},
+        center=np.array(units["center"], dtype=float),
+        scale=np.array(units["scale"], dtype=float),
+        target_center=float(units["target_center"]),
+        target_scale=float(units["target_scale"]),
+    )
+    noise, fallback = Noise(float(own["noise"]), float(facts["noise_spread"])), facts["fallback"]
+    _require_shapes([encoding.center, encoding.scale], [(len(encoding.features),)] * 2)
+    positive = [*encoding.scale, encoding.target_scale, noise.level, (own.get("df") or 3) - 2]
+    if not (min(positive) > 0 and 0 <= fallback < 1 and math.isfinite(noise.spread)):
+        raise ValueError("a scale or weight is out of range")
+    mixed_in = fallback and isinstance(whole, Mixture) and whole._event_axes == 1
+    tuned = whole.components[0] if mixed_in and isinstance(whole, Mixture) else whole
+    if "loc" not in own and facts["units"] == "table":
+        encoding = in_table_units(encoding, tuned)
+    model = Model(own["family"], Population(tuned, noise), float(fallback), encoding)
+    if not model.is_whitened:
+        if own["family"] != tuned.family:
+            raise ValueError("the family is unknown")
+        return model
+    size, arrays = encoding.size, [np.array(own[key], dtype=float) for key in ("factors", "loc")]
+    _require_shapes(arrays, [(len(encoding.task), size, size), (size,)])
+    gaussian = Population(NestedGaussian(*map(torch.from_numpy, arrays)), noise)
+    prior = reshaped(gaussian, own["family"], encoding.shape).prior
+    if isinstance(prior, StudentT):
+        prior = records.changed(prior, df=prior.df.new_tensor(own["df"]))
+    return dataclasses.replace(model, population=Population(prior, noise))
+
+
+def _require_shapes(arrays: list[np.ndarray], shapes: list[Any]) -> None:
+    if [a.shape for a in arrays] != shapes or not all(np.isfinite(a).all() for a in arrays):
+        raise ValueError("its arrays do not match its features")
