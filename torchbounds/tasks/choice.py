@@ -57,22 +57,16 @@ def choose(dataset: Dataset, request: Request, say: Callable[[str], None]) -> Ch
         reason = f"Chose {_words(covariances[0], noise)}, as nothing can be held out from one task."
         return Choice(covariances[0], noise, [reason])
     sample, noise = dataset.sample(_MOST_VALIDATED, request.seed), request.noise
-    covariance, reasons = covariances[-1], []
+    choice, reasons = Choice(covariances[-1], noise, []), []
     if noise_is_open:
         say("comparing noise models")
         gain = _gain_from_own_noise(sample, covariances[0 if size > _LARGEST_FULL else -1])
-        noise = "per-task" if gain > _LEAST_GAIN else "pooled"
+        choice = choice._replace(noise="per-task" if gain > _LEAST_GAIN else "pooled")
         reasons.append(f"Noise per task gains {max(gain, 0):.2g} nats a past task.")
     if len(covariances) > 1:
-        covariance, reason = _validated(dataset, sample, covariances, noise, request, say)
-        reasons.append(reason)
-    shrunk = len(covariances) > 1 and covariance == "full" and len(dataset.groups) < _MANY_TASKS
-    if shrunk:
-        share = _DIAGONAL_WEIGHT / (_DIAGONAL_WEIGHT + len(dataset.groups))
-        reasons.append(f"With so few tasks, the correlations are shrunk by {share:.0%}.")
-    return Choice(
-        covariance, noise, [" ".join([f"Chose {_words(covariance, noise)}.", *reasons])], shrunk
-    )
+        choice = _validated(dataset, sample, covariances, choice.noise, request, say)
+    chose = f"Chose {_words(choice.covariance, choice.noise)}."
+    return choice._replace(reasons=[" ".join([chose, *reasons, *choice.reasons])])
 
 
 def _rough_fit(dataset: Dataset, form: Form, simpler: Population | None = None) -> Outcome:
@@ -96,38 +90,43 @@ def _validated(
     noise: str | None,
     request: Request,
     say: Callable[[str], None],
-) -> tuple[str, str]:
+) -> Choice:
     size, richest = dataset.encoding.size, covariances[-1]
     extra = (size * (size + 1) // 2 if richest == "full" else size) - 1
     # Each needless parameter costs new tasks about half a nat for as many as were fitted.
     if extra * dataset.depth / (2 * len(dataset.chosen)) < 3 * _LEAST_GAIN:
-        return richest, "With this many tasks, a simpler covariance could gain nothing."
+        return Choice(richest, noise, ["With this many tasks, no simpler covariance could gain."])
     sample, wide = sample.without_giants(), size > _LARGEST_FULL
-    noise = "pooled" if noise and wide else noise
+    forms = [Form(covariance, "pooled" if noise and wide else noise) for covariance in covariances]
     folds = min(len(sample.groups), 5 if len(sample.groups) < 150 and not wide else 3)
     fallback, scores = request.fallback_for(len(dataset.chosen)), []
     for fold, (past, held) in enumerate(sample.folds(folds, request.seed), 1):
         fits: list[Population] = []
-        for covariance in covariances:
-            say(f"validating {_words(covariance, noise)}, fold {fold} of {folds}")
-            fits.append(_rough_fit(past, Form(covariance, noise), fits[-1] if fits else None)[0])
-        if richest == "full" and len(dataset.groups) < _MANY_TASKS:
-            fits[-1] = _shrunk(fits[-1], len(past.groups))
+        for name, form in zip(covariances, forms, strict=True):
+            say(f"validating {_words(name, form.noise)}, fold {fold} of {folds}")
+            fits.append(_rough_fit(past, form, fits[-1] if fits else None).population)
+        fits += [_shrunk(fits[-1], len(past.groups))] * (richest == "full")
         scores.append(np.stack([held.losses(fit, fallback, "bound") for fit in fits]))
     losses = np.nan_to_num(np.concatenate(scores, 1), nan=1e150, posinf=1e150)
-    tasks, best = len(sample.chosen), len(covariances) - 1
-    gaps = [paired(loss - losses[-1], tasks) for loss in losses]
-    clear = [at for at, (gap, error) in enumerate(gaps) if -gap > max(_CLEAR * error, _LEAST_GAIN)]
-    best = min(clear, key=lambda at: gaps[at][0], default=best)
-    listed = "; ".join(
-        f"{x} {gap:+.3g} ± {e:.2g}" for x, (gap, e) in zip(covariances, gaps[:-1], strict=False)
-    )
+    tasks, simpler = len(sample.chosen), covariances[:-1]
+    harm, doubt = paired(losses[-1] - losses[len(simpler)], tasks)
+    shrunk = richest == "full" and harm < doubt and len(dataset.groups) < _MANY_TASKS
+    base = losses[-1 if shrunk else len(simpler)]
+    gaps = {name: paired(loss - base, tasks) for name, loss in zip(simpler, losses, strict=False)}
+    clear = [name for name, (gap, error) in gaps.items() if -gap > max(_CLEAR * error, _LEAST_GAIN)]
+    best = min(clear, key=gaps.__getitem__, default=richest)
     stand_in = "" if request.prior in ("gaussian", "hierarchical") else ", with Gaussian priors"
-    return covariances[best], (
+    reasons = [
         f"A simpler covariance must beat the {richest} one by {_CLEAR:g} standard errors. Their "
         f"held-out log-loss above it, in nats a task, by {folds}-fold validation on {tasks:,} "
-        f"tasks{stand_in}: {listed}."
-    )
+        f"tasks{stand_in}: "
+        + "; ".join(f"{x} {a:+.3g} ± {b:.2g}" for x, (a, b) in gaps.items())
+        + "."
+    ]
+    if shrunk := shrunk and best == richest:
+        share = _DIAGONAL_WEIGHT / (_DIAGONAL_WEIGHT + len(dataset.groups))
+        reasons.append(f"With so few tasks, the correlations are shrunk by {share:.0%}.")
+    return Choice(best, noise, reasons, shrunk)
 
 
 def _shrunk(population: Population, groups: int) -> Population:
