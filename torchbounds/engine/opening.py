@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from torchbounds.devices import HOST, resolve_device
 from torchbounds.engine.iterated import Iterated, is_plain
@@ -16,7 +14,7 @@ from torchbounds.engine.sampler import Sampler
 from torchbounds.engine.sources import Ranges, Source
 from torchbounds.io.rows import InMemory, Rows
 from torchbounds.io.weights import open_weights
-from torchbounds.numerics.tensors import as_tensor
+from torchbounds.numerics.tensors import as_tensor, is_array
 from torchbounds.runs.folder import Run
 
 
@@ -46,11 +44,9 @@ def open_source(
         source = open_weights(items)
         for note in source.notes:
             logging.getLogger("torchbounds").info(note)
-    elif hasattr(source, "__array__") and not isinstance(source, Tensor):
-        source = np.asarray(source)
     if isinstance(source, Rows):
         return Ranges(source, axes, chosen)
-    weights = isinstance(source, Tensor | np.ndarray) or (items is source and is_plain(source))
+    weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
         return Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
     return Iterated(source, axes, chosen)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 _INDEX_NAME = re.compile(r"|unnamed:\d+(\.\d+)?|\.\.\.1|indexlevel\d+")
+_OWNER_NAME = re.compile(r".*([ _.](?i:id|idx)|[a-z]I[Dd])")
 
 
 def fold(name: object) -> str:
@@ -16,6 +17,11 @@ def fold(name: object) -> str:
 def names_an_index(name: str) -> bool:
     """Whether this is what pandas or R calls a row index that has no name."""
     return bool(_INDEX_NAME.fullmatch(fold(name)))
+
+
+def names_an_owner(name: str) -> bool:
+    """Whether this is a name such as `user_id` or `siteID`."""
+    return bool(_OWNER_NAME.fullmatch(name))
 
 
 def listed(names: Sequence[object], most: int = 8) -> str:

@@ -29,9 +29,12 @@ _copied_by_graphs: list[Tensor] = []  # A CUDA graph reads them again at each re
 
 def as_tensor(value: TensorLike, name: str) -> Tensor:
     """A floating tensor that keeps the caller's graph and memory; plain numbers become float64."""
+    if not isinstance(value, Tensor) and is_array(value):
+        value = _plain_array(value, name)
     if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
         value = _from_numpy(value)
-    elif isinstance(value, list | tuple) and any(isinstance(x, Tensor | np.ndarray) for x in value):
+    elif isinstance(value, list | tuple) and any(map(is_array, value)):
+        _require_one_order(value, name)
         parts = [as_tensor(part, name) for part in value]
         device = max((part.device for part in parts), key=lambda device: device.type != "cpu")
         device = torch.device("cpu") if device.type == "mps" else device
@@ -47,6 +50,42 @@ def as_tensor(value: TensorLike, name: str) -> Tensor:
     if value.is_complex():
         raise ValueError(f"{name} must be real; got dtype {value.dtype}")
     return value if value.is_floating_point() else value.double()
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a tensor, or an array of NumPy's, pandas' or any other library's."""
+    if isinstance(value, Tensor | np.ndarray):
+        return True
+    plain = isinstance(value, int | float | list | tuple | np.generic)
+    return not plain and hasattr(value, "__array__")
+
+
+def _plain_array(value: Any, name: str) -> np.ndarray:
+    if torch.compiler.is_compiling():
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        first = np.argwhere(np.ma.getmaskarray(value))[0].tolist()
+        raise ValueError(f"{name} is masked at index {first}; fill or drop the masked entries")
+    array = np.asarray(value)
+    if array.dtype.kind != "O" or isinstance(value, np.ndarray):
+        return array
+    # Nullable or mixed columns come as objects.
+    for label, column in value.items() if array.ndim == 2 and hasattr(value, "items") else ():
+        if column.dtype.kind not in "fiub":
+            _plain_array(column, f"{name}, column {label!r},")
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        return np.asarray(value.astype("Float64").to_numpy(np.float64, na_value=np.nan))
+    raise ValueError(f"{name} must hold real numbers; got {array.ravel()[:3].tolist()!r:.80}")
+
+
+def _require_one_order(parts: Sequence[Any], name: str) -> None:
+    labels = [list(part.keys()) for part in parts if hasattr(part, "iloc")]
+    for other in labels:
+        if other != labels[0] and set(other) == set(labels[0]):
+            raise ValueError(
+                f"{name} has parts labelled {labels[0]!r:.80} and {other!r:.80}; "
+                "put them in one order"
+            )
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:

@@ -3,20 +3,24 @@
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from torchbounds.io.names import fold, listed, names_an_index
-from torchbounds.io.tables import Table, numerals, read_table
+from torchbounds.io.names import fold, listed, names_an_index, names_an_owner
+from torchbounds.io.tables import Table, read_table
+from torchbounds.io.tables.frames import from_frame
+from torchbounds.io.tables.labels import IDENTIFIER, MAYBE_GAPS, meant_as_numbers, text
 
 Column: TypeAlias = np.ndarray | pd.Categorical
-_TRUTH = {"yes", "no", "true", "false"}
-_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.(\d*?)0*)?")
-_LIKE_A_VERSION = re.compile(r"\d+[.,]\d*0")
+_ROW_NAMES = re.compile(r"index|level0|row\.?(names?)?")
+_ROW_NUMBERS = re.compile(r"#|id|idx|obs|no\.?|rn|row(id|no|num|number)")
+_READ_BACK = re.compile(r"X(\.\d+|\.\.\.1)?|index|level_0")
+# Another file's 1.1 is not this one's 1.10, nor its 5 this one's 5%.
+_MORE_THAN_A_NUMBER = re.compile(r"\d+[.,]\d*0|.*[^-+\d.,eE].*")
+_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+[1-9]\d")  # as a spreadsheet shows a long id
 _LARGEST = 1e150  # whose square is still finite
 
 
@@ -24,42 +28,43 @@ def as_table(source: Any) -> Table:
     """A file, a pandas frame, a frame with `to_pandas`, or a dict of columns."""
     if isinstance(source, Table):
         return source
-    if isinstance(source, str | os.PathLike):
-        return read_table(source)
-    if hasattr(source, "to_pandas"):
-        source = source.to_pandas()
-    elif isinstance(source, Mapping):
-        source = pd.DataFrame(dict(source))
-    if not isinstance(source, pd.DataFrame):
-        raise ValueError(
-            f"expected a data frame, a dict of columns or a path; got {type(source).__name__}"
-        )
-    frame = source.set_axis([str(name) for name in source.columns], axis=1)
-    if frame.columns.has_duplicates:
-        repeated = list(frame.columns[frame.columns.duplicated()])
-        raise ValueError(f"the frame has more than one column called {listed(repeated)}")
-    notation = numerals.Notation(".", grouped=False)
-    return Table(frame, "the frame", [], lambda row: f"the frame, row {row}", notation)
+    return read_table(source) if isinstance(source, str | os.PathLike) else from_frame(source)
+
+
+def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], list[str]]:
+    """The columns that are data, apart from those taken, and notes on the doubtful ones."""
+    others = [name for name in table.frame.columns if name not in taken]
+    indexes = [name for name in others if is_row_index(table, name)]
+    opaque = [name for name in others if _holds_bytes(table.frame[name])]
+    chosen = [name for name in others if name not in {*indexes, *opaque}]
+    ids = [x for x in chosen if names_an_owner(x) and table.frame[x].dtype.kind in "iu"]
+    notes = {
+        "looks like a row index, so it is not a feature": indexes,
+        "holds neither numbers nor text, so it is not a feature": [*opaque, *table.unread],
+        "looks like an id, but is read as a number with a slope; name the features": ids,
+    }
+    return chosen, [f"{listed(names)} {note}" for note, names in notes.items() if names]
 
 
 def is_row_index(table: Table, name: str) -> bool:
     """Whether the column is a row index as pandas or R writes one, or reads one back."""
-    column = table.frame[name]
-    if names_an_index(name):
+    column, names = table.frame[name], list(table.frame.columns)
+    if names_an_index(name) or (_ROW_NAMES.fullmatch(fold(name)) and column.is_unique):
         return True
-    if name == "X":
-        return bool(np.array_equal(column, np.arange(1, len(column) + 1)))
-    return fold(name) in ("index", "level0", "rownames", "row.names") and bool(column.is_unique)
+    if column.dtype.kind not in "iu" or column.hasnans:
+        return False
+    if not _READ_BACK.fullmatch(name):
+        return bool(_ROW_NUMBERS.fullmatch(fold(name)) and column.is_unique)
+    # Rows that were dropped or sorted keep their numbers, and joined frames repeat theirs.
+    leads = all(names_an_index(x) or _READ_BACK.fullmatch(x) for x in names[: names.index(name)])
+    if not name.startswith("X"):
+        return bool(leads and column.min() == 0 and column.nunique() > 2)
+    return bool(column.is_unique and column.min() >= 1 and (leads or column.max() == len(column)))
 
 
-def text(label: Any) -> str:
-    """One spelling of a label, whether it was stored as 3, 3.0 or "3", and likewise a date."""
-    whole = isinstance(label, float | np.floating) and float(label).is_integer()
-    written = str(int(label) if whole else label)
-    if not (moment := _MOMENT.fullmatch(written)):
-        return written
-    day, time, fraction = moment.groups()
-    return f"{day} {time}.{fraction}" if fraction else f"{day} {time}".removesuffix(" 00:00:00")
+def _holds_bytes(column: pd.Series) -> bool:
+    head = column.iloc[:1000].tolist() if column.dtype.kind in "OS" else []
+    return any(isinstance(cell, bytes) and text(cell).encode() != cell for cell in head)
 
 
 def with_known_labels(table: Table, name: str, known: Collection[str]) -> Table:
@@ -72,17 +77,61 @@ def with_known_labels(table: Table, name: str, known: Collection[str]) -> Table:
 
 def with_distinct_labels(table: Table, name: str) -> Table:
     """The table with this column as text, if reading it as numbers lost or merged any labels."""
-    if (cells := table.spelling(name)) is None:
-        return table
     column = table.frame[name]
     present = column.notna().to_numpy()
-    if not present.any():
-        return _with_column(table, name, cells)
-    spelt = {re.sub(r"[.,]0*$", "", cell) for cell in pd.unique(cells[present])}
-    # Another file's 1.1 is not this one's 1.10.
-    if len(spelt) > column.nunique() or any(map(_LIKE_A_VERSION.fullmatch, spelt)):
-        return _with_column(table, name, np.where(present, cells, np.nan))
+    if (cells := table.spelling(name)) is not None:
+        if not present.any():
+            return _with_column(table, name, cells)
+        written = pd.unique(cells[present])
+        if short := next(filter(_SHORTENED.fullmatch, written), None):
+            raise _rounded(table, name, int((cells == short).argmax()), short)
+        spelt = {re.sub(r"[.,]0*$", "", cell) for cell in written}
+        if len(spelt) > column.nunique() or any(map(_MORE_THAN_A_NUMBER.fullmatch, spelt)):
+            return _with_column(table, name, np.where(present, cells, np.nan))
+    if column.dtype.kind == "f":
+        values = column.to_numpy(na_value=np.nan)
+        if (coarse := np.spacing(np.abs(values.astype(f"f{column.dtype.itemsize}"))) > 1).any():
+            raise _rounded(table, name, int(coarse.argmax()), values[coarse][0])
     return table
+
+
+def _rounded(table: Table, name: str, row: int, label: Any) -> ValueError:
+    return ValueError(
+        f"{table.place(row)}, column {name!r}: the label {label} has lost its last digits, so "
+        "tasks may have merged; store the labels as text or as integers"
+    )
+
+
+def refuse_outline(table: Table, name: str) -> None:
+    """Refuse labels that stand only on each task's first row, as merged cells leave them."""
+    column = table.frame[name]
+    present = column.notna().to_numpy()
+    if present[0] and 1 < present.sum() <= len(column) / 2 and column[present].is_unique:
+        raise ValueError(
+            f"{table.place(int(present.argmin()))}, column {name!r} is empty, and each label "
+            "stands once, as merged cells leave it; fill the labels down, or delete those rows"
+        )
+
+
+def label_notes(labelled: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Notes on those of each column's distinct labels that may stand for a gap."""
+    found = {name: sorted(MAYBE_GAPS.intersection(labels)) for name, labels in labelled.items()}
+    return [
+        f"in {name!r}, {listed(doubtful)} counts as a label; if it means missing, empty those cells"
+        for name, doubtful in found.items()
+        if doubtful
+    ]
+
+
+def code_notes(table: Table, names: Sequence[str]) -> list[str]:
+    """Notes on those columns of numbers that are written like codes, as in 02134."""
+    heads = {x: table.frame[x].iloc[:1000] for x in names if table.frame[x].dtype.kind == "O"}
+    return [
+        f"{name!r} holds codes such as {code!r}, but is read as a number with a slope; make it a "
+        "category, or leave it out of the features"
+        for name, head in heads.items()
+        if (code := next((x for x in map(str, head) if re.fullmatch(IDENTIFIER, x)), None))
+    ]
 
 
 def _with_column(table: Table, name: str, cells: np.ndarray) -> Table:
@@ -114,9 +163,7 @@ def numbers(table: Table, name: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
-        cells = np.array(labels(table, name), dtype=object)
-        frame = pd.DataFrame({name: cells}, dtype=object)
-        values = Table(frame, table.name, [], table.place, table.notation).numbers(name)
+        values = _with_column(table, name, np.array(labels(table, name), object)).numbers(name)
     if (huge := np.abs(values) > _LARGEST).any():
         row = int(huge.argmax())
         raise ValueError(f"{table.place(row)}, column {name!r}: {values[row]} is too large to use")
@@ -124,18 +171,13 @@ def numbers(table: Table, name: str) -> np.ndarray:
 
 
 def numbers_or_labels(table: Table, name: str) -> Column:
-    """Labels if the column is mostly words. Text among numbers is an error, not a category."""
+    """Labels if the column is mostly words. A date, or text among numbers, is an error."""
     column = table.frame[name]
     if pd.api.types.is_numeric_dtype(column) or column.dtype.kind in "mM":
         return numbers(table, name)
     found = labels(table, name)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return found
-    names = list(found.categories)
-    kinds = numerals.parse(pa.array(names, pa.large_string()), table.notation)[0]
-    counts = np.bincount(found.codes[found.codes >= 0], minlength=len(names))
-    words = {name.lower() for name, kind in zip(names, kinds, strict=True) if kind == numerals.TEXT}
-    numeric = counts[kinds == numerals.NUMBER].sum()
-    if numeric > counts[kinds == numerals.TEXT].sum() or (not numeric and words <= _TRUTH):
-        return numbers(table, name)
-    return found
+    counts = np.bincount(found.codes[found.codes >= 0], minlength=len(found.categories))
+    numeric = meant_as_numbers(list(found.categories), counts, table.notation)
+    return numbers(table, name) if numeric else found

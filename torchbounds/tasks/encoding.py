@@ -19,6 +19,8 @@ from torchbounds.tasks import columns
 from torchbounds.tasks.estimates import refuse_oversize
 from torchbounds.tasks.grouped import Tasks
 
+_FEW_CATEGORIES = 10
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoding:
@@ -278,7 +280,12 @@ def _check_size(
     if sizes:
         widest = max(sizes, key=lambda name: sizes[name])
         reasons.append(f"{sizes[widest]:,} categories in {widest!r}")
-        if sizes[widest] == tasks.rows > 20:
-            raise ValueError(f"{widest!r} differs in every row, so leave it out of the features")
+        if sizes[widest] > max(tasks.rows / 2, _FEW_CATEGORIES):
+            nearly = "" if sizes[widest] == tasks.rows else "nearly "
+            raise ValueError(
+                f"{widest!r} differs in {nearly}every row ({sizes[widest]:,} values in "
+                f"{tasks.rows:,}, such as {listed(categories[widest] or [], 2)}); turn it into "
+                "numbers, or leave it out of the features"
+            )
     detail = f", from {' and '.join(reasons)}" if reasons else ""
     refuse_oversize(len(tasks), features * len(classes or [0]), detail)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.inference.summaries import Summaries
+from torchbounds.io.pairing import with_columns_of, with_rows_of
 from torchbounds.numerics.algebra import cholesky, times
 from torchbounds.numerics.tensors import checked
 
@@ -33,6 +35,26 @@ def feature_names(given: Sequence[str] | None, count: int) -> list[str]:
     if len(set(names)) != count or len(names) != count:
         raise ValueError(f"features must hold {count} distinct names; got {given!r:.200}")
     return names
+
+
+def aligned(coefficients: Any, errors: Any, covariances: Any) -> tuple[list[Any], list[Any]]:
+    """The names that pandas gives the coefficients, and all three arguments in their order."""
+    rows = coefficients if isinstance(coefficients, list | tuple) else [coefficients]
+    if not rows or not isinstance(rows[0], pd.DataFrame | pd.Series):
+        return [], [coefficients, errors, covariances]
+    names = list(rows[0].keys())
+
+    def ordered(values: Any, name: str) -> Any:
+        if not isinstance(values, list | tuple):
+            return with_columns_of(names, with_rows_of(coefficients, values, name), name)
+        parts = [with_columns_of(names, part, f"{name}[{at}]") for at, part in enumerate(values)]
+        return [
+            with_columns_of(names, part.T, name).T if isinstance(part, pd.DataFrame) else part
+            for part in parts
+        ]
+
+    given = {"coefficients": coefficients, "standard_errors": errors, "covariances": covariances}
+    return names, [ordered(values, name) for name, values in given.items()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +85,10 @@ class Estimates:
             )
         return cls(values.numpy(), roots.numpy())
 
+    def reordered(self, order: Sequence[int]) -> Self:
+        roots = self.roots[:, order]
+        return type(self)(self.values[:, order], np.linalg.cholesky(roots @ roots.swapaxes(1, 2)))
+
     def typical(self) -> np.ndarray:
         """The root mean square of each coefficient, its error included."""
         return np.sqrt((self.values**2 + (self.roots**2).sum(-1)).mean(0))
@@ -82,8 +108,7 @@ class Estimates:
 
 
 def _tensor(values: Any, name: str, constraint: constraints.Constraint) -> Tensor:
-    plain = values.to_numpy() if hasattr(values, "to_numpy") else values
-    return checked(plain, name, constraint).detach().cpu().double()
+    return checked(values, name, constraint).detach().cpu().double()
 
 
 def _require_shape(values: Tensor, name: str, shape: Sequence[int]) -> None:

@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchbounds.devices import entry_point
+from torchbounds.io import pairing
 from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
+from torchbounds.io.tables.frames import from_columns
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.tasks import columns, estimates
 
@@ -29,7 +31,7 @@ class Tasks:
     Attributes:
         task: The columns that name a task, outermost first.
         target: The column to predict.
-        warnings: What was left out on reading.
+        warnings: What was left out on reading, and what may have been misread.
     """
 
     task: tuple[str, ...]
@@ -66,13 +68,9 @@ class Tasks:
         levels, target = task_columns(table, task), table.column(str(target))
         if not levels:
             raise ValueError("task must name at least one column")
-        notes = []
+        notes: list[str] = []
         if features is None:
-            others = [name for name in table.frame.columns if name not in (*levels, target)]
-            chosen = [name for name in others if not columns.is_row_index(table, name)]
-            skipped = [name for name in others if name not in set(chosen)]
-            notes = [f"{listed(skipped)} looks like a row index, so it is not a feature"]
-            notes = notes if skipped else []
+            chosen, notes = columns.default_features(table, (*levels, target))
         else:
             given = [features] if isinstance(features, str) else features
             chosen = [table.column(str(name)) for name in given]
@@ -100,6 +98,8 @@ class Tasks:
         `reading` may give `delimiter`, `decimal`, `encoding`, `header` and `sheet`.
         """
         table = read_table(path, **reading)
+        for note in table.notes:
+            logging.getLogger("torchbounds").info(note)
         return cls.from_frame(table, task=task, target=target, features=features)
 
     @classmethod
@@ -110,21 +110,29 @@ class Tasks:
         """Tasks from inputs (rows, n) with no intercept, targets (rows,) and labels (rows,).
 
         For nested tasks, `task` is (rows, levels), outermost first. Features are x1, x2, … unless
-        named; the other columns are called "y" and "task", or "task1", "task2", … if nested.
+        named, here or by a frame; the other columns are called "y" and "task", or "task1",
+        "task2", … if nested. A masked entry is missing.
         """
-        inputs = as_tensor(x, "x").detach().cpu().double().numpy()
-        inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-        targets, owners = _array(y), _array(task)
-        shapes_fit = inputs.ndim == 2 and targets.ndim == 1 and owners.ndim in (1, 2)
-        if not shapes_fit or not len(inputs) == len(targets) == len(owners):
+        if isinstance(x, pd.DataFrame) and features is not None:
+            x = pairing.with_columns_of(features, x, "x")
+        elif isinstance(x, pd.DataFrame) and all(isinstance(name, str) for name in x.columns):
+            features = list(x.columns)
+        rows = next((v for v in (x, y, task) if isinstance(v, pd.DataFrame | pd.Series)), None)
+        if not isinstance(x, pd.DataFrame | pd.Series | np.ma.MaskedArray):
+            x = as_tensor(x, "x").detach().cpu().double()
+        inputs, targets, owners = (
+            from_columns(pairing.with_rows_of(rows, values, name), name)
+            for name, values in (("x", x), ("y", y), ("task", task))
+        )
+        if targets.shape[1] != 1 or not len(inputs) == len(targets) == len(owners):
             raise ValueError(
                 "x must be (rows, n), y (rows,) and task (rows,) or (rows, levels); got "
-                f"{inputs.shape}, {targets.shape} and {owners.shape}"
+                f"{tuple(np.shape(x))}, {tuple(np.shape(y))} and {tuple(np.shape(task))}"
             )
-        names, levels = estimates.feature_names(features, inputs.shape[1]), _levels(owners)
+        names, levels = estimates.feature_names(features, inputs.shape[1]), _levels(owners, task)
         if taken := [name for name in names if name in (*levels, "y")]:
             raise ValueError(f"a feature cannot be called {taken[0]!r} here; use from_frame")
-        frame = pd.DataFrame(inputs, columns=names, copy=False).assign(y=targets, **levels)
+        frame = inputs.set_axis(names, axis=1).assign(y=targets[0], **levels)
         return cls.from_frame(frame, task=list(levels), target="y", features=names)
 
     @classmethod
@@ -146,20 +154,29 @@ class Tasks:
             features: The n names. A frame's column names are used by default.
             task: Distinct labels (tasks,), or (tasks, levels) if nested.
 
-        A log-loss is then that of the estimates, and no noise is fitted.
+        Frames and Series are paired by their labels. A log-loss is that of the estimates, and no
+        noise is fitted.
         """
-        if features is None and isinstance(coefficients, pd.DataFrame):
-            features = [str(name) for name in coefficients.columns]
-        known = estimates.Estimates.checked(coefficients, standard_errors, covariances)
+        own, arguments = estimates.aligned(coefficients, standard_errors, covariances)
+        known = estimates.Estimates.checked(*arguments)
         count, n = known.values.shape
-        owners = np.arange(count) if task is None else _array(task)
-        if owners.ndim not in (1, 2) or len(owners) != count:
-            raise ValueError(f"task must label all {count} tasks; got shape {owners.shape}")
-        levels = _levels(owners)
+        if features is None and isinstance(coefficients, pd.DataFrame):
+            features = own
+        names = estimates.feature_names(features, n)
+        if (order := pairing.order_of(names, own, "coefficients")) != sorted(order):
+            known = known.reordered(order)
+        task = (
+            np.arange(count) if task is None else pairing.with_rows_of(coefficients, task, "task")
+        )
+        if len(owners := from_columns(task, "task")) != count:
+            raise ValueError(
+                f"task must label all {count} tasks; got shape {tuple(np.shape(task))}"
+            )
+        levels = _levels(owners, task)
         found = cls._read(columns.as_table(levels), task_columns(None, list(levels)), None, [])
         if len(found) != count:
             raise ValueError("task must give each row of coefficients a label of its own")
-        values = dict(zip(estimates.feature_names(features, n), known.values.T, strict=True))
+        values = dict(zip(names, known.values.T, strict=True))
         return dataclasses.replace(found, _columns=values, _estimates=known)
 
     @classmethod
@@ -177,6 +194,8 @@ class Tasks:
         frame, found = table.frame, dict[str, columns.Column]()
         if not len(frame):
             raise ValueError(f"{table.name} has no rows")
+        if task and target is not None:
+            columns.refuse_outline(table, task[0])
         for name in features:
             read = columns.labels if name in (categorical or ()) else columns.numbers
             found[name] = (columns.numbers_or_labels if categorical is None else read)(
@@ -190,13 +209,28 @@ class Tasks:
         kept, empty = np.flatnonzero(~missing), [name for name in gaps if gaps[name].any()]
         if not len(kept):
             raise ValueError(f"every row of {table.name} has a missing value, in {listed(empty)}")
-        levels = [frame[name].to_numpy()[kept] for name in task] or [np.zeros(len(kept), int)]
+        levels = [frame[name].iloc[kept].to_numpy() for name in task] or [np.zeros(len(kept), int)]
         owner = number_nodes(levels)[-1]
         order, lengths = np.argsort(owner, kind="stable"), np.bincount(owner)
         first = order[np.cumsum(lengths) - lengths]
         notes = (_missing_note(table, task, missing, empty),) if empty else ()
         labels = tuple(level[first] for level in levels)
-        return cls(tuple(task), target, notes, table, found, labels, lengths, kept[order])
+        tasks = cls(tuple(task), target, notes, table, found, labels, lengths, kept[order])
+        return tasks if target is None else tasks._with_doubts(fresh=categorical is None)
+
+    def _with_doubts(self, fresh: bool) -> Self:
+        """With warnings of labels that may be gaps, and of `fresh` features that may be labels."""
+        labelled, plain = dict[str, Any](zip(self.task, self._labels, strict=False)), []
+        for name, column in self._columns.items() if fresh else ():
+            if isinstance(column, pd.Categorical):
+                labelled[name] = column.categories
+            else:
+                plain.append(name)
+        targets = self._table.frame[self.target].iloc[self._order]
+        if fresh and targets.dtype.kind == "O":
+            labelled[str(self.target)] = targets.astype(str).unique()
+        doubts = (*columns.label_notes(labelled), *columns.code_notes(self._table, plain))
+        return dataclasses.replace(self, warnings=(*self.warnings, *doubts))
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -244,14 +278,10 @@ def number_nodes(levels: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(nodes)
 
 
-def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
-
-
-def _levels(owners: np.ndarray) -> dict[str, Any]:
-    if owners.ndim == 1:
-        return {"task": owners}
-    return {f"task{depth}": level for depth, level in enumerate(owners.T, 1)}
+def _levels(owners: pd.DataFrame, given: Any) -> dict[str, pd.Series]:
+    if owners.shape[1] == 1 and np.ndim(given) == 1:
+        return {"task": owners[0]}
+    return {f"task{depth + 1}": owners[depth] for depth in owners}
 
 
 def _missing_targets(table: Table, target: str) -> np.ndarray:

@@ -17,6 +17,20 @@ EITHER_NUMBER = re.compile(
 )
 # A number in a spelling that is not read, such as (1.5), 15% or tensor(1.5): never a name.
 DISGUISED = r"([^\pL\pN]*|[\w.]+\(-?)[0-9][0-9.,' ]*(e[-+]?[0-9]+)?[^\pL\pN]*"
+_DIGITS = r"\p{Nd}+([.,'’ \x{a0}\x{202f}]\p{Nd}{3}|,\p{Nd}{2})*([.,]\p{Nd}+)?(e[-+]?[0-9]+)?"
+_MONTH = (
+    r"(jan|feb|f[eé]v|m[aä]r|a[pbv]r|ma[yi]|ju[nl]|jui|aug|sep|o[ck]t|nov|d[eé][cz])\pL{0,6}\.?"
+)
+_CLOCK = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[-+][0-9:]+)?"
+_DAYS = (
+    r"[12][0-9]{3}([-/.] ?[0-9]{1,2}[-/.] ?[0-9]{1,2}\.?|[-/](0[1-9]|1[0-2])|年.*[月日])",
+    r"[0-9]{1,2}([-/.] ?[0-9]{1,2}[-/.] ?([0-9]{2}){1,2}|/(19|20)[0-9]{2})",
+    rf"(\pL+,? )?[0-9]{{1,2}}(st|nd|rd|th|\.)?[- /]?{_MONTH}([-,/ ]*[0-9]{{2,4}})?",
+    rf"(\pL+,? )?{_MONTH}([- /][0-9]{{1,2}}(st|nd|rd|th)?,?[- /]|[- /]?(19|20)|-)[0-9]{{2,4}}",
+)
+_DATE = rf"({'|'.join(_DAYS)})(,?[ t]{_CLOCK})?|([0-9]+ days?,? )?{_CLOCK}"
+# A quantity in any spelling, read or not: (1.5), 5-, ="5", or a date.
+UNREAD = rf"""[-+−–('="]*(\p{{Sc}} ?)?[-−(]?{_DIGITS}[\s\pZ]?[%‰\p{{Sc}}]?[-)"*]*|{_DATE}"""
 
 
 class Notation(NamedTuple):
@@ -87,6 +101,8 @@ def parse(text: pa.Array, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
 def not_a_number(place: str, column: str, cell: str, first_without_header: bool) -> ValueError:
     if first_without_header:
         advice = "; if this row names the columns, pass --header"
+    elif matches(pa.array([cell]), _DATE)[0]:
+        advice = " but a date or a time; turn it into real numbers, or leave the column out"
     elif re.fullmatch(r"[-+−]?[0-9]+([.,' \u00a0\u202f][0-9]+)+", cell):
         advice = "; give the decimal mark with --decimal . or --decimal ,"
     else:

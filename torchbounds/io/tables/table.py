@@ -32,6 +32,7 @@ class Table:
         place: Where the row at a position lies in the file, as in "a.csv, line 7".
         spelling: A column's cells as they were written, if the file is text and they were read
             as numbers. What looks like a number or a missing value may be a label.
+        unread: The columns that were left out because they hold lists or records.
     """
 
     frame: pd.DataFrame
@@ -41,6 +42,7 @@ class Table:
     notation: numerals.Notation
     has_header: bool = True
     spelling: Callable[[str], np.ndarray | None] = lambda name: None
+    unread: tuple[str, ...] = ()
 
     def column(self, name: str) -> str:
         """The real name of a column, ignoring letter case, spaces and underscores."""

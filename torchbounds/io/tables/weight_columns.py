@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbounds.io.names import fold, listed, names_an_index, select
+from torchbounds.io.names import fold, listed, names_an_index, names_an_owner, select
 
 _LABEL_NAME = re.compile(
     r"#|(row)?(id|idx|index|names?|no\.?|num|number)|row|task|group|model|run|seed|epoch|step|fold"
 )
-_ID_SUFFIX = re.compile(r".*([ _.](?i:id|idx)|[a-z]I[Dd])")
 
 
 class Column(NamedTuple):
@@ -66,7 +65,7 @@ def _is_named_label(column: Column) -> bool:
         and bool(
             names_an_index(heading)
             or _LABEL_NAME.fullmatch(fold(heading))
-            or _ID_SUFFIX.fullmatch(heading)
+            or names_an_owner(heading)
         )
     )
 

@@ -1,0 +1,63 @@
+"""What a label is, and which text only passes for one."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from torchbounds.io.tables import numerals
+
+# What programs write for a gap, and nobody calls a thing.
+GAPS = frozenset({"", "<NA>", "#N/A", "NaN", "NaT", "NULL", r"\N"})
+# What may be either: NA is also Namibia.
+MAYBE_GAPS = frozenset({"NA", "N/A", "n/a", "na", "nan", "null", "None", ".", "?", "-"}) | GAPS
+# Digits that a float would merge with another label's: 007, or an id past 2⁵³.
+IDENTIFIER = r"0[0-9]+|-?[0-9]{16,}"
+TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+
+_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.(\d*?)0*)?")
+_MEASURE = re.compile(
+    r"(?:[<>≤≥~≈]=?|[A-Z]{0,2}\$|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|Rs\.?)?\s?"
+    r"([-+−]?\d[\d.,']*)\s?(?:[^\d\s]{1,8}[23]?|±.*|\(.*\))?"
+)
+_MOST_STEPS = 12  # as in 5 mg, 10 mg and 20 mg, or 1st to 12th
+
+
+def text(label: Any) -> str:
+    """One spelling of a label, whether it was stored as 3, 3.0 or "3", and likewise a date."""
+    if isinstance(label, bytes):
+        decoded = label.decode(errors="surrogateescape")
+        return decoded if decoded.isprintable() else label.hex()
+    whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    written = str(int(label) if whole else label)
+    if not (moment := _MOMENT.fullmatch(written)):
+        return written
+    day, time, fraction = moment.groups()
+    return f"{day} {time}.{fraction}" if fraction else f"{day} {time}".removesuffix(" 00:00:00")
+
+
+def loosely(label: str) -> str:
+    """What labels share that differ only in case, spaces, a last full stop or padding zeros."""
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".,; ").split())
+    plain = re.sub(r"(?<=\d)\.0+$", "", plain).removesuffix(".")
+    return re.sub(r"(?<![\d.,])0+(?=\d)", "", plain)
+
+
+def meant_as_numbers(names: Sequence[str], counts: np.ndarray, notation: numerals.Notation) -> bool:
+    """Whether a column with these distinct cells, so often each, is not one of categories.
+
+    Numbers that cannot be read count, and so do dates, so that they are refused and not coded.
+    """
+    cells = pa.array([name.strip() for name in names], pa.large_string())
+    kinds = numerals.parse(cells, notation)[0]
+    numeric = (kinds == numerals.NUMBER) | numerals.matches(cells, numerals.UNREAD)
+    words = (kinds == numerals.TEXT) & ~numeric
+    if counts[numeric].sum() > counts[words].sum():
+        return True
+    if not numeric.any() and all(x.lower() in TRUTH for x in cells.filter(words).to_pylist()):
+        return True
+    amounts = {found[1] for name in names if (found := _MEASURE.fullmatch(name.strip()))}
+    return len(amounts) > max(_MOST_STEPS, len(names) / 2)
