@@ -1,0 +1,216 @@
+"""The result of `fit(…, exchangeable=True)`, and its place in a run folder."""
+
+import dataclasses
+import functools
+import io
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchbounds.devices import entry_point, resolve_device
+from torchbounds.heads import prediction
+from torchbounds.heads.episodes import Episodes, embeddings
+from torchbounds.io import atomic
+from torchbounds.io.names import listed
+from torchbounds.priors import MultivariateGaussian
+from torchbounds.runs import stored
+from torchbounds.tasks.encoding import Encoding
+from torchbounds.tasks.fitted import Fitted, warn_of
+from torchbounds.tasks.prediction import Prediction
+
+FACTOR_FILE = "scale_tril.npy"
+ASSUMPTIONS = {"likelihood": "softmax", "exchangeable": True}
+NO_BOUND = "No regret bound covers a few-shot head"
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    task: list[str]
+    target: str
+    features: list[str]
+
+    @property
+    def encoding(self) -> Encoding:
+        """It only reads tables, so it has no classes and changes no units."""
+        ones, numeric = np.ones(1 + len(self.features)), dict.fromkeys(self.features)
+        return Encoding("softmax", self.task, self.target, numeric, None, 0 * ones, ones)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The fields of `Fitted` that `result.json` holds."""
+
+    log_loss: float
+    tasks: int
+    rows: int
+    converged: bool
+    message: str
+    covariance_model: str
+    choices: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+class FittedHeads(Fitted):
+    """One zero-mean Gaussian prior for the weights of every class of a new task.
+
+    `prior`, `loc` and `covariance` are of one class's 1 + n weights, and `classes` is None.
+    `log_loss` is in nats a row, on the past tasks' later rows given their first. It is no bound.
+    """
+
+    prior: MultivariateGaussian
+    _columns: Columns
+
+    def __init__(
+        self, prior: MultivariateGaussian, columns: Columns, outcome: Outcome, run: Path | None
+    ) -> None:
+        vars(self).update(
+            vars(outcome),
+            prior=prior,
+            units="table",
+            features=columns.encoding.features,
+            classes=None,
+            loc=torch.zeros_like(prior.scale_tril[0]),
+            noise=None,
+            noise_spread=0.0,
+            fallback=0.0,
+            run=run,
+            _columns=columns,
+        )
+
+    def __repr__(self) -> str:
+        return f"FittedHeads({self.covariance_model} covariance of {len(self.features):,} weights)"
+
+    @functools.cached_property
+    def covariance(self) -> Tensor:
+        return self.prior.scale_tril @ self.prior.scale_tril.T
+
+    @property
+    def level_covariances(self) -> dict[str, Tensor]:
+        return {self._columns.task[-1]: self.covariance}
+
+    @property
+    def _model(self) -> NoReturn:
+        raise ValueError(f"{NO_BOUND}, and its classes are not fixed; use predict with given rows")
+
+    def _lines(self) -> list[tuple[str, str]]:
+        features = len(self._columns.features)
+        return [
+            ("Prior", f"{self.covariance_model} covariance for heads on {features:,} features"),
+            ("Log-loss", f"{self.log_loss:.4g} nats a row on past tasks' later rows, not a bound"),
+            *(("Choice", choice) for choice in self.choices),
+            ("Search", self.message),
+            *(("Warning", warning) for warning in self.warnings),
+        ]
+
+    def _as_json(self) -> dict[str, Any]:
+        """Without the matrices, which can have millions of entries."""
+        names = ["units", "features", *(field.name for field in dataclasses.fields(Outcome))]
+        facts = {name: getattr(self, name) for name in names}
+        return facts | {"run": self.run and str(self.run), "assumptions": ASSUMPTIONS}
+
+    @classmethod
+    def _stored(cls, saved: stored.Stored) -> Self:
+        path = saved.folder / "result.json"
+        if not path.exists():
+            raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
+        result = atomic.read_json(path)
+        try:
+            facts = {field.name: result[field.name] for field in dataclasses.fields(Outcome)}
+            facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}
+        except KeyError as error:
+            raise ValueError(f"{path} lacks the key {error}") from error
+        return cls(*read_prior(saved), Outcome(**facts), saved.folder)
+
+    @entry_point
+    @torch.inference_mode(False)
+    def posterior(  # type: ignore[override]
+        self, rows: Any, *, device: str | torch.device = "cpu"
+    ) -> prediction.Modes:
+        """The mode of each new task's weights, which is a head to copy into `nn.Linear`."""
+        tasks = self._columns.encoding.read(rows, unnamed=True)
+        warn_of(tasks.warnings, wrappers=2)
+        given = Episodes.of(tasks)
+        found = prediction.modes(self.prior.scale_tril.to(resolve_device(device)), given)
+        return prediction.Modes(tasks.names, list(given.labels.categories), found)
+
+    @entry_point
+    @torch.inference_mode(False)
+    def predict(
+        self,
+        rows: Any,
+        given: Any = None,
+        *,
+        point: bool = False,
+        device: str | torch.device = "cpu",
+    ) -> Prediction:
+        """Each row's probability of each class of `given`, in sorted order.
+
+        Args:
+            rows, given: `Tasks`, frames or paths, matched by the task column. A class that is not
+                among a task's own given rows has probability 0 there.
+            point: Use the posterior's mode, for which the prior was tuned. Otherwise average over
+                Laplace's approximation to the posterior, which is far too unsure on embeddings.
+        """
+        if given is None:
+            raise ValueError("a head learns its classes from examples, so pass them as given=")
+        encoding = self._columns.encoding
+        asked = encoding.read(rows, targets=False, unnamed=True)
+        if asked.rows < len(asked._table.frame):
+            raise ValueError(f"cannot predict {asked.warnings[0].removeprefix('left out ')}")
+        seen = encoding.read(given, unnamed=True)
+        warn_of(seen.warnings, wrappers=2)
+        if asked.task and seen.task:
+            match = pd.Index(seen.names).get_indexer(pd.Index(asked.names))
+        elif len(asked) == len(seen) == 1:
+            match = np.zeros(1, int)
+        else:
+            raise ValueError(
+                f"with several tasks, both tables need the column {encoding.task[0]!r}"
+            )
+        if lacking := [name for name, at in zip(asked.names, match, strict=True) if at < 0]:
+            raise ValueError(
+                f"no rows are given for {listed(lacking)}, so there are no classes to predict; "
+                f"the given rows are of {listed(seen.names)}"
+            )
+        factor, task = (
+            self.prior.scale_tril.to(resolve_device(device)),
+            match.repeat(asked._lengths),
+        )
+        found = prediction.chances(factor, Episodes.of(seen), embeddings(asked), task, point)
+        mean = found[torch.as_tensor(np.argsort(asked._order), device=found.device)]
+        return Prediction(mean, (mean * (1 - mean)).clamp(min=0).sqrt())
+
+
+def write_prior(
+    folder: Path, prior: MultivariateGaussian, columns: Columns, converged: bool
+) -> None:
+    """The factor is too large for JSON, so it has a file beside `prior.json`."""
+    buffer = io.BytesIO()
+    np.save(buffer, prior.scale_tril.numpy())
+    atomic.write_bytes(folder / FACTOR_FILE, buffer.getvalue())
+    document = {
+        "format": stored.FORMAT,
+        "family": prior.family,
+        "parameters": {},
+        "files": {"scale_tril": FACTOR_FILE},
+        "assumptions": ASSUMPTIONS,
+        "converged": converged,
+        "heads": vars(columns),
+    }
+    atomic.write_json(folder / "prior.json", document)
+
+
+def read_prior(saved: stored.Stored) -> tuple[MultivariateGaussian, Columns]:
+    damaged, prior = f"{saved.folder / 'prior.json'} has a damaged 'heads' entry", saved.prior
+    try:
+        columns = Columns(**saved.document["heads"])
+        shape = (1 + len(columns.features),) * 2
+    except TypeError as error:
+        raise ValueError(f"{damaged}: {error}") from error
+    if not isinstance(prior, MultivariateGaussian) or prior.scale_tril.shape != shape:
+        raise ValueError(f"{damaged}: its features do not match {FACTOR_FILE}")
+    return prior, columns
