@@ -70,7 +70,7 @@ def test_every_source_gives_every_row(memory, device):
 @pytest.mark.parametrize("likelihood", [tb.Linear(), tb.Softmax()])
 def test_every_family_with_a_horizon_for_each_row(name, likelihood):
     prior = ALL[name]
-    shape = (1, 3) if name == "multivariate-gaussian" else (4, 3)
+    shape = (1, 3) if name.startswith(("multivariate", "low-rank")) else (4, 3)
     theta = torch.randn(9, *shape)
     design = tb.Design.standardized(torch.arange(9.0).view(9, 1, 1) + 1, likelihood)
     expected = tb.regret_bound(prior, theta, design)

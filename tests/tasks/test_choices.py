@@ -26,12 +26,15 @@ def test_validation_keeps_equal_noise_pooled():
     assert tb.fit(tasks_of(table(tasks=200)), "linear", covariance="diagonal").noise_spread == 0
 
 
-def test_validation_does_not_buy_a_full_covariance_from_few_tasks():
+def test_with_few_tasks_a_full_covariance_is_shrunk_to_its_diagonal():
     random = np.random.default_rng(0)
     x, task = random.normal(size=(200, 6)), np.repeat(np.arange(10), 20)
     y = random.normal(size=10)[task] + random.normal((x * random.normal(size=(10, 6))[task]).sum(1))
-    result = tb.fit(tb.Tasks.from_arrays(x, y, task), "linear", noise="pooled")
-    assert result.covariance_model != "full"
+    tasks = tb.Tasks.from_arrays(x - x.mean(0), y, task)
+    result = tb.fit(tasks, "linear", noise="pooled")
+    plain = tb.fit(tasks, "linear", noise="pooled", covariance="full").covariance
+    expected = (10 * plain + 20 * plain.diagonal().diag()) / 30
+    np.testing.assert_allclose(result.covariance, expected, atol=1e-4)
     assert isinstance(result.prior, tb.Mixture)
 
 

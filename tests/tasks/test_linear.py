@@ -92,7 +92,7 @@ def test_student_t_is_exact_and_learns_its_tails():
 
 
 @pytest.mark.parametrize("noise", ["pooled", "per-task"])
-def test_laplace_is_a_close_upper_bound(noise):
+def test_laplace_is_exact_or_a_close_upper_bound(noise):
     frame = table(rows=(4, 14), spread=0.4)
     result = fitted(frame, features=[], prior="laplace", covariance="scalar", noise=noise)
     loc, scale = result.loc.item(), np.sqrt(result.covariance.item() / 2)
@@ -105,8 +105,8 @@ def test_laplace_is_a_close_upper_bound(noise):
         truth = integrate.trapezoid(
             masses @ given / masses.sum() * stats.laplace.pdf(w, loc, scale), w
         )
-        assert -1e-4 <= bound + np.log(truth) <= 0.15
-    assert not found.exact
+        assert -1e-4 <= bound + np.log(truth) <= (1e-4 if noise == "pooled" else 0.15)
+    assert found.exact == (noise == "pooled")
 
 
 def test_nested_tasks_match_a_dense_covariance():

@@ -12,7 +12,18 @@ import typer
 from torchbounds import __version__
 from torchbounds.cli import output
 
-COMMANDS = ("tune", "evaluate", "fit", "compare", "certify", "audit", "export", "report")
+COMMANDS = (
+    "tune",
+    "evaluate",
+    "fit",
+    "compare",
+    "certify",
+    "posterior",
+    "predict",
+    "audit",
+    "export",
+    "report",
+)
 
 app = typer.Typer(
     help="Pick priors for Bayesian learners by gradient descent on guaranteed bounds.",

@@ -11,7 +11,7 @@ _SHOWN = 20
 
 
 def command(
-    folder: Annotated[Path, Argument(metavar="RUN", help="The run folder of a fit.")],
+    folder: fit_options.FittedRun,
     table: Annotated[
         Path, Argument(metavar="TABLE", help="New tasks, with the columns that were fitted.")
     ],

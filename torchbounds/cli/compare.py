@@ -14,12 +14,17 @@ def command(
     task: fit_options.Task = None,
     target: fit_options.Target = None,
     features: fit_options.Features = None,
+    formula: fit_options.Formula = None,
+    standard_error: fit_options.StandardError = None,
+    weights: fit_options.Weights = None,
     likelihood: fit_options.Likelihood = None,
     prior: fit_options.Prior = "gaussian",
     freeze: options.Freeze = None,
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
+    reml: fit_options.Reml = False,
+    exchangeable: fit_options.Exchangeable = False,
     folds: Annotated[int, Option("--folds", min=2, help="How many folds of tasks.")] = 5,
     seed: options.Seed = 0,
     delimiter: reading.Delimiter = None,
@@ -40,13 +45,20 @@ def command(
 
     if folder is not None and folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, so it cannot be a run folder")
+    likelihood = likelihood or ("softmax" if exchangeable else None)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    roles = fit_options.Roles(task, target, features, formula, standard_error, weights)
     tasks, likelihood = fit_options.open_tasks(
-        table, task, target, features, likelihood, header=header, sheet=sheet, **marks
+        table, roles, likelihood, header=header, sheet=sheet, **marks
     )
     start, family = fit_options.open_prior(prior)
-    model = {"likelihood": likelihood, "task": list(tasks.task), "target": tasks.target}
-    model |= {"features": list(tasks._columns), "prior": family}
+    model: dict[str, Any] = {
+        "likelihood": likelihood,
+        "task": list(tasks.task),
+        "target": tasks.target,
+    }
+    model |= {"features": list(tasks._columns), "prior": family, "exchangeable": exchangeable}
+    model |= {"formula": tasks._formula.text} if tasks._formula else {}
     if folder is not None and (folder / "prior.json").exists():
         _require_same_model(folder, model)
     place = options.take_device(device)
@@ -57,6 +69,8 @@ def command(
             covariance=covariance,
             noise=noise,
             fallback=fallback,
+            reml=reml,
+            exchangeable=exchangeable,
             prior=start,
             freeze=options.names_in(freeze),
             folds=folds,
@@ -70,6 +84,9 @@ def command(
         atomic.write_json(folder / "comparison.json", document)
     if as_json:
         output.show_json(document)
+        return
+    if exchangeable:
+        output.show_facts([line for line in result._lines() if line[0] != "Warning"])
         return
     output.show_table(
         ["Prior", "Log-loss a task", "Above the fitted"],
@@ -93,10 +110,16 @@ def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
     from torchbounds.runs.stored import Stored
     from torchbounds.tasks.storing import read_model
 
-    fitted = read_model(Stored.read(folder))
-    theirs = vars(fitted.encoding) | {"features": list(fitted.encoding.categories)}
-    for name, value in model.items():
-        other = fitted.family if name == "prior" else theirs[name]
+    saved = Stored.read(folder)
+    if "heads" in saved.document:
+        theirs = saved.assumptions | saved.document["heads"] | {"prior": "gaussian"}
+    else:
+        fitted = read_model(saved)
+        theirs = vars(fitted.encoding) | {"features": list(fitted.encoding.categories)}
+        theirs |= {"prior": fitted.family, "exchangeable": False}
+        theirs["formula"] = fitted.encoding.formula and fitted.encoding.formula.text
+    for name, value in ({"formula": None} | model).items():
+        other = theirs.get(name)
         if sorted(value) != sorted(other) if name == "features" else value != other:
             raise ValueError(
                 f"{folder} was fitted with {name} {other!r:.200}, and this comparison has "

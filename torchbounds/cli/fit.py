@@ -9,6 +9,8 @@ from torchbounds.cli import fit_options, options, output, reading
 if TYPE_CHECKING:
     from torchbounds.tasks import Fitted
 
+_SHOWN, _WIDTH = 12, 28
+
 
 def command(
     context: Context,
@@ -16,12 +18,17 @@ def command(
     task: fit_options.Task = None,
     target: fit_options.Target = None,
     features: fit_options.Features = None,
+    formula: fit_options.Formula = None,
+    standard_error: fit_options.StandardError = None,
+    weights: fit_options.Weights = None,
     likelihood: fit_options.Likelihood = None,
     prior: fit_options.Prior = "gaussian",
     freeze: options.Freeze = None,
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
+    reml: fit_options.Reml = False,
+    exchangeable: fit_options.Exchangeable = False,
     max_steps: Annotated[int, Option("--max-steps", min=1, help="When to give up.")] = 1000,
     seed: options.Seed = 0,
     delimiter: reading.Delimiter = None,
@@ -42,9 +49,11 @@ def command(
         return _print(Fitted.load(run), as_json)
     if resume and run is None:
         raise ValueError("--resume needs --run DIR, the folder to continue")
+    likelihood = likelihood or ("softmax" if exchangeable else None)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    roles = fit_options.Roles(task, target, features, formula, standard_error, weights)
     tasks, likelihood = fit_options.open_tasks(
-        table, task, target, features, likelihood, header=header, sheet=sheet, **marks
+        table, roles, likelihood, header=header, sheet=sheet, **marks
     )
     start, _ = fit_options.open_prior(prior)
     place = options.take_device(device)
@@ -55,6 +64,8 @@ def command(
             covariance=covariance,
             noise=noise,
             fallback=fallback,
+            reml=reml,
+            exchangeable=exchangeable,
             prior=start,
             freeze=options.names_in(freeze),
             run=path,
@@ -68,18 +79,27 @@ def command(
 
 
 def _print(result: "Fitted", as_json: bool) -> None:
+    from torchbounds.heads.fitted import FittedHeads
     from torchbounds.tasks import fitted
 
     if as_json:
         for choice in result.choices:
             output.note(choice)
-        output.show_json(fitted.as_json(result))
+        output.show_json(
+            result._as_json() if isinstance(result, FittedHeads) else fitted.as_json(result)
+        )
+    elif isinstance(result, FittedHeads):
+        facts = [line for line in result._lines() if line[0] != "Warning"]
+        output.show_facts([*facts, ("Run", str(result.run))])
     else:
         _show(result, result._model.family, result._model.encoding.likelihood)
 
 
 def _show(result: "Fitted", family: str, likelihood: str) -> None:
-    noise = None
+    from torchbounds.io.atomic import read_json
+    from torchbounds.tasks import words
+
+    noise, formula = None, result._model.encoding.formula
     if result.noise is not None:
         spread = f"per task, with a spread of {result.noise_spread:.3g} in its logarithm"
         noise = f"{result.noise:.4g}, {spread if result.noise_spread else 'pooled'}"
@@ -87,6 +107,7 @@ def _show(result: "Fitted", family: str, likelihood: str) -> None:
     output.show_facts(
         [
             ("Prior", f"{family}, {result.covariance_model} covariance, for {likelihood} tasks"),
+            ("Formula", formula and formula.text),
             ("Noise", noise),
             ("Log-loss", f"{result.log_loss:.8g} nats on the past {size}"),
             *(("Choice", choice) for choice in result.choices),
@@ -94,12 +115,30 @@ def _show(result: "Fitted", family: str, likelihood: str) -> None:
             ("Run", str(result.run)),
         ]
     )
-    names = result.features
-    if result.classes:
-        names = [f"{label}: {name}" for label in result.classes for name in names]
-    levels = result.level_covariances
-    columns = [result.loc.flatten(), *(level.diagonal().sqrt() for level in levels.values())]
-    output.show_table(
-        ["Weight", "Mean", *(f"SD by {name}" for name in levels)],
-        ([name, *(f"{column[at]:.4g}" for column in columns)] for at, name in enumerate(names)),
+    header, *rows = words.coefficient_rows(
+        {"coefficients": result.coefficients, "spreads": result.spreads}
     )
+    output.show_table(header, rows)
+    stored = read_json(result.run / "result.json") if result.run else {}
+    if (tasks := stored.get("task_intervals")) and tasks["weights"]:
+        output.show_table(*_caterpillar(tasks["names"], *next(iter(tasks["weights"].items()))))
+    if stored.get("calibration"):
+        output.show_facts(
+            [("Calibration", " ".join(words.calibration_in_words(stored["calibration"])))]
+        )
+
+
+def _caterpillar(
+    names: list[str], weight: str, found: dict[str, list[float]]
+) -> tuple[list[str], list[list[str]]]:
+    """Tasks at evenly spaced ranks, each with its interval drawn in text."""
+    ranked = sorted(zip(found["median"], found["low"], found["high"], names, strict=True))
+    last, count = len(ranked) - 1, min(len(ranked), _SHOWN)
+    shown = [ranked[round(last * at / max(count - 1, 1))] for at in range(count)]
+    least, most, rows = min(x[1] for x in shown), max(x[2] for x in shown), []
+    for *values, name in shown:
+        middle, low, high = (round(_WIDTH * (x - least) / (most - least or 1)) for x in values)
+        line = "." * low + "-" * (middle - low) + "o" + "-" * (high - middle)
+        rows.append([name, *(f"{x:.4g}" for x in values), line.ljust(_WIDTH + 1, ".")])
+    title = "Task" if count == len(ranked) else f"{count} tasks, by rank"
+    return [title, weight, "2.5%", "97.5%", ""], rows

@@ -2,7 +2,7 @@
 
 import importlib.resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -28,6 +28,23 @@ Features = Annotated[
     list[str] | None,
     Option("--features", metavar="A,B", help="'' for none.  [default: all other columns]"),
 ]
+Formula = Annotated[
+    str | None,
+    Option(
+        "--formula",
+        metavar="TEXT",
+        help="The model as in lme4, 'y ~ x + (1 + x | group)', in place of the three above.",
+    ),
+]
+StandardError = Annotated[
+    str | None,
+    Option("--standard-error", metavar="COL", help="Each target's known error: a meta-analysis."),
+]
+Weights = Annotated[
+    str | None, Option("--weights", metavar="COL", help="Each row's weight, as in lme4.")
+]
+Reml = Annotated[bool, Option("--reml", help="Estimate a linear model's spreads by REML.")]
+FittedRun = Annotated[Path, Argument(metavar="RUN", help="The run folder of a fit.")]
 Likelihood = Annotated[
     str | None,
     Option(
@@ -51,6 +68,10 @@ Covariance = Annotated[
 ]
 Noise = Annotated[
     str | None, Option("--noise", metavar="MODEL", help="pooled or per-task.  [default: chosen]")
+]
+Exchangeable = Annotated[
+    bool,
+    Option("--exchangeable", help="Few-shot heads: class labels mean nothing across tasks."),
 ]
 Fallback = Annotated[
     float | None,
@@ -86,33 +107,66 @@ def open_table(path: Path, **reading: Any) -> "Table":
     return table
 
 
+class Roles(NamedTuple):
+    """The flags that say what each column is."""
+
+    task: str | None
+    target: str | None
+    features: list[str] | None
+    formula: str | None
+    standard_error: str | None
+    weights: str | None
+
+
 def open_tasks(
-    path: Path | None,
-    task: str | None,
-    target: str | None,
-    features: list[str] | None,
-    likelihood: str | None,
-    **reading: Any,
+    path: Path | None, roles: Roles, likelihood: str | None, **reading: Any
 ) -> tuple["Tasks", str]:
     """The tasks, and the likelihood's name."""
-    from torchbounds.io.names import listed
-    from torchbounds.tasks import Tasks
-
+    if roles.formula is not None and any(x is not None for x in roles[:3]):
+        raise ValueError(
+            "--formula names the columns, so leave out --task, --target and --features"
+        )
     if path is None:
         output.note("no table given, so using the packaged example: 11 firms' yearly investment")
         path = Path(str(importlib.resources.files("torchbounds.examples") / "grunfeld.csv"))
-        task, target = task or "firm", target or "log_investment"
-    table = open_table(path, **reading)
-    if task is None or target is None:
-        columns = listed(list(table.frame.columns), 20)
-        raise ValueError(f"give --task COL and --target COL; {table.name} has {columns}")
+        roles = roles._replace(task=roles.task or "firm", target=roles.target or "log_investment")
+    tasks = _tasks(open_table(path, **reading), roles)
+    if likelihood is None and tasks._formula and tasks._formula.failures:
+        likelihood = "logistic"
+    elif likelihood is None and not roles.standard_error:
+        output.note("no --likelihood given, so assuming linear")
+        if tasks._table.frame[tasks.target].nunique() == 2:
+            output.note(f"warning: {tasks.target!r} has two values; try --likelihood logistic")
+    return tasks, likelihood or "linear"
+
+
+def _tasks(table: "Table", roles: Roles) -> "Tasks":
+    from torchbounds.io.names import listed
+    from torchbounds.tasks import Tasks, columns
+    from torchbounds.tasks.grouped import task_columns
+
+    task, target, features, formula, error, weights = roles
+    if formula is not None:
+        return Tasks.from_formula(formula, table, error, weights)
+    if target is None or (task is None and error is None):
+        present = listed(list(table.frame.columns), 20)
+        raise ValueError(
+            f"give --task COL and --target COL, or --formula; {table.name} has {present}"
+        )
     names = None
     if features is not None:
         split = ([f] if f in table.frame.columns else f.split(",") for f in features)
         names = [name.strip() for entry in split for name in entry if name.strip()]
-    tasks = Tasks.from_frame(table, task=task, target=target, features=names)
-    if likelihood is None:
-        output.note("no --likelihood given, so assuming linear")
-        if table.frame[tasks.target].nunique() == 2:
-            output.note(f"warning: {tasks.target!r} has two values; try --likelihood logistic")
-    return tasks, likelihood or "linear"
+    if task is not None and error is None and weights is None:
+        return Tasks.from_frame(table, task=task, target=target, features=names)
+    levels = task_columns(table, task) if task else []
+    if names is None and error is None:
+        names = columns.default_features(
+            table, [*levels, *map(table.column, (target, weights or ""))]
+        )[0]
+    terms = " + ".join(["1", *(f"`{name}`" for name in names or ())])
+    groups = "/".join(f"`{name}`" for name in levels)
+    varying = f" + ({1 if error else terms} | {groups})" if levels else ""
+    formula = f"`{target}` ~ {terms}{varying}"
+    output.note(f"fitting the formula {formula}")
+    return Tasks.from_formula(formula, table, error, weights)

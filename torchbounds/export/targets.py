@@ -23,6 +23,10 @@ def export(run: Stored, target: str, shape: Sequence[int] | None = None) -> str:
     """Code for the run's prior. `shape` is one θ's, where the run does not record it."""
     if target not in TARGETS:
         raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {target!r}")
+    if "heads" in run.document:
+        from torchbounds.export.heads import export_heads
+
+        return export_heads(run, target)
     writers: dict[str, Callable[[Part], str]] = {
         "torch": for_torch,
         "pyro": for_pyro,

@@ -20,6 +20,7 @@ from torchbounds.priors import MultivariateGaussian
 from torchbounds.runs import stored
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
+from torchbounds.tasks.new_rows import read_like
 from torchbounds.tasks.prediction import Prediction
 
 FACTOR_FILE = "scale_tril.npy"
@@ -131,7 +132,7 @@ class FittedHeads(Fitted):
         self, rows: Any, *, device: str | torch.device = "cpu"
     ) -> prediction.Modes:
         """The mode of each new task's weights, which is a head to copy into `nn.Linear`."""
-        tasks = self._columns.encoding.read(rows, unnamed=True)
+        tasks = read_like(self._columns.encoding, rows, unnamed=True)
         warn_of(tasks.warnings, wrappers=2)
         given = Episodes.of(tasks)
         found = prediction.modes(self.prior.scale_tril.to(resolve_device(device)), given)
@@ -158,10 +159,10 @@ class FittedHeads(Fitted):
         if given is None:
             raise ValueError("a head learns its classes from examples, so pass them as given=")
         encoding = self._columns.encoding
-        asked = encoding.read(rows, targets=False, unnamed=True)
+        asked = read_like(encoding, rows, targets=False, unnamed=True)
         if asked.rows < len(asked._table.frame):
             raise ValueError(f"cannot predict {asked.warnings[0].removeprefix('left out ')}")
-        seen = encoding.read(given, unnamed=True)
+        seen = read_like(encoding, given, unnamed=True)
         warn_of(seen.warnings, wrappers=2)
         if asked.task and seen.task:
             match = pd.Index(seen.names).get_indexer(pd.Index(asked.names))

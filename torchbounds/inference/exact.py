@@ -11,7 +11,14 @@ from torch import Tensor
 from torchbounds.devices import in_slices
 from torchbounds.inference.noise import Integral, Spectrum, integrate
 from torchbounds.inference.population import GaussianPrior, Noise, linearized
-from torchbounds.inference.solution import Component, Purpose, Sensitivity, Solution, is_search
+from torchbounds.inference.solution import (
+    Component,
+    Purpose,
+    Sensitivity,
+    Solution,
+    is_search,
+    transfer,
+)
 from torchbounds.inference.summaries import Summaries
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.algebra import cholesky, diagonal, outer, times
@@ -106,8 +113,12 @@ class Exact:
         found = integrate(spectrum, self.noise.level, self.noise.spread, not self.searching)
         variance = (found.weights * found.variance).sum(-1)
         if self.is_ill_conditioned and not self.searching:
-            moments = self._sharp_posterior(stretch, found)
-            return Solution(found.loss, (Component(-found.loss, *moments, variance),))
+            mean, covariance = self._sharp_posterior(stretch, found)
+            precision = data.root.mT @ data.root / variance[:, None, None]
+            follows = functools.partial(transfer, covariance.dense(), precision)
+            return Solution(
+                found.loss, (Component(-found.loss, mean, covariance, variance, follows),)
+            )
         weighted = found.precision * found.weights.unsqueeze(-2)
         precision, pulled = weighted.sum(-1), root * residual.unsqueeze(-1)
         information = root.mT @ (root * precision.unsqueeze(-1))
@@ -146,4 +157,5 @@ class Exact:
         prior = self.factor @ self.factor.T * stretch**2
         covariance = Dense(prior - prior @ (excess + outer(score, score)) @ prior)
         mean = self.loc + score @ prior
-        return Solution(loss, (Component(-loss, mean, covariance, noise_variance),))
+        follows = functools.partial(transfer, prior, information)
+        return Solution(loss, (Component(-loss, mean, covariance, noise_variance, follows),))

@@ -9,7 +9,7 @@ from torchbounds.inference import nesting, sampling
 from torchbounds.inference.nesting import Level, Sites
 from torchbounds.inference.population import GaussianPrior
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Sensitivity, Solution
+from torchbounds.inference.solution import Sensitivity, Solution, transfer
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.numerics.special import LOG_2_PI
@@ -47,6 +47,14 @@ class UnderGaussian(Variational):
 
         exact = isinstance(data, Summaries) and not noise.spread
         return self.solution(loss, state)._replace(exact=exact, sensitivity=sensitivity)
+
+    def transfer(self, state: State) -> Tensor:
+        pairs = zip(state.details, self.factors, strict=True)
+        steps = [transfer(x @ x.T, nesting.information(level, x)) for level, x in pairs]
+        found = steps[0]
+        for step, parent in zip(steps[1:], self.forest.parents, strict=True):
+            found = step @ found[parent]
+        return found
 
     def _by_group(self, levels: list[Tensor]) -> Tensor:
         return torch.stack([self.forest.by_group(x, depth) for depth, x in enumerate(levels)], 1)

@@ -35,7 +35,10 @@ def solve_each_weight(prior: Prior, data: Summaries, noise: Noise) -> Solution:
     )
     constant = data.leftover / (2 * level**2) + data.rows * (LOG_2_PI / 2 + level.log())
     loss, covariance = constant - log_mass[:, 0], Diagonal(variance.detach().clamp(min=0).sqrt())
-    posterior = Component(-loss, estimate + shift, covariance, (level**2).expand(len(root)))
+    follows = (1 - variance * arguments[2]).diag_embed
+    posterior = Component(
+        -loss, estimate + shift, covariance, (level**2).expand(len(root)), follows
+    )
     return Solution(loss, (posterior,), exact=True)
 
 

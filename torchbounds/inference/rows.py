@@ -22,7 +22,8 @@ class Rows:
 
     x: Tensor  # (tiles, length, n), zero where padded
     y: Tensor  # (tiles, length)
-    present: Tensor  # (tiles, length), 0 or 1
+    weight: Tensor  # (tiles, length), how many times a row counts, so 0 where padded
+    offset: Tensor | None  # (tiles, length), added to the predictor
     owner: Tensor  # (tiles,)
     tasks: int
     predictors: int
@@ -32,7 +33,14 @@ class Rows:
 
     @classmethod
     def tiled(
-        cls, x: Tensor, y: Tensor, lengths: np.ndarray, predictors: int, likelihood: Likelihood
+        cls,
+        x: Tensor,
+        y: Tensor,
+        lengths: np.ndarray,
+        predictors: int,
+        likelihood: Likelihood,
+        weight: Tensor | None = None,
+        offset: Tensor | None = None,
     ) -> Self:
         """From rows that are sorted by task."""
         distinct, counts = np.unique(lengths, return_counts=True)
@@ -48,7 +56,8 @@ class Rows:
         return cls(
             pad(x, (0, 0, 0, 1))[index],
             pad(y, (0, 1))[index],
-            (index < len(y)).to(x.dtype),
+            pad(torch.ones_like(y) if weight is None else weight, (0, 1))[index],
+            None if offset is None else pad(offset, (0, 1))[index],
             torch.as_tensor(owner, device=x.device),
             len(lengths),
             predictors,
@@ -68,7 +77,7 @@ class Rows:
         """The quadratic that matches the loss at a rough guess of each row's predictors."""
         guess = self.likelihood._guess(self.y).unsqueeze(-1).expand(-1, -1, self.predictors)
         found = self.likelihood._expected_loss(self.y, guess, 0 * outer(guess, guess))
-        shifts = times(found.hessian, guess) - found.gradient
+        shifts = times(found.hessian, self._shifted(guess, -1)) - found.gradient
         _, shift, precision = self._by_task(found._replace(gradient=shifts))
         return precision, shift
 
@@ -81,7 +90,7 @@ class Rows:
         else:
             blocks = covariance.view(-1, k, n, k, n).permute(0, 2, 4, 1, 3).flatten(3).flatten(1, 2)
             width = (outer(x, x).flatten(2) @ blocks[self.owner]).unflatten(-1, (k, k))
-        center = x @ mean.view(-1, k, n).mT[self.owner]
+        center = self._shifted(x @ mean.view(-1, k, n).mT[self.owner])
         rule = self.likelihood._expected_loss if gaussian else self.likelihood._loss_from_moments
         loss, gradient, hessian = self._by_task(rule(self.y, center, width))
         return Expected(loss, gradient, hessian, loss.new_zeros(len(loss), 2), loss * 0)
@@ -90,20 +99,25 @@ class Rows:
         """Each task's log-loss at its own draws (B, draws, D), of shape (B, draws)."""
         n = self.x.shape[-1]
         eta = self.x @ weights.reshape(self.tasks, -1, n).mT[self.owner]
-        eta = eta.unflatten(-1, (-1, self.predictors))
+        eta = self._shifted(eta).unflatten(-1, (-1, self.predictors))
         loss = -self.likelihood.log_prob(self.y.unsqueeze(-1), eta)
-        return add_up((loss * self.present.unsqueeze(-1)).sum(1), self.owner, self.tasks)
+        return add_up((loss * self.weight.unsqueeze(-1)).sum(1), self.owner, self.tasks)
+
+    def _shifted(self, eta: Tensor, sign: int = 1) -> Tensor:
+        return eta if self.offset is None else eta.add(self.offset.unsqueeze(-1), alpha=sign)
 
     def _by_task(self, terms: ExpectedLoss) -> tuple[Tensor, Tensor, Tensor]:
         """Rows' terms in the predictors, as tasks' terms in the weights."""
         (value, gradient, hessian), x, k, n = terms, self.x, self.predictors, self.x.shape[-1]
+        weight = self.weight.unsqueeze(-1)
+        gradient, hessian = gradient * weight, hessian * weight.unsqueeze(-1)
         if k == 1:
             summed = x.mT @ (x * hessian[..., 0])
         else:
             blocks = (hessian.flatten(2).mT @ outer(x, x).flatten(2)).view(-1, k, k, n, n)
             summed = blocks.transpose(2, 3).reshape(-1, k * n, k * n)
         return (
-            add_up((value * self.present).sum(-1), self.owner, self.tasks),
+            add_up((value * self.weight).sum(-1), self.owner, self.tasks),
             add_up((gradient.mT @ x).flatten(1), self.owner, self.tasks),
             add_up(summed, self.owner, self.tasks),
         )

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torchbounds.numerics.algebra import identity_like
 from torchbounds.priors.covariance import Covariance
 
 Purpose = Literal["search", "total", "bound", "estimate"]
@@ -24,6 +25,12 @@ class Component(NamedTuple):
     mean: Tensor  # (B, D)
     covariance: Covariance
     noise_variance: Tensor  # (B,)
+    transfer: Callable[[], Tensor]  # (B, D, D), the mean's derivative in the prior's loc
+
+
+def transfer(covariance: Tensor, precision: Tensor) -> Tensor:
+    """From a posterior's covariance and its likelihood's precision, or a prior's and Fisher's."""
+    return identity_like(covariance) - covariance @ precision
 
 
 class Sensitivity(NamedTuple):

@@ -5,6 +5,7 @@ its shift. So Q is held as one Gaussian site a task, and each step moves the sit
 Q gives a valid bound, so stopping early costs only tightness.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,7 +16,14 @@ from torchbounds.devices import is_cheap_to_read, is_time_to_look
 from torchbounds.inference.nesting import Forest, Sites
 from torchbounds.inference.population import Noise, linearized
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Component, Expected, Purpose, Solution, is_search
+from torchbounds.inference.solution import (
+    Component,
+    Expected,
+    Purpose,
+    Solution,
+    is_search,
+    transfer,
+)
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics.algebra import leading, times
 from torchbounds.priors.covariance import Dense
@@ -82,7 +90,11 @@ class Variational:
             in_noise = self.forest.by_group(expected.in_noise)
             return Solution(linearized(loss, self.problem.noise.tracked, in_noise))
         moments = self.center + state.mean, Dense(state.covariance)
-        return Solution(loss, (Component(-loss, *moments, expected.noise_variance),))
+        follows = functools.partial(self.transfer, state)
+        return Solution(loss, (Component(-loss, *moments, expected.noise_variance, follows),))
+
+    def transfer(self, state: State) -> Tensor:
+        return transfer(state.covariance, state.sites.precision)
 
     def _start(self, slot: int) -> tuple[Parameters, State]:
         """The nearest remembered sites, or fresh ones for the groups where those overflow."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.numerics import records
-from torchbounds.numerics.algebra import gaussian_draws, identity_like
+from torchbounds.numerics import quantiles, records
+from torchbounds.numerics.algebra import DRAWS, gaussian_draws, identity_like, normal_draws
 
 L = TypeVar("L", bound=type["Likelihood"])
 LIKELIHOODS: dict[str, type["Likelihood"]] = {}
@@ -64,10 +64,24 @@ class Likelihood:
         return ExpectedLoss(value, gradient, hessian.expand_as(covariance))
 
     def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-        """The target's mean and variance (rows, K) for Gaussian η (rows, K)."""
+        """The target's mean and variance (…, K) for Gaussian η (…, K)."""
         generator = torch.Generator(mean.device).manual_seed(0)
         draws = self.sample(gaussian_draws(mean, covariance), generator)
-        return draws.mean(1, keepdim=True), draws.var(1, keepdim=True)
+        return draws.mean(-1, keepdim=True), draws.var(-1, keepdim=True)
+
+    def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
+        """Of the target (rows, K), when η is a mixture of Gaussians (parts, rows, K).
+
+        Where targets are classes, it is of each class's probability.
+        """
+        each = max(32, DRAWS // len(mean))
+        normal = normal_draws(mean.shape[-1], each * len(mean)).view(len(mean), 1, each, -1)
+        eta = gaussian_draws(mean, covariance, normal).transpose(1, 2).flatten(0, 1)
+        weights = shares.repeat_interleave(each, 0).unsqueeze(-1) / each
+        return quantiles.of_draws(weights, self._outcome(eta), level)
+
+    def _outcome(self, eta: Tensor) -> Tensor:
+        return self.sample(eta, torch.Generator(eta.device).manual_seed(0)).unsqueeze(-1)
 
     def _guess(self, y: Tensor) -> Tensor:
         """A predictor to start from, given the target."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.likelihoods.base import Likelihood, likelihood
+from torchbounds.numerics import quantiles
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import TensorLike, as_tensor, checked, in_float64
 
@@ -41,3 +42,7 @@ class Linear(Likelihood):
 
     def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
         return mean, covariance[..., 0] + self._noise_like(mean).square().unsqueeze(-1)
+
+    def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
+        deviation = self._predictive(mean, covariance)[1].sqrt()
+        return quantiles.of_gaussians(shares.unsqueeze(-1), mean, deviation, level)

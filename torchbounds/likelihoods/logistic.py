@@ -12,6 +12,7 @@ from torch.distributions import constraints
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import constant
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood, likelihood
+from torchbounds.numerics import quantiles
 
 # sigmoid(x) ≈ Σ share · Φ(rate · x): Monahan and Stefanski (1992). Its integral is within
 # SOFTPLUS_ERROR of ln(1 + eˣ) at every x, and has a closed Gaussian mean at every width.
@@ -67,6 +68,10 @@ class Logistic(Likelihood):
         zeros = torch.zeros_like(mean[..., 0])
         chance = self._expected_loss(zeros, mean, covariance).gradient.clamp(0, 1)
         return chance, chance * (1 - chance)
+
+    def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
+        deviation = covariance[..., 0].sqrt()
+        return quantiles.of_gaussians(shares.unsqueeze(-1), mean, deviation, level).sigmoid()
 
 
 @functools.cache

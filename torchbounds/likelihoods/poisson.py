@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood, likelihood
+from torchbounds.numerics import quantiles
 from torchbounds.numerics.special import LOG_2_PI, stirling_remainder
+
+_LARGEST = 1e15  # count, beyond which a float skips some
 
 
 @likelihood()
@@ -47,5 +50,31 @@ class Poisson(Likelihood):
         rate = (mean + covariance[..., 0] / 2).exp()
         return rate, rate + rate.square() * covariance[..., 0].expm1()
 
+    def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
+        """The least count whose distribution function reaches the level, by bisection."""
+        mean, deviation = mean[..., 0], covariance[..., 0, 0].sqrt()
+        rate = quantiles.of_gaussians(shares, mean, deviation, (1 + level) / 2).exp()
+        high = (2 * rate + 50).clamp(max=_LARGEST).floor()
+        low = torch.full_like(high, -1.0)
+        while (high - low > 1).any():
+            middle = (((low + 2) * (high + 2)).sqrt().floor() - 2).maximum(low + 1)
+            below = (shares * _at_most(middle, mean, deviation)).nansum(0) < level
+            low, high = middle.where(below & (middle < high), low), high.where(below, middle)
+        return high.unsqueeze(-1)
+
     def _guess(self, y: Tensor) -> Tensor:
         return (y + 0.5).log()
+
+
+def _at_most(count: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """P(y ≤ count) is P(η < ln G) for G ~ Gamma(count + 1). The narrower one is integrated."""
+    shape = (count + 1).unsqueeze(-1)
+    steps = torch.linspace(-12, 5, 52, dtype=mean.dtype, device=mean.device) * shape.rsqrt()
+    masses = (shape * (steps - steps.expm1())).softmax(-1)
+    gaps = (shape.log() + steps - mean.unsqueeze(-1)) / deviation.unsqueeze(-1)
+    rates = torch.stack([mean - deviation, mean + deviation], -1).exp()
+    return torch.where(
+        deviation * shape[..., 0].sqrt() > 0.3,
+        (masses * torch.special.ndtr(gaps)).sum(-1),
+        torch.special.gammaincc(shape, rates).mean(-1),
+    )

@@ -48,8 +48,11 @@ class Softmax(Likelihood):
         return ExpectedLoss(value, chance - _one_hot(y, mean), hessian)
 
     def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-        chance = gaussian_draws(mean, covariance).softmax(-1).mean(1)
+        chance = gaussian_draws(mean, covariance).softmax(-1).mean(-2)
         return chance, chance * (1 - chance)
+
+    def _outcome(self, eta: Tensor) -> Tensor:
+        return eta.softmax(-1)
 
 
 def _best_tilt(raised: Tensor, covariance: Tensor, tilt: Tensor) -> tuple[Tensor, Tensor, Tensor]:

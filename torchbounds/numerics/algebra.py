@@ -62,8 +62,9 @@ def normal_draws(size: int, count: int = DRAWS) -> Tensor:
         return torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
 
 
-def gaussian_draws(mean: Tensor, covariance: Tensor) -> Tensor:
-    """Those draws for each mean (rows, K) and its covariance, as (rows, draws, K)."""
-    values, vectors = in_slices(torch.linalg.eigh, covariance)
-    root = vectors * values.clamp(min=0).sqrt()[:, None]
-    return mean[:, None] + normal_draws(mean.shape[-1]).to(mean) @ root.mT
+def gaussian_draws(mean: Tensor, covariance: Tensor, normal: Tensor | None = None) -> Tensor:
+    """Those draws, or the given ones, for each mean (…, K) and its covariance: (…, draws, K)."""
+    values, vectors = in_slices(torch.linalg.eigh, covariance.flatten(0, -3))
+    root = (vectors * values.clamp(min=0).sqrt()[:, None]).reshape(covariance.shape)
+    normal = normal_draws(mean.shape[-1]) if normal is None else normal
+    return mean.unsqueeze(-2) + normal.to(mean) @ root.mT

@@ -75,7 +75,8 @@ def _search(function: Equation, inputs: list[Tensor], relative: bool, cubic: boo
         length, middle = (newton - x).abs() * per_unit, _middle(low, high, relative)
         # Steps must keep shrinking, or Newton could cycle between the ends of the bracket.
         trusted = (newton >= low) & (newton <= high) & (length <= earlier / 2) & (length > small)
-        arrived = (length <= small) & (residual.abs() <= 1)
+        # Far down an exponential tail, Halley's step is short too.
+        arrived = (length <= small) & (residual.abs() <= 0.5)
         following = torch.where(trusted | arrived, newton, middle)
         moved = (following - x).abs() * per_unit
         done = arrived | ~(moved > closest) | residual.isnan()

@@ -156,8 +156,8 @@ class LowRank(Invertible):
         """min over a of ‖z − G a‖² + ‖a‖², so that an error in a can only raise it."""
         (scaled, q, _), z = self._decomposed, offset / self.scale
         n = scaled.shape[-2]
-        a = torch.einsum("...i,...ij->...j", z, q[..., :n, :] @ q[..., n:, :].mT)
-        rest = z - torch.einsum("...j,...ij->...i", a, scaled)
+        a = _times(_times(z, q[..., :n, :]), q[..., n:, :].mT)
+        rest = z - _times(a, scaled.mT)
         return fused(_squared_norm, rest, like=rest) + _squared_norm(a)
 
     def precisions(self) -> Tensor:
@@ -189,6 +189,12 @@ class LowRank(Invertible):
             for size in (shape[-1], self.factor.shape[-1])
         )
         return own * self.scale + torch.einsum("...j,...ij->...i", shared, self.factor)
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    if matrix.shape[:-2].numel() == 1 and matrix.ndim <= rows.ndim + 1:
+        return rows @ matrix.reshape(matrix.shape[-2:])
+    return torch.einsum("...i,...ij->...j", rows, matrix)
 
 
 def _squared_norm(x: Tensor) -> Tensor:

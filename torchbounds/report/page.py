@@ -11,7 +11,7 @@ import numpy as np
 from torchbounds import __version__
 from torchbounds.devices import entry_point
 from torchbounds.io import atomic
-from torchbounds.report import bound_sections, plots, task_sections
+from torchbounds.report import bound_sections, head_sections, plots, task_sections
 from torchbounds.report.record import Record
 from torchbounds.report.section import Section
 from torchbounds.runs.events import Events
@@ -64,7 +64,8 @@ def _alerts(record: Record) -> Iterator[str]:
         kept = "The prior below is the best so far." if record.stored else "It has saved no prior."
         yield f"This run has not finished. {kept} To continue, repeat its command with --resume."
     if record.result.get("converged") is False:
-        yield f"The search did not converge: {record.result['message']}. The bound still holds."
+        holds = "" if record.settings.get("exchangeable") else " The bound still holds."
+        yield f"The search did not converge: {record.result['message']}.{holds}"
     if record.audit.get("violations"):
         yield "The audit found regret above the bound."
     for warning in record.result.get("warnings", ()):
@@ -72,17 +73,20 @@ def _alerts(record: Record) -> Iterator[str]:
 
 
 def _sections(record: Record) -> Iterator[Section]:
-    if record.stored:
+    if record.stored and "heads" in record.stored.document:
+        yield from head_sections.sections(record, record.stored)
+    elif record.stored:
         yield from (task_sections if record.fit else bound_sections).sections(record, record.stored)
     if record.comparison:
         results = record.comparison["results"]
-        titles = ["Prior", "Log-loss a task", "Above the fitted prior"]
+        unit = "row" if "accuracy" in results[0] else "task"
+        titles = ["Prior", f"Log-loss a {unit}", "Above the fitted prior"]
         yield Section(
             "comparison",
             "On held-out tasks",
             [*_compared(record.comparison.get("assumptions")), record.comparison["verdict"]],
             table=bound_sections.ranked_table(results, "log_loss", titles),
-            figure=plots.differences(results, "nats a task above the fitted prior"),
+            figure=plots.differences(results, f"nats a {unit} above the fitted prior"),
             caption="Lower is better. The bars span two paired standard errors.",
         )
     yield from _convergence(record)

@@ -127,6 +127,33 @@ def task_weights(
     return figure
 
 
+def caterpillars(names: Sequence[str], weights: Mapping[str, Mapping[str, Any]]) -> Figure:
+    figure, all_axes = _panels(len(weights), 3.6)
+    for axes, (weight, found) in zip(all_axes, weights.items(), strict=True):
+        order, ranks = np.argsort(found["median"]), np.arange(len(names))
+        low, middle, high = (np.take(found[end], order) for end in ("low", "median", "high"))
+        axes.hlines(ranks, low, high, color=_BARS)
+        axes.plot(middle, ranks, ".", color=_INK, markersize=5 if len(names) < 60 else 2)
+        axes.set(title=_label(weight), yticks=[])
+        if len(names) <= (24 if len(weights) < 4 else 12):
+            axes.set_yticks(ranks, [_label(names[at])[:16] for at in order], fontsize=7)
+        axes.locator_params("x", nbins=3)
+    return figure
+
+
+def calibration(
+    bins: Sequence[Mapping[str, float]], coverage: Sequence[Mapping[str, float]]
+) -> Figure:
+    drawn = [(bins, "mean predicted", "mean observed"), (coverage, "interval", "share held")]
+    figure, all_axes = _panels(1 + bool(coverage))
+    for axes, (points, across, up) in zip(all_axes, drawn, strict=False):
+        x, y = np.array([list(point.values()) for point in points]).T
+        axes.plot(x, y, "o", color=_INK)
+        axes.plot(ends := [min(*x, *y), max(*x, *y)], ends, color=_BARS, zorder=0)
+        axes.set(xlabel=across, ylabel=up)
+    return figure
+
+
 def curves(drawn: Sequence[Curve], height_label: str, mark_label: str) -> Figure:
     figure, all_axes = _panels(len(drawn))
     for axes, (label, x, y, marked) in zip(all_axes, drawn, strict=True):

@@ -13,6 +13,7 @@ from torchbounds.report.section import Section
 from torchbounds.report.wording import at_most, number
 from torchbounds.runs.stored import Stored
 from torchbounds.runs.words import levels_in_words
+from torchbounds.tasks import words
 
 _MOST_PANELS = 12
 
@@ -33,7 +34,11 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
             else ""
         )
         text.append(f"The noise has standard deviation {number(fit['noise'])}{varies}.")
-    if result:
+    if fit.get("formula"):
+        text.insert(0, f"The model is {fit['formula']['text']}")
+    if result.get("coefficients") is not None:
+        table = words.coefficient_rows(result)
+    elif result:
         levels = result["level_covariances"]
         spreads = [_deviations(covariance) for covariance in levels.values()]
         rows = zip(names, np.ravel(result["loc"]), *spreads, strict=True)
@@ -43,8 +48,26 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
     yield _guarantee(fit, result, stored.assumptions["likelihood"])
     if result.get("choices"):
         yield Section("choices", "What was chosen", items=result["choices"])
+    if (tasks := result.get("task_intervals")) and tasks["weights"]:
+        yield Section(
+            "tasks",
+            "The tasks",
+            figure=plots.caterpillars(tasks["names"], tasks["weights"]),
+            caption=f"The weights of {len(tasks['names']):,} tasks by rank, in the table’s units: "
+            "medians and 95% intervals, with the prior’s own uncertainty included.",
+        )
+    if calibration := result.get("calibration"):
+        yield Section(
+            "calibration",
+            "Held-out calibration",
+            words.calibration_in_words(calibration),
+            figure=plots.calibration(calibration["bins"], calibration["coverage"]),
+            caption="The model was fitted again without these rows, and predicted them from the "
+            "rest of their tasks. A calibrated model lies on the line.",
+        )
     if result.get("task_weights"):
-        yield _weights(stored.prior, names, result["task_weights"], fit["units"])
+        varying = {name for level in result.get("spreads", {}).values() for name in level}
+        yield _weights(stored.prior, names, result["task_weights"], fit["units"], varying or None)
 
 
 def _deviations(covariance: list[list[float | None]]) -> np.ndarray:
@@ -72,9 +95,12 @@ def _guarantee(fit: dict[str, Any], result: dict[str, Any], likelihood: str) -> 
     return Section("guarantee", "The guarantee", text, assumed, footnote=wording.LOG_LOSS_LIMITS)
 
 
-def _weights(prior: Prior, names: list[str], task_weights: list[Any], units: str) -> Section:
+def _weights(
+    prior: Prior, names: list[str], task_weights: list[Any], units: str, varying: set[str] | None
+) -> Section:
     weights, panels = np.reshape(task_weights, (len(task_weights), -1)), []
-    for at, name in enumerate(names[:_MOST_PANELS]):
+    shown_at = [at for at, name in enumerate(names) if varying is None or name in varying]
+    for at in shown_at[:_MOST_PANELS]:
         low, high = weights[:, at].min(), weights[:, at].max()
         # Where the tasks agree to rounding, a range that tight could not be drawn.
         margin = max((high - low) / 2, 1e-3 * max(abs(low), abs(high))) or 1.0
@@ -82,9 +108,9 @@ def _weights(prior: Prior, names: list[str], task_weights: list[Any], units: str
         found = marginal_densities(prior, x)
         known = found is not None and found.shape[1] in (1, len(names))
         density = found[:, at % found.shape[1]] if found is not None and known else None
-        panels.append((name, weights[:, at], x, density))
-    shown = f" These are the first {len(panels)} of {len(names):,} weights." * (
-        len(panels) < len(names)
+        panels.append((names[at], weights[:, at], x, density))
+    shown = f" These are the first {len(panels)} of {len(shown_at):,} weights." * (
+        len(panels) < len(shown_at)
     )
     return Section(
         "weights",

@@ -109,10 +109,12 @@ class Stored:
                 f"reads format {FORMAT}"
             )
         try:
+            for name, file in dict(document.get("files", {})).items():  # too large for JSON
+                document["parameters"][name] = np.load(path.with_name(file))
             return cls(path.parent, build(document), dict(document["assumptions"]), document)
         except KeyError as error:
             raise ValueError(f"{path} lacks the key {error}") from error
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OSError, EOFError) as error:
             raise ValueError(f"{path}: {error}") from error
 
     @entry_point

@@ -20,6 +20,7 @@ from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
+from torchbounds.tasks.new_rows import read_like
 from torchbounds.tasks.request import in_table_units, likelihood_name, on_the_host, require_tasks
 from torchbounds.tasks.storing import read_model
 
@@ -76,7 +77,7 @@ def certify(
             raise ValueError(
                 f"this prior was fitted for the {model.encoding.likelihood} likelihood"
             )
-        new = model.encoding.read(tasks)
+        new = read_like(model.encoding, tasks)
     else:
         raise ValueError(f"expected a result of fit, its run folder or a Prior; got {fitted!r:.80}")
     dataset, parts, exact = model.dataset(new, resolve_device(device)), [], True
@@ -104,5 +105,5 @@ def _never_fitted(prior: Prior, tasks: Tasks, likelihood: Likelihood | str | Non
         level = as_tensor(likelihood.noise if isinstance(likelihood, Linear) else 1.0, "noise")
         if level.numel() != 1:
             raise ValueError(f"noise must be one number here; got shape {tuple(level.shape)}")
-        noise = Noise(level.item() / encoding.target_scale)
+        noise = Noise(level.item() / encoding.noise_scale)
     return Model(prior.family, Population(on_the_host(prior), noise), 0.0, encoding)

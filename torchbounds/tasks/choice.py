@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.io.names import listed
 from torchbounds.numerics.algebra import triangular
 from torchbounds.tasks.any_family import fit_any_family
 from torchbounds.tasks.dataset import Dataset
@@ -46,7 +47,11 @@ def is_choice(saved: dict[str, Any]) -> bool:
 
 def choose(dataset: Dataset, request: Request, say: Callable[[str], None]) -> Choice:
     """The open choices, made with Gaussian priors on a standardised dataset."""
-    size = dataset.encoding.size
+    size, encoding = _varying(dataset), dataset.encoding
+    if encoding.formula and request.covariance is None:
+        tied = any(len(block) > 1 for level in encoding.effects.blocks for block in level)
+        alone = request.prior != "gaussian" or "||" in encoding.formula.text
+        return Choice("full" if tied or not alone else "diagonal", request.noise, [])
     shapes = 3 if request.prior == "gaussian" and size <= _LARGEST_FULL else 2
     covariances = [request.covariance] if request.covariance else [*COVARIANCES[:shapes][: size**2]]
     noise_is_open = request.noise is None and dataset.encoding.has_noise
@@ -67,6 +72,10 @@ def choose(dataset: Dataset, request: Request, say: Callable[[str], None]) -> Ch
         choice = _validated(dataset, sample, covariances, choice.noise, request, say)
     chose = f"Chose {_words(choice.covariance, choice.noise)}."
     return choice._replace(reasons=[" ".join([chose, *reasons, *choice.reasons])])
+
+
+def _varying(dataset: Dataset) -> int:
+    return len(dataset.encoding.effects.varying) * dataset.encoding.predictors
 
 
 def _rough_fit(dataset: Dataset, form: Form, simpler: Population | None = None) -> Outcome:
@@ -91,7 +100,7 @@ def _validated(
     request: Request,
     say: Callable[[str], None],
 ) -> Choice:
-    size, richest = dataset.encoding.size, covariances[-1]
+    size, richest = _varying(dataset), covariances[-1]
     extra = (size * (size + 1) // 2 if richest == "full" else size) - 1
     # Each needless parameter costs new tasks about half a nat for as many as were fitted.
     if extra * dataset.depth / (2 * len(dataset.chosen)) < 3 * _LEAST_GAIN:
@@ -139,7 +148,7 @@ def _shrunk(population: Population, groups: int) -> Population:
 
 def fit_choice(dataset: Dataset, request: Request, choice: Choice, controls: Controls) -> Outcome:
     """The chosen model's fit to a standardised dataset, in the request's own units."""
-    encoding, form = dataset.encoding, Form(choice.covariance, choice.noise)
+    encoding, form = dataset.encoding, Form(choice.covariance, choice.noise, reml=request.reml)
     if request.start is not None or request.prior not in WHITENED:
         prior, moving = request.template(choice.covariance, encoding.shape)
         units = request.encoding(encoding)
@@ -161,7 +170,19 @@ def paired(differences: np.ndarray, tasks: int) -> tuple[float, float]:
     return float(differences.sum() / tasks), float(error / tasks)
 
 
-def fallback_reasons(request: Request, tasks: int) -> list[str]:
+def other_reasons(request: Request, dataset: Dataset) -> list[str]:
+    found, covariates = [], dataset.encoding.covariates
+    if covariates:
+        found.append(
+            f"Constant within every task, so taken as a task covariate, with one effect for all "
+            f"tasks: {listed(covariates, 20)}."
+        )
+    if request.reml:
+        found.append("The spreads and the noise are REML's, which do not minimise the log-loss.")
+    return found + _fallback_reasons(request, len(dataset.tasks))
+
+
+def _fallback_reasons(request: Request, tasks: int) -> list[str]:
     weight = request.fallback_for(tasks)
     if not weight:
         return []

@@ -18,7 +18,6 @@ from torchbounds.runs.readable import Readable
 from torchbounds.tasks import diagnostics
 from torchbounds.tasks.choice import choose, fit_choice, paired
 from torchbounds.tasks.dataset import FALLBACK_SCALE, Dataset
-from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import warn_of
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.objective import ROUGH, Controls
@@ -74,6 +73,8 @@ def compare(
     fallback: float | None = None,
     prior: Prior | str = "gaussian",
     freeze: str | Iterable[str] = (),
+    reml: bool = False,
+    exchangeable: bool = False,
     folds: int = 5,
     seed: int = 0,
     device: str | torch.device = "cpu",
@@ -86,13 +87,23 @@ def compare(
     on each task's own fit. Each learns its own noise, under the same noise model. Nested tasks
     are held out by outermost group. Logistic, Poisson and softmax losses are estimates, not bounds.
 
+    With `exchangeable`, the others are a tuned isotropic prior and the nearest centroid.
+
     Args:
         folds: How many, or one a task if there are fewer tasks. The rest are as for `fit`.
     """
-    request = Request.checked(tasks, likelihood, prior, freeze, covariance, noise, fallback, seed)
+    if exchangeable:
+        from torchbounds.heads.fitting import compare_heads
+
+        others = {"covariance": covariance, "noise": noise, "fallback": fallback, "prior": prior}
+        others["reml"] = reml or None
+        return compare_heads(tasks, likelihood, others, folds, seed, device, progress)
+    request = Request.checked(
+        tasks, likelihood, prior, freeze, covariance, noise, fallback, seed, reml
+    )
     if not (isinstance(folds, numbers.Integral) and folds >= 2):
         raise ValueError(f"folds must be a whole number, 2 or more; got {folds!r}")
-    dataset = Dataset(tasks, Encoding.learn(tasks, request.likelihood), resolve_device(device))
+    dataset = request.dataset(tasks, resolve_device(device))
     if request.encoding(dataset.encoding).nesting == "rooted":
         raise ValueError(
             "under this prior all tasks share a root, so none can be held out by itself; for "

@@ -16,6 +16,7 @@ from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
+from torchbounds.likelihoods import Linear
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import DRAWS
 from torchbounds.priors import Mixture
@@ -56,6 +57,11 @@ class Dataset:
     @property
     def depth(self) -> int:
         return len(self.nodes)
+
+    @functools.cached_property
+    def node_counts(self) -> list[int]:
+        """How many groups or tasks each level has."""
+        return [len(np.unique(level[self.chosen])) for level in self.nodes]
 
     def subset(self, groups: np.ndarray) -> Self:
         chosen = self.chosen[np.isin(self.nodes[0, self.chosen], groups)]
@@ -103,7 +109,7 @@ class Dataset:
     @property
     def summarized(self) -> bool:
         """Whether the log-loss is quadratic, so that a task's rows are needed only once."""
-        return self.encoding.has_noise or self.encoding.target is None
+        return isinstance(self.encoding.distribution, Linear) or self.encoding.target is None
 
     def _batch(self, chosen: np.ndarray, starts: np.ndarray) -> Batch:
         tasks, encoding, lengths = self.tasks, self.encoding, self.tasks._lengths[chosen]
@@ -119,9 +125,17 @@ class Dataset:
             if self.targets is None
             else torch.as_tensor(self.targets[rows], device=x.device)
         )
+        weight = offset = None
+        if exposure := tasks._exposure:
+            weight = torch.as_tensor(exposure.weight[rows] / encoding.weight_scale, device=x.device)
+            offset = torch.as_tensor(exposure.offset[rows] / encoding.target_scale, device=x.device)
+            if self.summarized:
+                x, y = x * weight.sqrt()[:, None], (y - offset) * weight.sqrt()
         if self.summarized:
             return Batch(chosen, Summaries.of_rows(x, y, lengths), forest)
-        tiles = Rows.tiled(x, y, lengths, encoding.predictors, encoding.distribution)
+        tiles = Rows.tiled(
+            x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
+        )
         draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
         return Batch(chosen, dataclasses.replace(tiles, draws=draws), forest)
 
@@ -190,6 +204,8 @@ class Dataset:
             for rows in np.array_split(tasks._order, 1 + tasks.rows // 2**16):
                 digest.update(self.encoding.inputs(tasks, rows).tobytes())
                 digest.update(self.targets[rows].tobytes())
+                for part in tasks._exposure[:2] if tasks._exposure else ():
+                    digest.update(part[rows].tobytes())
         for part in self.encoding.to_table():
             digest.update(part.tobytes())
         return digest.hexdigest()

@@ -1,12 +1,14 @@
 """Reasons to doubt a fit, each naming the columns or tasks that it concerns."""
 
 import collections
-import unicodedata
 
 import numpy as np
+import pandas as pd
 
 from torchbounds.io.names import listed
+from torchbounds.io.tables.labels import loosely
 from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.encoding import constant_within_tasks
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.whitening import identified
 
@@ -16,11 +18,38 @@ _FAR_ABOVE = 25.0  # times the median task
 
 
 def about_table(dataset: Dataset) -> list[str]:
-    return [*dataset.tasks.warnings, *_about_labels(dataset), *_about_features(dataset)]
+    return [
+        *dataset.tasks.warnings,
+        *_about_labels(dataset),
+        *_about_features(dataset),
+        *_about_nesting(dataset),
+    ]
+
+
+def _about_nesting(dataset: Dataset) -> list[str]:
+    tasks, encoding, found = dataset.tasks, dataset.encoding, []
+    for depth in range(1, 0 if encoding.formula else len(tasks.task)):
+        firsts = np.unique(tasks._nodes[depth], return_index=True)[1]
+        labels = pd.Series(tasks._labels[depth][firsts])
+        if labels.duplicated(keep=False).mean() > 0.5:
+            outer, inner = tasks.task[depth - 1 : depth + 1]
+            found.append(
+                f"{outer!r} and {inner!r} look crossed: the same labels of {inner!r} recur under "
+                f"several of {outer!r}. They are fitted as nested, so each pair is a task of its "
+                "own. For crossed factors, use lme4"
+            )
+    varying = {name for at in encoding.effects.varying for name, _ in encoding.products[at]}
+    open_to_doubt = encoding.target and not encoding.formula and dataset.lengths.max() > 1
+    if open_to_doubt and (constant := [x for x in constant_within_tasks(tasks) if x in varying]):
+        found.append(
+            f"constant within every task, yet given a slope for each: {listed(constant)}. No "
+            "task can tell that from its intercept; a formula can make the effect shared"
+        )
+    return found
 
 
 def _about_labels(dataset: Dataset) -> list[str]:
-    """Labels are kept as typed, so a slip of case or a stray full stop makes a new one."""
+    """Labels are kept as typed, so a slip of case or a leading zero makes a new one."""
     tasks, encoding, found = dataset.tasks, dataset.encoding, []
     labelled = {**encoding.categories, encoding.target or "": encoding.classes}
     if any(level.dtype.kind in "OU" for level in tasks._labels):
@@ -28,8 +57,7 @@ def _about_labels(dataset: Dataset) -> list[str]:
     for column, labels in labelled.items():
         spellings = collections.defaultdict(list)
         for label in labels or ():
-            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".,; ")
-            spellings[" ".join(plain.split())].append(label)
+            spellings[loosely(label)].append(label)
         if alike := [label for same in spellings.values() if len(same) > 1 for label in same]:
             found.append(f"{column!r} has labels that look alike but count apart: {listed(alike)}")
     return found
@@ -46,8 +74,9 @@ def _about_features(dataset: Dataset) -> list[str]:
             f"constant in every row: {listed(constant)}. The intercept covers that already, so "
             "the tasks say nothing of its weight"
         )
+    varies &= np.isin(np.arange(len(gram)), encoding.effects.shared)
     values, vectors = np.linalg.eigh(gram[varies][:, varies])
-    tied = np.abs(vectors[:, values < 1e-12 * values.max()]).max(1, initial=0) > 1e-4
+    tied = np.abs(vectors[:, values < 1e-12 * values.max(initial=0)]).max(1, initial=0) > 1e-4
     if tied.any():
         found.append(
             f"collinear: {listed(list(names[varies][tied]))}. Only their combined effect is learned"
@@ -60,19 +89,18 @@ def about_fit(dataset: Dataset, model: Model, means: np.ndarray) -> list[str]:
     (loc, covariances), noise = model.moments, model.population.noise
     encoding, found = dataset.encoding, []
     gram = np.kron(np.eye(encoding.predictors), dataset.gram)
-    names = encoding.features
-    if encoding.classes:
-        names = [f"{label}: {name}" for label in encoding.classes for name in names]
+    names = encoding.weight_names
     precision = gram.diagonal() * dataset.lengths.mean() / noise.level**2
     basis = identified(dataset)
     seen = basis @ np.linalg.pinv(basis)
     varied = False
-    for level, covariance in zip(encoding.levels, np.minimum(covariances, 1e100), strict=True):
+    limited = np.minimum(covariances, 1e100)
+    for level, covariance, varies in zip(encoding.levels, limited, model.varies, strict=True):
         variances = (
             (seen @ covariance @ seen).diagonal() if encoding.classes else covariance.diagonal()
         )
-        collapsed = (variances * precision < _COLLAPSED**2) & (precision > 0)
-        varied |= bool((~collapsed & (precision > 0)).any())
+        collapsed = (variances * precision < _COLLAPSED**2) & (precision > 0) & varies
+        varied |= bool((~collapsed & (precision > 0) & varies).any())
         if collapsed.any():
             found.append(
                 f"the scale collapsed to 0 for {listed([names[i] for i in collapsed.nonzero()[0]])}"

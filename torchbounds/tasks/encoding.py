@@ -3,21 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 
+from torchbounds.formulas.coding import Effects, Product, coded, feature_name
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io.names import listed
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear
 from torchbounds.tasks import columns
 from torchbounds.tasks.estimates import refuse_oversize
+from torchbounds.tasks.formula import Formula, log_binomial
 from torchbounds.tasks.grouped import Tasks
+from torchbounds.tasks.targets import read_targets, require, require_formula_suits, trials_of
 
 _FEW_CATEGORIES = 10
 
@@ -34,6 +36,9 @@ class Encoding:
             the weights in the table's units.
         nesting: The prior has a level for each task column ("table"), for the tasks alone
             ("none"), or also for a root that all tasks share ("rooted").
+        correlated: If given, whether a level's varying terms are, whatever the formula says.
+        covariates: Without a formula, the columns whose effect is shared and does not vary.
+        weight_scale: The weight of a linear row that has the standardised noise.
     """
 
     likelihood: str
@@ -47,9 +52,21 @@ class Encoding:
     target_scale: float = 1.0
     standardized: bool = True
     nesting: str = "table"
+    formula: Formula | None = None
+    correlated: bool | None = None
+    covariates: list[str] = dataclasses.field(default_factory=list)
+    weight_scale: float = 1.0
 
     @classmethod
-    def learn(cls, tasks: Tasks, likelihood: str, fitting: bool = True) -> Self:
+    def learn(
+        cls,
+        tasks: Tasks,
+        likelihood: str,
+        fitting: bool = True,
+        covariates: bool = False,
+        correlated: bool | None = None,
+    ) -> Self:
+        """`covariates` asks for columns that are constant within every task to be found."""
         task, rows, kind = list(tasks.task), tasks._order, LIKELIHOODS[likelihood]
         if tasks._estimates is not None:
             if kind._has_classes:
@@ -59,6 +76,7 @@ class Encoding:
                 likelihood, task, None, dict.fromkeys(tasks._columns), None, 0 * scale, scale
             )
         assert tasks.target is not None
+        require_formula_suits(tasks, kind())
         categories = {name: _levels(column, rows) for name, column in tasks._columns.items()}
         classes = None
         if kind._has_classes:
@@ -66,35 +84,82 @@ class Encoding:
             if len(classes) < 2:
                 raise ValueError(f"a softmax needs two classes; {tasks.target!r} has {classes}")
         _check_size(tasks, categories, classes)
-        moments = [(0.0, 1.0)]
-        for name, levels in categories.items():
-            moments += [_moments(v) for v in _coded(tasks, name, levels, rows)]
-        center, scale = np.array(moments).T
-        target = (0.0, 1.0)
-        if kind is Linear:
-            values = columns.numbers(tasks._table, tasks.target)[rows]
-            if fitting and values.min() == values.max():
-                raise ValueError(f"the target {tasks.target!r} is {values[0]:g} in every row")
-            target = _moments(values)
-        found = cls(likelihood, task, tasks.target, categories, classes, center, scale, *target)
-        for name, spread in zip(found.features, scale, strict=True):
+        found = cls(likelihood, task, tasks.target, categories, classes, np.zeros(0), np.zeros(0))
+        if tasks._formula:
+            found = dataclasses.replace(found, formula=tasks._formula, correlated=correlated)
+        elif covariates:
+            found = dataclasses.replace(found, covariates=constant_within_tasks(tasks))
+        refuse_oversize(len(tasks), len(found.products) * found.predictors)
+        return found._with_units(tasks, fitting)
+
+    def _with_units(self, tasks: Tasks, fitting: bool) -> Self:
+        rows, exposure, effects = tasks._order, tasks._exposure, self.effects
+        inputs = enumerate(self._unscaled(tasks, rows, self.products[1:]), 1)
+        center, scale = np.array(
+            [(0, 1), *(_moments(x, effects.can_center(at)) for at, x in inputs)]
+        ).T
+        shift, unit, weight = 0.0, 1.0, 1.0
+        if isinstance(self.distribution, Linear):
+            values = columns.numbers(tasks._table, self.target or "")[rows]
+            values = values - exposure.offset[rows] if exposure else values
+            if fitting and self.has_noise and values.min() == values.max():
+                raise ValueError(f"the target {self.target!r} is {values[0]:g} in every row")
+            shift, unit = _moments(values, 0 in effects.shared)
+            if exposure:
+                weight = float(exposure.weight[rows].mean()) if self.has_noise else unit**-2
+        for name, spread in zip(self.features, scale, strict=True):
             # A weight's variance goes as the square of this ratio, which must stay a float.
-            if abs(math.log10(target[1]) - math.log10(spread)) > 140:
+            if not abs(math.log10(unit) - math.log10(spread)) <= 140:
                 raise ValueError(
                     f"the weight of {name!r} would be too large or too small to hold; "
                     "rescale that feature or the target"
                 )
-        return found
+        return dataclasses.replace(
+            self,
+            center=center,
+            scale=scale,
+            target_center=shift,
+            target_scale=unit,
+            weight_scale=weight,
+        )
+
+    @functools.cached_property
+    def _layout(self) -> tuple[list[Product], Effects]:
+        if self.formula:
+            return self.formula.layout(self.categories, self.correlated)
+        terms = [()] * (self.target is not None) + [(name,) for name in self.categories]
+        products = list(coded(terms, self.categories))
+        varying = [x for x in products if not (x and x[0][0] in self.covariates)]
+        return products, Effects.of(products, products, [[varying]] * len(self.task))
 
     @property
+    def products(self) -> list[Product]:
+        return self._layout[0]
+
+    @property
+    def effects(self) -> Effects:
+        return self._layout[1]
+
+    def positions(self, features: list[int]) -> list[int]:
+        """Of these features' weights in the flat vector."""
+        return [row * len(self.scale) + at for row in range(self.predictors) for at in features]
+
+    @functools.cached_property
+    def pattern(self) -> Tensor:
+        """1 where a level's covariance may be other than 0, (levels, D, D)."""
+        found = np.zeros((len(self.task), self.size, self.size))
+        for level, blocks in zip(found, self.effects.blocks, strict=True):
+            for own in map(self.positions, blocks):
+                level[np.ix_(own, own)] = 1
+        return torch.from_numpy(found)
+
+    @functools.cached_property
     def features(self) -> list[str]:
-        if self.target is None:
-            return list(self.categories)
-        names = ["intercept"]
-        for name, levels in self.categories.items():
-            plain = name if name != "intercept" else "intercept (column)"
-            names += [plain] if levels is None else [f"{name}={level}" for level in levels[1:]]
-        return names
+        return list(self.categories if self.target is None else map(feature_name, self.products))
+
+    @functools.cached_property
+    def weight_names(self) -> list[str]:
+        return [f"{x}: {y}" for x in self.classes or () for y in self.features] or self.features
 
     @property
     def predictors(self) -> int:
@@ -111,7 +176,13 @@ class Encoding:
 
     @property
     def has_noise(self) -> bool:
-        return isinstance(self.distribution, Linear) and self.target is not None
+        known = self.target is None or (self.formula and self.formula.standard_error)
+        return isinstance(self.distribution, Linear) and not known
+
+    @property
+    def noise_scale(self) -> float:
+        """The standardised noise's unit, for a row of weight 1."""
+        return self.target_scale * math.sqrt(self.weight_scale)
 
     @functools.cached_property
     def distribution(self) -> Likelihood:
@@ -134,7 +205,7 @@ class Encoding:
         """A and b such that the encoded weights are A w + b, for standardised w."""
         parts = np.eye(self.size), np.zeros(self.size)
         if not self.standardized:
-            parts = dataclasses.replace(self, standardized=True).to_table()
+            parts = self.to_table(standardized=True)
         return torch.from_numpy(parts[0]), torch.from_numpy(parts[1])
 
     def isotropic(self, scale: float, depth: int = 1) -> NestedGaussian:
@@ -142,9 +213,10 @@ class Encoding:
         matrix, offset = self.from_standardized()
         return NestedGaussian(torch.stack([*[0 * matrix] * (depth - 1), scale * matrix]), offset)
 
-    def to_table(self) -> tuple[np.ndarray, np.ndarray]:
-        """A and b such that the weights in the table's units are A w + b."""
-        center, scale, target_center = self.applied
+    def to_table(self, standardized: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """A and b such that the weights in the table's units are A w + b, for encoded w."""
+        own = self.center, self.scale, self.target_center
+        center, scale, target_center = own if standardized else self.applied
         matrix, offset = np.diag(1 / scale), np.zeros(self.size)
         matrix[0] -= center / scale
         offset[0] = target_center
@@ -154,70 +226,42 @@ class Encoding:
         """What to add to each task's standardised log-loss for the one in the table's units."""
         if tasks._estimates is not None:
             return tasks._estimates.log_volumes()
-        return tasks._lengths * math.log(self.target_scale)
+        found, rows = tasks._lengths * math.log(self.target_scale), tasks._order
+        if tasks._exposure is None or tasks.target is None:
+            return found
+        weight = tasks._exposure.weight[rows]
+        if isinstance(self.distribution, Linear):
+            return (
+                found
+                - np.bincount(tasks._owners, np.log(weight / self.weight_scale), len(tasks)) / 2
+            )
+        if (trials := trials_of(tasks, self.distribution)) is None:
+            return found
+        orders = log_binomial(self.targets(tasks)[rows], trials[rows]) * weight / trials[rows]
+        return found - np.bincount(tasks._owners, orders, len(tasks))
 
     def inputs(self, tasks: Tasks, rows: np.ndarray) -> np.ndarray:
         """Standardised inputs (rows, n) at these positions in the table."""
-        parts = [] if self.target is None else [np.ones(len(rows))]
-        for name, levels in self.categories.items():
-            parts += _coded(tasks, name, levels, rows)
+        parts = list(self._unscaled(tasks, rows, self.products))
         return (np.stack(parts, 1) - self.applied[0]) / self.applied[1]
+
+    def _unscaled(
+        self, tasks: Tasks, rows: np.ndarray, products: list[Product]
+    ) -> Iterator[np.ndarray]:
+        codes = {name: _codes(tasks, name, x, rows) for name, x in self.categories.items() if x}
+        for product in products:
+            parts = [
+                tasks._columns[name][rows]
+                if level is None
+                else 1.0 * (codes[name] == (self.categories[name] or []).index(level))
+                for name, level in product
+            ]
+            yield functools.reduce(np.multiply, parts) if parts else np.ones(len(rows))
 
     def targets(self, tasks: Tasks) -> np.ndarray:
         """Standardised targets or class numbers, for every position in the table."""
-        table, name, used = tasks._table, tasks.target, np.sort(tasks._order)
-        assert name is not None
-
-        def require(valid: np.ndarray, what: str) -> None:
-            _require(valid[used], used, table.place, name, table.frame[name].iloc, what)
-
-        if self.classes:
-            codes = columns.labels(table, name).set_categories(self.classes).codes
-            require(codes >= 0, f"is not one of the classes {listed(self.classes)}")
-            return codes.astype(np.float64)
-        support = self.distribution._support
-        values = (
-            _binary(tasks, name) if support is constraints.boolean else columns.numbers(table, name)
-        )
-        require(
-            support.check(torch.tensor(values, device="cpu")).numpy(), self.distribution._refusal
-        )
+        values = read_targets(tasks, self.distribution, self.classes)
         return (values - self.applied[2]) / self.target_scale
-
-    def read(self, source: Any, *, targets: bool = True, unnamed: bool = False) -> Tasks:
-        """New rows, read as the past ones were. If `unnamed`, one task needs no task column."""
-        given = source if isinstance(source, Tasks) else None
-        if given and len(given._columns) != len(self.categories):
-            raise ValueError(
-                f"the prior was fitted on the features {listed(list(self.categories))}, but these "
-                f"tasks have {listed(list(given._columns))}"
-            )
-        if given and len(given.task) != len(self.task):
-            raise ValueError(
-                f"the prior was fitted on tasks named by {'/'.join(self.task)!r}, but these are "
-                f"named by {'/'.join(given.task)!r}"
-            )
-        if targets and (self.target is None) != bool(given and given._estimates):
-            kind = "coefficients" if self.target is None else "rows"
-            raise ValueError(f"the prior was fitted on {kind}, so new tasks must be {kind} too")
-        if given and given._estimates:
-            if list(given._columns) != list(self.categories):
-                raise ValueError(f"the coefficients must be {listed(self.features)}, in that order")
-            return given
-        table = given._table if given else columns.as_table(source)
-        try:
-            task = list(given.task) if given else [table.column(name) for name in self.task]
-        except ValueError:
-            if not unnamed or len(self.task) > 1:
-                raise
-            task = []
-        target = table.column((given or self).target or "") if targets else None
-        categorical = [name for name, levels in self.categories.items() if levels is not None]
-        known = {table.column(name): self.categories[name] for name in categorical}
-        for name, levels in (known | ({target: self.classes} if target else {})).items():
-            table = columns.with_known_labels(table, name, levels) if levels else table
-        features, classes = list(self.categories), self.classes or ()
-        return Tasks._read(table, task, target, features, categorical, classes)
 
 
 def _levels(column: columns.Column, rows: np.ndarray) -> list[str] | None:
@@ -226,49 +270,34 @@ def _levels(column: columns.Column, rows: np.ndarray) -> list[str] | None:
     return list(column.categories[np.unique(column.codes[rows])])
 
 
-def _coded(tasks: Tasks, name: str, levels: list[str] | None, rows: np.ndarray) -> list[np.ndarray]:
+def _codes(tasks: Tasks, name: str, levels: list[str], rows: np.ndarray) -> np.ndarray:
     column = tasks._columns[name][rows]
-    if levels is None:
-        return [column]
     assert isinstance(column, pd.Categorical)
     codes = column.set_categories(levels).codes
     unseen = f"was not among the past tasks' values, {listed(levels)}"
-    _require(codes >= 0, rows, tasks._table.place, name, tasks._columns[name], unseen)
-    return [(codes == code).astype(np.float64) for code in range(1, len(levels))]
+    require(codes >= 0, rows, tasks._table.place, name, tasks._columns[name], unseen)
+    return codes
 
 
-def _moments(values: np.ndarray) -> tuple[float, float]:
-    """The mean and standard deviation. A constant column becomes exactly 0."""
-    if values.min() == values.max():
+def constant_within_tasks(tasks: Tasks) -> list[str]:
+    """The columns that differ between tasks, and never within one."""
+    found, firsts = [], np.cumsum(tasks._lengths)[:-1]
+    for name, column in tasks._columns.items():
+        values = column.codes if isinstance(column, pd.Categorical) else column
+        if np.ptp(values[tasks._order[: tasks._lengths[0]]]):  # This spares most columns a pass.
+            continue
+        changes = np.diff(values[tasks._order]) != 0
+        found += [name] * bool(0 < changes.sum() == changes[firsts - 1].sum())
+    return found
+
+
+def _moments(values: np.ndarray, centered: bool) -> tuple[float, float]:
+    """The mean and standard deviation, or 0 and the root mean square. A constant becomes 0."""
+    if values.min() == values.max() and (centered or not values[0]):
         return float(values[0]), 1.0
-    center = float(values.mean())
+    center = float(values.mean()) * centered
     reach = float(np.abs(values - center).max())
     return center, reach * float(np.sqrt(np.mean(((values - center) / reach) ** 2)))
-
-
-def _binary(tasks: Tasks, name: str) -> np.ndarray:
-    """1, 0, or NaN for anything else."""
-    column = tasks._table.frame[name]
-    if pd.api.types.is_numeric_dtype(column):
-        return column.to_numpy(dtype=np.float64, na_value=np.nan)
-    found = columns.labels(tasks._table, name)
-    known = dict.fromkeys(("1", "1.0", "yes", "true"), 1.0)
-    known |= dict.fromkeys(("0", "0.0", "no", "false"), 0.0)
-    values = [known.get(label.strip().lower(), np.nan) for label in found.categories]
-    return np.array([*values, np.nan])[found.codes]
-
-
-def _require(
-    valid: np.ndarray,
-    rows: np.ndarray,
-    place: Callable[[int], str],
-    name: str,
-    cells: Any,
-    what: str,
-) -> None:
-    if not valid.all():
-        row = int(rows[valid.argmin()])
-        raise ValueError(f"{place(row)}, column {name!r}: {columns.text(cells[row])!r:.80} {what}")
 
 
 def _check_size(

@@ -16,6 +16,7 @@ from torchbounds.numerics.algebra import cholesky, times
 from torchbounds.numerics.tensors import checked
 
 MAX_WEIGHTS = 256
+MAX_FEATURES = 4096  # of a few-shot head, which is solved in the space of its rows
 _MAX_ENTRIES = 2**30  # in one matrix a task: 8 GiB
 
 
@@ -30,7 +31,11 @@ def refuse_oversize(tasks: int, weights: int, detail: str = "") -> None:
 
 
 def feature_names(given: Sequence[str] | None, count: int) -> list[str]:
-    refuse_oversize(0, count)
+    if count > MAX_FEATURES:
+        raise ValueError(
+            f"got {count:,} features; the limit is {MAX_WEIGHTS} weights, or {MAX_FEATURES:,} "
+            "features for few-shot heads"
+        )
     names = [f"x{i + 1}" for i in range(count)] if given is None else list(map(str, given))
     if len(set(names)) != count or len(names) != count:
         raise ValueError(f"features must hold {count} distinct names; got {given!r:.200}")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -17,9 +18,17 @@ from torchbounds.io.atomic import read_json
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored
 from torchbounds.runs.readable import Readable
-from torchbounds.tasks import prediction
+from torchbounds.tasks.matching import past_without_rows
 from torchbounds.tasks.model import Model
+from torchbounds.tasks.new_rows import read_like
+from torchbounds.tasks.posterior import Posterior, posterior
+from torchbounds.tasks.prediction import Prediction, Predictor
 from torchbounds.tasks.storing import read_model
+from torchbounds.tasks.uncertainty import spreads
+from torchbounds.tasks.uncertainty.deferred import Uncertainty
+from torchbounds.tasks.uncertainty.draws import Draws
+from torchbounds.tasks.uncertainty.shared_effects import tabulated
+from torchbounds.tasks.words import coefficient_in_words, spread_in_words
 
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
@@ -59,6 +68,8 @@ class Fitted(Readable):
         choices: What was chosen and why.
         warnings: Reasons for doubt.
         run: The run folder, if there is one.
+        coefficients: Each shared effect's `estimate` and `standard_error`, which is None if the
+            effect was not fitted or the rows cannot tell it from another.
     """
 
     prior: Prior
@@ -80,15 +91,27 @@ class Fitted(Readable):
     choices: tuple[str, ...]
     warnings: tuple[str, ...]
     run: Path | None
+    coefficients: dict[str, dict[str, float | None]] = dataclasses.field(repr=False)
     _model: Model = dataclasses.field(repr=False)
+    _uncertainty: Uncertainty = dataclasses.field(repr=False)
+
+    @property
+    def spreads(self) -> spreads.Spreads:
+        """For each level and each weight that varies, its standard deviation between tasks.
+
+        Each has an `estimate`, and the `low` and `high` of a 95% profile interval. Those are None
+        beyond 12 spreads, and for priors other than the named Gaussians.
+        """
+        return self._uncertainty.spreads or spreads.estimates(self._model)
 
     def _lines(self) -> list[tuple[str, str]]:
-        names = [
-            f"{label}: {n}" for label in self.classes or () for n in self.features
-        ] or self.features
-        weights = zip(names, self.loc.flatten(), self.covariance.diagonal().sqrt(), strict=True)
         return [
-            *((name, f"mean {mean:.4g}, deviation {spread:.4g}") for name, mean, spread in weights),
+            *((name, coefficient_in_words(x)) for name, x in self.coefficients.items()),
+            *(
+                (f"SD of {name} by {level}", spread_in_words(x))
+                for level, own in self.spreads.items()
+                for name, x in own.items()
+            ),
             *([] if self.noise is None else [("Noise", f"{self.noise:.4g}")]),
             ("Log-loss", f"{self.log_loss:.8g} nats on {self.tasks:,} past tasks"),
             *(("Choice", choice) for choice in self.choices),
@@ -99,9 +122,13 @@ class Fitted(Readable):
     @classmethod
     @entry_point
     @torch.inference_mode(False)
-    def load(cls, run: str | os.PathLike[str]) -> Self:
+    def load(cls, run: str | os.PathLike[str]) -> "Fitted":
         """The result that a finished `fit` stored in its run folder."""
         saved = stored.Stored.read(run)
+        if "heads" in saved.document:
+            from torchbounds.heads.fitted import FittedHeads
+
+            return FittedHeads._stored(saved)
         model, path = read_model(saved), saved.folder / "result.json"
         if not path.exists():
             raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
@@ -111,6 +138,9 @@ class Fitted(Readable):
             facts |= {name: tuple(result[name]) for name in ("choices", "warnings")}
         except KeyError as error:
             raise ValueError(f"{path} lacks the key {error}") from error
+        unknown = tabulated(model, np.full(model.encoding.size, np.nan))
+        facts["coefficients"] = result.get("coefficients", unknown)
+        facts["_uncertainty"] = Uncertainty.stored(saved.folder, result, model)
         return cls._of(model, saved.prior, run=saved.folder, **facts)
 
     @classmethod
@@ -133,38 +163,50 @@ class Fitted(Readable):
 
     @entry_point
     @torch.inference_mode(False)
-    def posterior(self, rows: Any, *, device: str | torch.device = "cpu") -> prediction.Posterior:
+    def posterior(self, rows: Any, *, device: str | torch.device = "cpu") -> Posterior:
         """The mean and covariance of each new task's weights, given its rows.
 
         `rows` is a frame, a path or a `Tasks` with the columns that were fitted. One task needs no
         task column. The moments are exact where `certify` is, and otherwise those of the best Q.
         """
-        tasks = self._model.encoding.read(rows, unnamed=True)
+        tasks = read_like(self._model.encoding, rows, unnamed=True)
         warn_of(tasks.warnings, wrappers=2)
-        return prediction.posterior(self._model, tasks, resolve_device(device))
+        return posterior(self._model, tasks, resolve_device(device), self._draws)
 
     @entry_point
     @torch.inference_mode(False)
     def predict(
-        self, rows: Any, given: Any = None, *, device: str | torch.device = "cpu"
-    ) -> prediction.Prediction:
+        self,
+        rows: Any,
+        given: Any = None,
+        *,
+        point: bool = False,
+        device: str | torch.device = "cpu",
+    ) -> Prediction:
         """The predictive mean and standard deviation of each row's target.
 
         Args:
             rows: A frame or a path with the features. Any target in it is ignored.
             given: Rows already seen, as for `posterior`, matched to `rows` by the task column.
                 A task with none is predicted from the prior, and from its group's rows if nested.
-                The past tasks' rows are not kept, so pass them here to predict for those tasks.
+                To predict for the past tasks, pass their rows here.
+            point: For few-shot heads, use the posterior's mode alone.
         """
+        if point:
+            raise ValueError("point=True is for few-shot heads, from fit(…, exchangeable=True)")
         encoding = self._model.encoding
-        asked = encoding.read(rows, targets=False, unnamed=True)
+        asked = read_like(encoding, rows, targets=False, unnamed=True)
         if asked.warnings:
             problem = asked.warnings[0].removeprefix("left out ")
             raise ValueError(f"cannot predict {problem}")
         nothing = given is None or (isinstance(given, pd.DataFrame) and not len(given))
-        seen = None if nothing else encoding.read(given, unnamed=True)
+        seen = None if nothing else read_like(encoding, given, unnamed=True)
         warn_of(seen.warnings if seen else (), wrappers=2)
-        return prediction.predict(self._model, asked, seen, resolve_device(device))
+        warn_of(past_without_rows(self._uncertainty.past, asked, seen), wrappers=2)
+        return Predictor(self._model, asked, seen, resolve_device(device)).predict(self._draws)
+
+    def _draws(self) -> Draws | None:
+        return self._uncertainty.draws
 
 
 def _finite(matrix: Tensor) -> list[list[float | None]]:
@@ -173,12 +215,13 @@ def _finite(matrix: Tensor) -> list[list[float | None]]:
 
 
 def as_json(result: Fitted) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(result) if field.name != "_model"]
+    names = [field.name for field in dataclasses.fields(result) if field.name[0] != "_"]
     return {name: getattr(result, name) for name in names} | {
         "prior": stored.describe(result.prior),
         "loc": result.loc.tolist(),
         "covariance": _finite(result.covariance),
         "level_covariances": {k: _finite(v) for k, v in result.level_covariances.items()},
+        "spreads": result.spreads,
         "run": result.run and str(result.run),
         "assumptions": {"likelihood": result._model.encoding.likelihood},
     }

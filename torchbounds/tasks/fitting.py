@@ -16,16 +16,19 @@ from torchbounds.likelihoods import Likelihood
 from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
-from torchbounds.tasks import columns, diagnostics
-from torchbounds.tasks.choice import Choice, choose, fallback_reasons, fit_choice, is_choice
+from torchbounds.tasks import columns, diagnostics, display
+from torchbounds.tasks.choice import Choice, choose, fit_choice, is_choice, other_reasons
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, as_json, warn_of
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.objective import Controls
 from torchbounds.tasks.request import Request
 from torchbounds.tasks.storing import describe_model
+from torchbounds.tasks.uncertainty.deferred import Uncertainty
+from torchbounds.tasks.uncertainty.draws import Evidence
+from torchbounds.tasks.uncertainty.shared_effects import coefficient_table
+from torchbounds.tasks.whitening import Form
 
 _STORED_TASKS = 2000
 
@@ -41,6 +44,8 @@ def fit(
     fallback: float | None = None,
     prior: Prior | str = "gaussian",
     freeze: str | Iterable[str] = (),
+    reml: bool = False,
+    exchangeable: bool = False,
     run: str | os.PathLike[str] | None = None,
     resume: bool = False,
     max_steps: int = 1000,
@@ -52,6 +57,10 @@ def fit(
 
     That is the negative log marginal likelihood where `certify` is exact, and otherwise an upper
     bound on it. The prior suits new tasks that are drawn as the past ones were.
+
+    Tasks from a formula get its covariance, pooled noise and no fallback, unless those are given.
+    With neither a formula nor a `covariance`, a column that is constant within every task gets
+    one effect for all tasks.
 
     Args:
         likelihood: `Linear`, `Logistic`, `Poisson` or `Softmax`, or the name of one. The noise is
@@ -66,6 +75,10 @@ def fit(
             "hierarchical" take nested tasks. Or any `Prior` over the weights in the table's own
             units, intercept first: every hyperparameter that it was given moves, as in `tune`.
         freeze: That `Prior`'s hyperparameters to leave as they are.
+        reml: For linear models, estimate the spreads and the noise by restricted maximum
+            likelihood. `log_loss` is still the certificate of the prior that results.
+        exchangeable: For few-shot heads: a softmax whose class labels mean nothing across tasks.
+            All classes share one prior, tuned by how its mode predicts each task's later rows.
         run: A folder for `prior.json`, checkpoints and TensorBoard events. None writes nothing.
         resume: Continue that run, if its data and settings are the same.
         max_steps: When to give up.
@@ -76,12 +89,21 @@ def fit(
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the best prior so far as its `prior` and in the run.
     """
-    request = Request.checked(tasks, likelihood, prior, freeze, covariance, noise, fallback, seed)
+    if exchangeable:
+        from torchbounds.heads.fitting import fit_heads
+
+        others = {"covariance": covariance, "noise": noise, "fallback": fallback, "prior": prior}
+        others["reml"] = reml or None
+        return fit_heads(tasks, likelihood, others, run, resume, max_steps, device, progress)
+    request = Request.checked(
+        tasks, likelihood, prior, freeze, covariance, noise, fallback, seed, reml
+    )
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
-    dataset = Dataset(tasks, Encoding.learn(tasks, request.likelihood), resolve_device(device))
-    request.encoding(dataset.encoding)  # A prior of the wrong shape should leave no folder.
+    dataset = request.dataset(tasks, resolve_device(device))
     settings = {"command": "fit", **request.settings(), "max_steps": max_steps}
+    if tasks._formula:
+        settings["formula"] = tasks._formula.describe()
     if run is not None:
         shape = {"tasks": len(tasks), "rows": tasks.rows, "features": dataset.encoding.features}
         settings["data"] = shape | {"checksum": dataset.checksum()}
@@ -120,16 +142,20 @@ class _Job:
             losses, means = encoded.losses_and_means(model.population, model.fallback)
             found = diagnostics.about_table(dataset)
             found += diagnostics.about_fit(encoded, model, means)
+            form = Form(choice.covariance, choice.noise, reml=self.request.reml)
+            evidence = Evidence.of(encoded, model, form, self.request, outcome.trouble is None)
             result = Fitted._of(
                 model,
                 model.prior(self.groups),
+                coefficients=coefficient_table(encoded, model, evidence.root),
+                _uncertainty=Uncertainty.of_fit(encoded, model, form, evidence),
                 log_loss=math.fsum(losses),
                 tasks=len(dataset.tasks),
                 rows=dataset.tasks.rows,
                 converged=outcome.trouble is None,
                 message=outcome.trouble or f"converged in {outcome.steps} steps",
                 covariance_model=choice.covariance,
-                choices=(*choice.reasons, *fallback_reasons(self.request, len(dataset.tasks))),
+                choices=(*choice.reasons, *other_reasons(self.request, dataset)),
                 warnings=(*found, *([f"the search {outcome.trouble}"] if outcome.trouble else [])),
                 run=self.folder and self.folder.path,
             )
@@ -138,6 +164,10 @@ class _Job:
         if self.folder is not None:
             self._keep(self.folder, result.prior, model, result.converged)
             extras = {"history": checkpoint.history, **self._task_weights(encoded, model, means)}
+            self.say("working out intervals and held-out calibration")
+            draws = result._uncertainty.store(self.folder.path)
+            extras["task_intervals"] = display.task_intervals(encoded, model, draws)
+            extras["calibration"] = display.calibration(dataset, model, self.request, choice)
             self.folder.finish(as_json(result) | extras)
         return result
 

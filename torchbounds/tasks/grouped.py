@@ -17,6 +17,7 @@ from torchbounds.io.tables import Table, read_table
 from torchbounds.io.tables.frames import from_columns
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.tasks import columns, estimates
+from torchbounds.tasks.formula import Exposure, Formula
 
 MAX_DEPTH = 8
 
@@ -43,6 +44,8 @@ class Tasks:
     _lengths: np.ndarray
     _order: np.ndarray  # positions in the table, sorted by task
     _estimates: estimates.Estimates | None = None
+    _formula: Formula | None = None
+    _exposure: Exposure | None = None
 
     @classmethod
     def from_frame(
@@ -101,6 +104,29 @@ class Tasks:
         for note in table.notes:
             logging.getLogger("torchbounds").info(note)
         return cls.from_frame(table, task=task, target=target, features=features)
+
+    @classmethod
+    def from_formula(
+        cls, formula: str, table: Any, standard_error: str | None = None, weights: str | None = None
+    ) -> Self:
+        """Tasks and their model in lme4's syntax: "score ~ age * sex + (1 + age | lea/school)".
+
+        Terms outside the bars have one effect for all tasks, and those inside vary. `||` leaves
+        out the correlations. `offset(…)` and `cbind(successes, failures)` are as in lme4.
+
+        Args:
+            table: A frame or a path.
+            standard_error: The column with each target's known error, for a meta-analysis. If the
+                formula names no group, each row is a task.
+            weights: The column that divides a linear row's noise variance. Any other row counts
+                that many times, so a logistic target may be the share of so many trials.
+        """
+        table = columns.as_table(table)
+        model = Formula.checked(formula, table, standard_error, weights)
+        table, exposure = model.applied(table, targets=True)
+        task, target = task_columns(table, model.task), table.column(model.target)
+        found = cls._read(table, task, target, list(model.syntax.variables), exposure=exposure)
+        return dataclasses.replace(found, _formula=model)
 
     @classmethod
     @entry_point
@@ -188,6 +214,7 @@ class Tasks:
         features: Sequence[str],
         categorical: Collection[str] | None = None,
         classes: Collection[str] = (),
+        exposure: Exposure | None = None,
     ) -> Self:
         """`categorical` names the columns of labels, and `classes` a softmax's, once a fit has."""
         table = functools.reduce(columns.with_distinct_labels, task, table)
@@ -205,6 +232,9 @@ class Tasks:
         gaps |= {name: frame[name].isna().to_numpy() for name in task}
         if target is not None:
             gaps[target] = _missing_targets(table, target) & ~frame[target].isin(classes).to_numpy()
+        if exposure is not None:
+            gaps["the offset"] = np.isnan(exposure.offset)
+            gaps["the weight, error or trials (or 0 there)"] = ~(exposure.weight > 0)
         missing = functools.reduce(np.logical_or, gaps.values(), np.zeros(len(frame), dtype=bool))
         kept, empty = np.flatnonzero(~missing), [name for name in gaps if gaps[name].any()]
         if not len(kept):
@@ -216,6 +246,7 @@ class Tasks:
         notes = (_missing_note(table, task, missing, empty),) if empty else ()
         labels = tuple(level[first] for level in levels)
         tasks = cls(tuple(task), target, notes, table, found, labels, lengths, kept[order])
+        tasks = dataclasses.replace(tasks, _exposure=exposure)
         return tasks if target is None else tasks._with_doubts(fresh=categorical is None)
 
     def _with_doubts(self, fresh: bool) -> Self:
@@ -252,6 +283,22 @@ class Tasks:
     def _names(self, tasks: np.ndarray, depth: int | None = None) -> list[str]:
         levels = [map(columns.text, level[tasks]) for level in self._labels[:depth]]
         return ["/".join(path) for path in zip(*levels, strict=True)]
+
+    @property
+    def _owners(self) -> np.ndarray:
+        """The task of each of `_order`."""
+        return np.repeat(np.arange(len(self)), self._lengths)
+
+    def _label_frame(self, tasks: np.ndarray | slice = slice(None)) -> pd.DataFrame:
+        return pd.DataFrame({x: y[tasks] for x, y in zip(self.task, self._labels, strict=False)})
+
+    def _with_rows(self, kept: np.ndarray) -> Self:
+        """Only these of `_order`, and the tasks that have any."""
+        lengths = np.bincount(self._owners[kept], minlength=len(self))
+        labels, order = tuple(level[lengths > 0] for level in self._labels), self._order[kept]
+        return dataclasses.replace(
+            self, _labels=labels, _lengths=lengths[lengths > 0], _order=order
+        )
 
     @functools.cached_property
     def _nodes(self) -> np.ndarray:

@@ -15,6 +15,7 @@ from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal, triangular
 from torchbounds.priors import Gaussian, HierarchicalGaussian, Mixture, MultivariateGaussian, Prior
+from torchbounds.priors.base import center_and_spread
 from torchbounds.tasks.dataset import FALLBACK_SCALE, Dataset
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.grouped import Tasks
@@ -44,7 +45,7 @@ class Model:
 
     @property
     def noise(self) -> float | None:
-        scaled = self.population.noise.level * self.encoding.target_scale
+        scaled = self.population.noise.level * self.encoding.noise_scale
         return scaled if self.encoding.has_noise else None
 
     def tidied(self) -> "Model":
@@ -73,9 +74,29 @@ class Model:
         mean, covariances = moments_of(flat, self.encoding.size)
         return mean.numpy(), covariances.numpy()
 
+    @property
+    def varies(self) -> np.ndarray:
+        """Which weights each level moves, (levels, D)."""
+        if self.is_whitened:
+            return diagonal(self.encoding.pattern).numpy() > 0
+        return np.ones((len(self.encoding.levels), self.encoding.size), dtype=bool)
+
+    def gaussian(self) -> NestedGaussian:
+        """The Gaussian with the same moments. An infinite variance gives way to scale²."""
+        if isinstance(prior := self.population.prior, NestedGaussian):
+            return prior
+        mean, covariances = map(torch.from_numpy, self.moments)
+        if not covariances.isfinite().all():
+            flat = flattened(prior, self.encoding.shape)
+            covariances = center_and_spread(flat, mean)[1].square().diag().expand_as(covariances)
+        values, vectors = torch.linalg.eigh(covariances)
+        return NestedGaussian(vectors * values.clamp(min=0).sqrt()[:, None], mean)
+
     def level_covariances(self) -> dict[str, Tensor]:
         """In the table's units. A variance may be infinite."""
         matrix, covariances = self.encoding.to_table()[0], self.moments[1]
+        if self.is_whitened:  # Tidying leaves a trace of spread in every direction.
+            covariances = covariances * self.encoding.pattern.numpy()
         found = matrix @ np.nan_to_num(covariances, posinf=0.0) @ matrix.T
         unlimited = np.isinf(covariances.diagonal(axis1=1, axis2=2)) @ (matrix != 0).T
         found = torch.from_numpy((found + found.swapaxes(1, 2)) / 2)

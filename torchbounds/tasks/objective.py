@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,15 +50,14 @@ class Objective:
     dataset: Dataset
     decode: Callable[[Tensor], Population]
     tolerance: float
+    penalty: Callable[[Population], Tensor] | None = None  # added to the total
     baseline: float | None = None  # the first mean loss that was found
 
     @torch.enable_grad()
     def __call__(self, x: np.ndarray) -> Point:
         dataset, free = self.dataset, torch.tensor(x, device="cpu", requires_grad=True)
-        population, losses = dataset.placed(self.decode(free)), []
-        gradient = torch.zeros_like(free)
-        for batch in dataset.batches:
-            loss = batch.solve(population, "total", max(self.tolerance**2, 1e-13)).loss.sum()
+        losses, gradient = [], torch.zeros_like(free)
+        for loss in self._terms(self.decode(free)):
             if loss.requires_grad:
                 gradient += torch.autograd.grad(loss, free, None, True, materialize_grads=True)[0]
             losses.append(loss.detach())
@@ -67,6 +66,13 @@ class Objective:
             self.baseline = total / count
         parts = {"objective": total + float(dataset.offsets.sum())}
         return Point(x, LEVEL + total / count - self.baseline, gradient.numpy() / count, parts)
+
+    def _terms(self, population: Population) -> Iterator[Tensor]:
+        placed = self.dataset.placed(population)
+        for batch in self.dataset.batches:
+            yield batch.solve(placed, "total", max(self.tolerance**2, 1e-13)).loss.sum()
+        if self.penalty is not None:
+            yield self.penalty(population).to(self.dataset.device)
 
     @torch.no_grad()
     def population(self, x: np.ndarray) -> Population:

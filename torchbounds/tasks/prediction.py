@@ -1,10 +1,10 @@
-"""What a fitted prior says of new tasks, given any of their rows."""
+"""What a fitted prior says of new rows, given any earlier rows of their tasks."""
 
 import dataclasses
-import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,31 +12,19 @@ import torch
 from torch import Tensor
 
 from torchbounds.inference.solution import Component
-from torchbounds.io.names import counted, listed
-from torchbounds.likelihoods import Linear, Poisson
+from torchbounds.inference.solve import Batch
+from torchbounds.io.names import counted
+from torchbounds.likelihoods import Likelihood, Linear, Poisson
 from torchbounds.numerics import records
-from torchbounds.numerics.algebra import outer
-from torchbounds.tasks import columns
-from torchbounds.tasks.grouped import Tasks, number_nodes
+from torchbounds.tasks import intervals
+from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.grouped import Tasks
+from torchbounds.tasks.matching import sources
 from torchbounds.tasks.model import Model
+from torchbounds.tasks.uncertainty.draws import Draws
 
 _SKEWED = 10
 _ENTRIES = 2**22  # in the largest array of one block of rows
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Posterior:
-    """Each task's weights given its rows, in the table's units.
-
-    Attributes:
-        names: The tasks, in order of first appearance.
-        mean: (tasks, n), or (tasks, K, n) for a softmax.
-        covariance: (tasks, n, n), or (tasks, K·n, K·n).
-    """
-
-    names: list[str] = dataclasses.field(repr=False)
-    mean: Tensor
-    covariance: Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,53 +40,131 @@ class Prediction:
 
     mean: Tensor
     deviation: Tensor
+    _intervals: intervals.Intervals | None = dataclasses.field(default=None, repr=False)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Central quantiles, (low, high), shaped like `mean`, with the prior's own uncertainty.
+
+        They are of the target itself if it is a number or a count, of the true value in a
+        meta-analysis, and of the probability for logistic and softmax targets.
+        """
+        return intervals.central(self._intervals, level)
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each row: its task's labels, then `mean`, `deviation`, `low` and `high`."""
+        source = intervals.required(self._intervals)
+        starts = [f"{label}: " for label in source.model.encoding.classes or ()] or [""]
+        names = [[x + end for end in ("mean", "deviation", "low", "high")] for x in starts]
+        return intervals.frame(source, names, [self.mean, self.deviation, *self.interval(level)])
 
 
-def posterior(model: Model, tasks: Tasks, device: torch.device) -> Posterior:
-    dataset, means, covariances = model.dataset(tasks, device), [], []
-    for batch, found in dataset.solutions(model.population, model.fallback, "bound"):
-        mean, shares = batch.posterior_mean(found.posterior), batch.shares(found.posterior)
-        parts = (
-            share[:, None, None]
-            * (part.covariance.dense() + outer(part.mean - mean, part.mean - mean))
-            for share, part in zip(shares, found.posterior, strict=True)
+class _Mixture(NamedTuple):
+    """Some rows' predictors, with the parts along the first axis."""
+
+    to: Tensor  # the rows' places in the result
+    shares: Tensor  # (parts, rows)
+    mean: Tensor  # (parts, rows, K)
+    covariance: Tensor  # (parts, rows, K, K)
+    likelihood: Likelihood
+
+
+class Predictor:
+    def __init__(
+        self, model: Model, asked: Tasks, given: Tasks | None, device: torch.device
+    ) -> None:
+        self.model, self.asked, self.device = model, asked, device
+        order = np.argsort(asked._order)
+        self.rows, self.owner = asked._order[order], asked._owners[order]
+        self.sources: list[tuple[Dataset, np.ndarray]] = []
+        for tasks, found in sources(model, asked, given):
+            dataset = model.dataset(tasks, device)
+            self.sources.append((dataset.subset(dataset.nodes[0, found[found >= 0]]), found))
+
+    def predict(self, draws: Callable[[], Draws | None]) -> Prediction:
+        mean, variance, skewed = *self._blank(2), 0
+        for to, shares, center, covariance, likelihood in self._mixtures(None):
+            means, variances = likelihood._predictive(center, covariance)
+            weights = shares.unsqueeze(-1)
+            mean[to] = middle = (weights * means).where(weights > 0, 0).sum(0)
+            spread = weights * (variances + (means - middle).square())
+            variance[to] = spread.where(weights > 0, 0).sum(0)
+            if isinstance(likelihood, Poisson):
+                typical = (weights * center).where(weights > 0, 0).sum(0)
+                skewed += int((middle.log() > typical + math.log(_SKEWED)).sum())
+        _warn_of_tails(self.model, skewed)
+        deviation = variance.sqrt().squeeze(-1) * self.model.encoding.target_scale
+        later = intervals.Intervals(self.model, draws, self.quantiles, self._labels)
+        return Prediction(self._in_table_units(mean), deviation, later)
+
+    def quantiles(self, draws: Draws, levels: list[float]) -> Tensor:
+        found = self._blank(len(levels))
+        for to, shares, mean, covariance, likelihood in self._mixtures(draws):
+            for at, level in enumerate(levels):
+                found[at, to] = likelihood._quantile(shares, mean, covariance, level)
+        return self._in_table_units(found)
+
+    def _labels(self) -> pd.DataFrame:
+        return self.asked._label_frame(self.owner)
+
+    def _blank(self, count: int) -> Tensor:
+        shape = count, len(self.rows), self.model.encoding.predictors
+        return torch.zeros(shape, dtype=torch.float64, device=self.device)
+
+    def _in_table_units(self, targets: Tensor) -> Tensor:
+        encoding = self.model.encoding
+        return (targets * encoding.target_scale + encoding.applied[2]).squeeze(-1)
+
+    def _mixtures(self, draws: Draws | None) -> Iterator[_Mixture]:
+        """Under the fitted prior, or under all the draws."""
+        encoding = self.model.encoding
+        for dataset, found in self.sources:
+            for batch in dataset.batches:
+                shares, parts = self._posterior(dataset, batch, draws)
+                local = pd.Index(batch.tasks).get_indexer(found)[self.owner]
+                wanted, each = np.flatnonzero(local >= 0), 1024 * len(encoding.classes or ())
+                block = max(1, _ENTRIES // (encoding.size**2 + (64 + each) * len(parts)))
+                for some in np.array_split(wanted, 1 + len(wanted) // block):
+                    at, to = (torch.as_tensor(a, device=self.device) for a in (local[some], some))
+                    yield _Mixture(to, shares[:, at], *self._predictors(self.rows[some], parts, at))
+
+    def _posterior(
+        self, dataset: Dataset, batch: Batch, draws: Draws | None
+    ) -> tuple[Tensor, Sequence[Component]]:
+        model = self.model
+        if draws is None:
+            parts = batch.solve(dataset.placed(model.population, model.fallback), "bound").posterior
+            return batch.shares(parts), parts
+        shares, parts = zip(*intervals.averaged(dataset, batch, model, draws), strict=True)
+        return torch.stack(shares), parts
+
+    def _predictors(
+        self, rows: np.ndarray, parts: Sequence[Component], at: Tensor
+    ) -> tuple[Tensor, Tensor, Likelihood]:
+        encoding, exposure, classes = (
+            self.model.encoding,
+            self.asked._exposure,
+            self.model.encoding.predictors,
         )
-        means.append(mean)
-        covariances.append(functools.reduce(torch.add, parts))
-    matrix, offset = (torch.as_tensor(a, device=device) for a in model.encoding.to_table())
-    order = torch.as_tensor(np.argsort(dataset.chosen), device=device)
-    mean = (torch.cat(means)[order] @ matrix.T + offset).view(-1, *model.encoding.shape)
-    return Posterior(tasks.names, mean, matrix @ torch.cat(covariances)[order] @ matrix.T)
-
-
-def predict(model: Model, asked: Tasks, given: Tasks | None, device: torch.device) -> Prediction:
-    encoding = model.encoding
-    owner = np.empty(asked.rows, dtype=int)
-    owner[asked._order] = np.repeat(np.arange(len(asked)), asked._lengths)
-    mean = torch.zeros(asked.rows, encoding.predictors, dtype=torch.float64, device=device)
-    variance, log_rate = torch.zeros_like(mean), torch.zeros_like(mean[:, 0])
-    block = max(1, _ENTRIES // (encoding.size**2 + 1024 * len(encoding.classes or ())))
-    for tasks, found in _sources(model, asked, given):
-        dataset = model.dataset(tasks, device)
-        dataset = dataset.subset(dataset.nodes[0, found[found >= 0]])
-        for batch, solution in dataset.solutions(model.population, model.fallback, "bound"):
-            local = pd.Index(batch.tasks).get_indexer(found)[owner]
-            shares, wanted = batch.shares(solution.posterior), np.flatnonzero(local >= 0)
-            for rows in np.array_split(wanted, 1 + len(wanted) // block):
-                x = torch.as_tensor(encoding.inputs(asked, rows), device=device)
-                at, to = (torch.as_tensor(a, device=device) for a in (local[rows], rows))
-                parts = [_moments(model, x, part, at) for part in solution.posterior]
-                means, variances = (torch.stack(part) for part in zip(*parts, strict=True))
-                weights = shares[:, at, None]
-                mean[to] = center = (weights * means).where(weights > 0, 0).sum(0)
-                spread = weights * (variances + (means - center).square())
-                variance[to] = spread.where(weights > 0, 0).sum(0)
-                if isinstance(encoding.distribution, Poisson):
-                    log_rate[to] = (batch.posterior_mean(solution.posterior)[at] * x).sum(-1)
-    if isinstance(encoding.distribution, Poisson):
-        _warn_of_tails(model, int((mean[:, 0].log() > log_rate + math.log(_SKEWED)).sum()))
-    mean = mean * encoding.target_scale + encoding.applied[2]
-    return Prediction(mean.squeeze(-1), variance.sqrt().squeeze(-1) * encoding.target_scale)
+        x = torch.as_tensor(encoding.inputs(self.asked, rows), device=self.device)
+        weights = torch.stack([part.mean[at] for part in parts]).unflatten(-1, (classes, -1))
+        mean, likelihood = (weights * x[:, None]).sum(-1), encoding.distribution
+        covariance = torch.stack([part.covariance.of_predictors(x, at, classes) for part in parts])
+        covariance.diagonal(dim1=-2, dim2=-1).clamp_(min=0)
+        if exposure:
+            mean += (
+                torch.as_tensor(exposure.offset[rows, None], device=x.device)
+                / encoding.target_scale
+            )
+        if isinstance(likelihood, Linear):
+            variance = torch.stack([part.noise_variance[at] for part in parts])
+            if exposure:
+                variance /= (
+                    torch.as_tensor(exposure.weight[rows], device=x.device) / encoding.weight_scale
+                )
+            # Only a held-out estimate comes with its standard error.
+            noisy = encoding.has_noise or self.asked.target is not None
+            likelihood = records.changed(likelihood, noise=variance.sqrt() * noisy)
+        return mean, covariance, likelihood
 
 
 def _warn_of_tails(model: Model, rows: int) -> None:
@@ -106,57 +172,6 @@ def _warn_of_tails(model: Model, rows: int) -> None:
         remedy = ", or fit with fallback=0" if model.fallback else ""
         warnings.warn(
             f"for {counted(rows, 'row')}, rare huge rates make the mean over {_SKEWED} times the "
-            f"typical rate; give more of each task's rows{remedy}",
+            f"typical rate; use interval(), or give more of each task's rows{remedy}",
             stacklevel=6,
         )
-
-
-def _sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[Tasks, np.ndarray]]:
-    """Tasks to solve, with the position of each asked task among them, or −1.
-
-    A task of which nothing is given joins with no rows, so that it still learns from its group.
-    """
-    everyone = np.arange(len(asked))
-    unseen = dataclasses.replace(asked, _lengths=0 * asked._lengths)
-    if given is None:
-        yield unseen, everyone
-    elif not (asked.task and given.task):
-        if len(given) > 1 or len(asked) > 1:
-            raise ValueError(
-                f"with several tasks, both tables need the column {model.encoding.task[0]!r}"
-            )
-        yield given, everyone
-    else:
-        pairs = zip(given._labels, asked._labels, strict=True)
-        labels = [np.array([*map(columns.text, (*a, *b))], dtype=object) for a, b in pairs]
-        nodes = number_nodes(labels)
-        found = nodes[-1][len(given) :]
-        new = found >= len(given)
-        if not np.isin(nodes[0, len(given) :], nodes[0, : len(given)]).any():
-            warnings.warn(
-                f"the given rows are of {listed(given.names)}, so they say nothing of "
-                f"{listed(asked.names)}, which the prior alone predicts",
-                stacklevel=6,
-            )
-        if given._estimates is None:
-            kept = np.concatenate([np.ones(len(given), dtype=bool), new])
-            lengths = np.concatenate([given._lengths, 0 * found[new]])
-            joined = tuple(level[kept] for level in labels)
-            yield dataclasses.replace(given, _labels=joined, _lengths=lengths), found
-            return
-        if not new.all():
-            yield given, np.where(new, -1, found)
-        if new.any():
-            yield unseen, np.where(new, everyone, -1)
-
-
-def _moments(model: Model, x: Tensor, part: Component, at: Tensor) -> tuple[Tensor, Tensor]:
-    """The target's mean and variance (rows, K) under one Gaussian part of the posterior."""
-    encoding, likelihood = model.encoding, model.encoding.distribution
-    center = (part.mean[at].unflatten(1, (encoding.predictors, -1)) * x[:, None]).sum(-1)
-    covariance = part.covariance.of_predictors(x, at, encoding.predictors)
-    covariance.diagonal(dim1=-2, dim2=-1).clamp_(min=0)
-    if isinstance(likelihood, Linear):
-        noise = part.noise_variance[at].sqrt() * encoding.has_noise
-        likelihood = records.changed(likelihood, noise=noise)
-    return likelihood._predictive(center, covariance)

@@ -13,6 +13,7 @@ from torchbounds.priors import HierarchicalGaussian, LowRankGaussian, Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
 from torchbounds.runs import stored
+from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tuning.tunable import moving_names
@@ -80,6 +81,7 @@ class Request:
     seed: int
     start: Prior | None = None
     moving: Sequence[str] = ()
+    reml: bool = False
 
     @classmethod
     def checked(
@@ -92,16 +94,20 @@ class Request:
         noise: str | None,
         fallback: float | None,
         seed: int,
+        reml: bool = False,
     ) -> Self:
         require_tasks(tasks)
         name = likelihood_name(likelihood)
-        has_noise = name == "linear" and tasks.target is not None
+        formula, known = tasks._formula, _errors_are_known(tasks)
+        has_noise = name == "linear" and not known
         if covariance is not None:
             _one_of(covariance, "covariance", COVARIANCES)
         if noise is not None:
             _one_of(noise, "noise", NOISES)
             if not has_noise:
-                what = f"the {name} likelihood has" if tasks.target else "coefficients have"
+                what = (
+                    "estimates with standard errors have" if known else f"the {name} likelihood has"
+                )
                 raise ValueError(f"noise={noise!r} is for linear rows; {what} no noise to fit")
         if fallback is not None and not (
             isinstance(fallback, numbers.Real) and 0 <= float(fallback) < 1
@@ -110,6 +116,12 @@ class Request:
         if not (isinstance(seed, numbers.Integral) and seed >= 0):
             raise ValueError(f"seed must be a whole number, 0 or more; got {seed!r}")
         weight = None if fallback is None else float(fallback)
+        if reml:
+            _require_reml_suits(name if tasks.target else "linear", prior, noise)
+        if has_noise and (formula or reml):
+            noise = noise or "pooled"
+        if formula:
+            weight = weight or 0.0
         if isinstance(prior, Prior):
             if covariance is not None:
                 raise ValueError("a Prior's own shapes say what is fitted, so leave out covariance")
@@ -118,11 +130,33 @@ class Request:
             return cls(name, *own, weight or 0.0, int(seed), on_the_host(prior), moving)
         if list(freeze):
             raise ValueError("freeze needs a Prior that holds the values, such as Laplace(1.0)")
-        return cls(name, *_named(prior, covariance, tasks, name), noise, weight, int(seed))
+        named = _named(prior, covariance, tasks, name)
+        return cls(name, *named, noise, weight, int(seed), reml=bool(reml))
+
+    def dataset(self, tasks: Tasks, device: torch.device) -> Dataset:
+        """The tasks in standardised units, with the effects that are shared and that vary."""
+        whitened = self.start is None and self.prior in WHITENED
+        correlated = self.covariance == "full" if self.covariance and self.start is None else None
+        covariates = whitened and self.covariance is None
+        encoding = Encoding.learn(tasks, self.likelihood, True, covariates, correlated)
+        effects, count = encoding.effects, len(encoding.scale)
+        if not whitened and min(len(effects.shared), len(effects.varying)) < count:
+            raise ValueError(
+                f"under a {self.prior} prior every weight has a mean and varies by task, so the "
+                "formula must give the same terms twice, as in y ~ x + (1 + x || group). Shared "
+                f"effects need a prior named {', '.join(WHITENED[:3])}"
+            )
+        tied = any(len(block) > 1 for level in effects.blocks for block in level)
+        if encoding.formula and tied and self.prior != "gaussian" and self.start is None:
+            raise ValueError(f"a {self.prior} prior has no correlations, so write || for |")
+        self.encoding(encoding)  # A prior of the wrong shape should leave no folder.
+        return Dataset(tasks, encoding, device)
 
     def settings(self) -> dict[str, Any]:
         """What must be unchanged for a run to resume."""
         plain = {name: x for name, x in vars(self).items() if name not in ("start", "moving")}
+        if not self.reml:  # as in format 1
+            del plain["reml"]
         if self.start is None:
             return plain
         return plain | {"start": stored.describe(self.start), "moving": self.moving}
@@ -157,6 +191,17 @@ class Request:
             )
 
         return prior._map(shaped), moving_names(prior, ())
+
+
+def _errors_are_known(tasks: Tasks) -> bool:
+    return tasks.target is None or bool(tasks._formula and tasks._formula.standard_error)
+
+
+def _require_reml_suits(likelihood: str, prior: Prior | str, noise: str | None) -> None:
+    if likelihood != "linear":
+        raise ValueError(f"REML is for linear models; got the {likelihood} likelihood")
+    if noise == "per-task" or prior not in ("gaussian", "multivariate-gaussian", "hierarchical"):
+        raise ValueError("REML needs pooled noise and the prior named gaussian or hierarchical")
 
 
 def _named(

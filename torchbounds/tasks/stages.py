@@ -2,10 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchbounds.inference.population import Population
+from torchbounds.inference.restricted import restriction
 from torchbounds.optimize.lbfgs import Point
 from torchbounds.optimize.search import Block, Search
 from torchbounds.priors import StudentT
@@ -52,6 +56,15 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     return best
 
 
+def restriction_of(dataset: Dataset, form: Form) -> Callable[[Population], Tensor] | None:
+    """What REML adds to the log-loss, if it is asked for."""
+    if not form.reml:
+        return None
+    basis = whitening.identified(dataset, dataset.encoding.effects.shared)
+    placed = torch.as_tensor(basis, device=dataset.device)
+    return lambda population: restriction(dataset.batches, dataset.placed(population), placed)
+
+
 @dataclasses.dataclass
 class _Stages:
     dataset: Dataset
@@ -60,9 +73,10 @@ class _Stages:
 
     def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
         flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
+        reml = restriction_of(self.dataset, self.form)
         while True:
             frame = self._coordinates(population)
-            objective = Objective(self.dataset, frame.population, self.controls.tolerance)
+            objective = Objective(self.dataset, frame.population, self.controls.tolerance, reml)
             search, point = self._stage(objective, frame, min(budget, most - steps), steps)
             population, steps = objective.population(point.x), steps + search.steps
             steepness = frame.box.steepness(point)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.numerics.algebra import diagonal
 from torchbounds.priors import Laplace, StudentT
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.objective import LEAST_NOISE
-from torchbounds.tasks.whitening import Form, as_gaussian, remapped, sensitivities
+from torchbounds.tasks.whitening import LEAST_SCALE, Form, as_gaussian, remapped, sensitivities
 
 _RUNGS = 32
 _WORTH_TRYING = 3.0  # nats above the optimum, which moving everything else may win back
@@ -26,9 +27,10 @@ def first_guess(dataset: Dataset, form: Form, simpler: Population | None = None)
     if simpler is None:
         loc = torch.zeros(size, dtype=torch.float64, device="cpu")
         scales, noise = loc.new_full((depth, size), 0.5 / math.sqrt(depth)), Noise(own.level)
-        if not dataset.summarized and dataset.targets is not None:
-            seen = torch.from_numpy(dataset.targets[dataset.tasks._order])
-            loc[0] = encoding.distribution._guess(seen).mean()
+        if not dataset.summarized and dataset.targets is not None and 0 in encoding.effects.shared:
+            rows, exposure = dataset.tasks._order, dataset.tasks._exposure
+            loc[0] = encoding.distribution._guess(torch.from_numpy(dataset.targets[rows])).mean()
+            loc[0] -= exposure.offset[rows].mean() if exposure else 0
     else:
         gaussian, noise = as_gaussian(simpler.prior), simpler.noise
         loc, factors = gaussian.loc, gaussian.factors
@@ -37,20 +39,26 @@ def first_guess(dataset: Dataset, form: Form, simpler: Population | None = None)
             min=0.1 * noise.level / math.sqrt(dataset.lengths.mean())
         )
         if form.covariance == "scalar":
-            scales = scales.mean(1, keepdim=True).expand(-1, size)
+            varies = diagonal(encoding.pattern)
+            scales = (scales * varies).sum(1, keepdim=True) / varies.sum(1, keepdim=True).clamp(
+                min=1
+            )
     if form.noise == "per-task":
         noise = Noise(
             noise.level if noise.spread else own.level, max(abs(noise.spread), own.spread)
         )
     else:
         noise = Noise(noise.level)
-    return Population(NestedGaussian(torch.diag_embed(scales), loc), noise)
+    return Population(
+        NestedGaussian(torch.diag_embed(scales * diagonal(encoding.pattern)), loc), noise
+    )
 
 
 def reshaped(start: Population, family: str, shape: tuple[int, ...]) -> Population:
     """A diagonal Gaussian start, with the tails of another family."""
     gaussian = as_gaussian(start.prior)
     scale, loc = gaussian.factors[0].diagonal().reshape(shape), gaussian.loc.view(shape)
+    scale = scale.clamp(min=LEAST_SCALE)
     if family == StudentT.family:
         return start._replace(prior=StudentT(loc.new_tensor(6.0), scale, loc))
     return start._replace(prior=Laplace(scale, loc)) if family == Laplace.family else start
@@ -73,9 +81,9 @@ def off_zero(fitted: Population, sample: Dataset, form: Form) -> Population:
     least = 0.02 * noise.level / math.sqrt(sample.lengths.mean())
     if form.covariance == "full":
         vectors, values, _ = torch.linalg.svd(factors)
-        factors = vectors * values.clamp(min=least)[:, None]
+        factors = vectors * values.clamp(min=least)[:, None] @ vectors.mT * sample.encoding.pattern
     elif form.covariance is not None:
-        factors = factors.abs().maximum(least * torch.eye(factors.shape[-1]).to(factors))
+        factors = factors.abs().maximum(least * diagonal(sample.encoding.pattern).diag_embed())
     spread = max(abs(noise.spread), 0.02) if noise.spread else 0.0
     return Population(remapped(fitted.prior, factors), dataclasses.replace(noise, spread=spread))
 
@@ -93,6 +101,11 @@ def other_basins(dataset: Dataset, fitted: Population, form: Form) -> Iterator[P
         vectors, values, _ = torch.linalg.svd(factor)
         directions = torch.cat([vectors, directions], 1)
         present = torch.cat([values.square(), 0 * present])
+    pattern, encoding = dataset.encoding.pattern[0], dataset.encoding
+    inside = (directions * (pattern @ directions.square() > 0.99) * directions).sum(0) > 0.99
+    directions, present = directions[:, inside], present[inside]
+    if not len(present):
+        return
     sample = dataset.sample(min(2048, 2**14 // size))
     scores, information = sensitivities(sample, fitted, summed=False)
     scores, information = scores @ directions, (information[:, 0] @ directions * directions).sum(1)
@@ -103,7 +116,7 @@ def other_basins(dataset: Dataset, fitted: Population, form: Form) -> Iterator[P
         3 * (scores / information).nan_to_num(0, 0, 0).square().amax(0),
     )
     if form.covariance == "scalar":
-        narrowest, widest = narrowest.amin().expand(size), widest.amax().expand(size)
+        narrowest, widest = narrowest.amin().expand_as(present), widest.amax().expand_as(present)
     ladder = narrowest * (widest / narrowest) ** torch.linspace(0, 1, _RUNGS).to(own)[:, None]
     profile, shifts = _profiles(scores, information, ladder - present)
     if form.covariance == "scalar":
@@ -114,10 +127,11 @@ def other_basins(dataset: Dataset, fitted: Population, form: Form) -> Iterator[P
         covariance = factor @ factor.T + along * (ladder[rung] - present)[moved] @ along.T
         if form.covariance == "full":
             values, vectors = torch.linalg.eigh(covariance)
-            factors[0] = vectors * values.clamp(min=0).sqrt()
+            factors[0] = vectors * values.clamp(min=0).sqrt() @ vectors.T * pattern
         else:
             factors[0] = covariance.diagonal().clamp(min=0).sqrt().diag()
-        loc = gaussian.loc + along @ shifts[rung, moved]
+        loc, shared = gaussian.loc.clone(), encoding.positions(encoding.effects.shared)
+        loc[shared] += (along @ shifts[rung, moved])[shared]
         yield fitted._replace(prior=remapped(fitted.prior, factors, loc))
 
 

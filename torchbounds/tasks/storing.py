@@ -12,6 +12,7 @@ from torchbounds.numerics import records
 from torchbounds.priors import Mixture, Prior, StudentT
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.encoding import Encoding
+from torchbounds.tasks.formula import Formula
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.request import in_table_units, likelihood_name
 from torchbounds.tasks.starts import reshaped
@@ -25,7 +26,11 @@ def describe_model(model: Model) -> dict[str, Any]:
     if model.is_whitened:
         gaussian, df = as_gaussian(prior), float(prior.df) if isinstance(prior, StudentT) else None
         own |= {"loc": gaussian.loc.tolist(), "factors": gaussian.factors.tolist(), "df": df}
-    return {
+    effects: dict[str, Any] = {"covariates": encoding.covariates} if encoding.covariates else {}
+    if encoding.formula:
+        effects = {name: getattr(encoding, name) for name in ("correlated", "weight_scale")}
+        effects["formula"] = encoding.formula.describe()
+    return effects | {
         "features": encoding.features,
         "target": encoding.target,
         "task": encoding.task,
@@ -46,6 +51,8 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def read_model(stored: Stored) -> Model:
+    if "heads" in stored.document:
+        raise ValueError(f"{stored.folder} holds a prior for few-shot heads, which no bound covers")
     if "fit" not in stored.document:
         raise ValueError(f"{stored.folder} was not made by `fit`, so it cannot read a table")
     try:
@@ -64,10 +71,18 @@ def _model(facts: dict[str, Any], likelihood: str, whole: Prior) -> Model:
         scale=np.array(units["scale"], dtype=float),
         target_center=float(units["target_center"]),
         target_scale=float(units["target_scale"]),
+        formula=Formula(**facts["formula"]) if "formula" in facts else None,
+        **{key: facts[key] for key in ("covariates", "correlated", "weight_scale") if key in facts},
     )
     noise, fallback = Noise(float(own["noise"]), float(facts["noise_spread"])), facts["fallback"]
     _require_shapes([encoding.center, encoding.scale], [(len(encoding.features),)] * 2)
-    positive = [*encoding.scale, encoding.target_scale, noise.level, (own.get("df") or 3) - 2]
+    positive = [
+        *encoding.scale,
+        encoding.target_scale,
+        encoding.weight_scale,
+        noise.level,
+        (own.get("df") or 3) - 2,
+    ]
     if not (min(positive) > 0 and 0 <= fallback < 1 and math.isfinite(noise.spread)):
         raise ValueError("a scale or weight is out of range")
     mixed_in = fallback and isinstance(whole, Mixture) and whole._event_axes == 1

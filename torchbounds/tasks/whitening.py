@@ -19,7 +19,7 @@ from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.objective import NoiseCoordinates
 
 LEAST_DF, MOST_DF = 2.1, 200.0  # At 2 the covariance is infinite.
-_LEAST_SCALE = 1e-9
+LEAST_SCALE = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Form:
     covariance: str | None = "full"  # None keeps the factors as they are
     noise: str | None = None
     loc: bool = True
+    reml: bool = False
 
 
 def as_gaussian(prior: Prior) -> NestedGaussian:
@@ -49,16 +50,17 @@ def remapped(prior: Prior, factors: Tensor, loc: Tensor | None = None) -> Prior:
     return records.changed(prior, scale=diagonal(factors).abs().view(shape), loc=loc.view(shape))
 
 
-def identified(dataset: Dataset) -> np.ndarray:
+def identified(dataset: Dataset, features: list[int] | None = None) -> np.ndarray:
     """The directions of w that move a prediction, as columns of one unit of the predictor each.
 
     The data says nothing about the others: a constant or collinear feature, or a shift common
-    to a softmax's classes.
+    to a softmax's classes. With `features`, the rest are held still.
     """
-    values, vectors = np.linalg.eigh(dataset.gram)
-    seen, classes = values > 1e-13 * values.max(), dataset.encoding.predictors
+    chosen = np.eye(len(dataset.gram))[:, slice(None) if features is None else features]
+    values, vectors = np.linalg.eigh(chosen.T @ dataset.gram @ chosen)
+    seen, classes = values > 1e-13 * values.max(initial=0), dataset.encoding.predictors
     contrasts = np.linalg.eigh(np.eye(classes) - 1 / classes)[1][:, 1:] if classes > 1 else [[1.0]]
-    return np.kron(contrasts, vectors[:, seen] / np.sqrt(values[seen]))
+    return np.kron(contrasts, chosen @ vectors[:, seen] / np.sqrt(values[seen]))
 
 
 @torch.no_grad()
@@ -83,20 +85,35 @@ class WhitenedCoordinates:
     def __init__(
         self, origin: Population, form: Form, dataset: Dataset, information: np.ndarray
     ) -> None:
-        self.origin, self.form, basis = origin.prior, form, identified(dataset)
+        self.origin, self.form, encoding = origin.prior, form, dataset.encoding
         # Separable tasks have ever less information, which must not make the steps ever longer.
         least = 1e-300 if dataset.summarized else 1e-3
-        values, vectors = np.linalg.eigh(basis.T @ information @ basis)
-        self.least_information = float(values[0].min())
-        values = np.maximum(values, max(1e-14 * values.max(), least))
-        self.whiten = torch.from_numpy(basis @ vectors / np.sqrt(values[:, None]))
+
+        def whitened(level: int, features: list[int]) -> tuple[Tensor, float]:
+            basis = identified(dataset, features)
+            values, vectors = np.linalg.eigh(basis.T @ information[level] @ basis)
+            floor = max(1e-14 * values.max(initial=0), least)
+            whiten = torch.from_numpy(basis @ vectors / np.sqrt(np.maximum(values, floor)))
+            return whiten, float(values.min(initial=np.inf))
+
+        self.loc_basis, self.least_information = whitened(0, encoding.effects.shared)
+        self.blocks = [
+            (level, encoding.positions(block), whitened(level, block)[0])
+            for level, blocks in enumerate(encoding.effects.blocks)
+            for block in (blocks if form.covariance == "full" else ())
+        ]
         own = information.diagonal(axis1=1, axis2=2)
-        own = own.sum(1, keepdims=True) if form.covariance == "scalar" else own
-        units = (own != 0) / np.sqrt(np.maximum(own, max(1e-14 * own.max(), least)))
-        self.units, (depth, size, rank) = torch.from_numpy(units), self.whiten.shape
-        a_level = {"full": rank * size, "diagonal": size, "scalar": 1, None: 0}[form.covariance]
+        varies = diagonal(encoding.pattern).numpy() if form.covariance else np.ones_like(own)
+        own = (own * varies).sum(1, keepdims=True) if form.covariance == "scalar" else own * varies
+        units = varies * (own != 0) / np.sqrt(np.maximum(own, max(1e-14 * own.max(), least)))
+        self.units, self.stretches = (
+            torch.from_numpy(units),
+            [len(columns) * whiten.shape[1] for _, columns, whiten in self.blocks],
+        )
+        moving = {"full": sum(self.stretches), None: 0}.get(form.covariance, own.size)
         self.noise = NoiseCoordinates(origin.noise, form.noise, dataset)
-        boxes = [Box.unbounded(rank * form.loc), Box.unbounded(depth * a_level), self.noise.box]
+        shifts = self.loc_basis.shape[1] * form.loc
+        boxes = [Box.unbounded(shifts), Box.unbounded(moving), self.noise.box]
         boxes.append(
             _df_box(self.origin) if isinstance(self.origin, StudentT) else Box.unbounded(0)
         )
@@ -104,14 +121,16 @@ class WhitenedCoordinates:
 
     def population(self, x: Tensor) -> Population:
         origin, (shift, stretch, noise, df) = as_gaussian(self.origin), x.split(self.sizes)
-        factors, (depth, size) = origin.factors, origin.factors.shape[:2]
+        factors = origin.factors.clone()
         if self.form.covariance == "full":
-            factors = factors + self.whiten @ stretch.view(depth, -1, size)
+            parts = zip(self.blocks, stretch.split(self.stretches), strict=True)
+            for (level, columns, whiten), part in parts:
+                factors[level, :, columns] += whiten @ part.view(-1, len(columns))
         elif self.form.covariance is not None:
-            scales = diagonal(factors) + self.units * stretch.view(depth, -1)
-            raised = torch.where(scales.abs() < _LEAST_SCALE, _LEAST_SCALE - scales.detach(), 0.0)
+            scales = diagonal(factors) + self.units * stretch.view(len(factors), -1)
+            raised = torch.where(scales.abs() < LEAST_SCALE, LEAST_SCALE - scales.detach(), 0.0)
             factors = torch.diag_embed(scales + raised)
-        loc = origin.loc + self.whiten[0] @ shift if self.form.loc else origin.loc
+        loc = origin.loc + self.loc_basis @ shift if self.form.loc else origin.loc
         prior = remapped(self.origin, factors, loc)
         if isinstance(prior, StudentT):
             prior = records.changed(prior, df=prior.df * df[0].exp())

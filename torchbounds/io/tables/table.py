@@ -46,6 +46,8 @@ class Table:
 
     def column(self, name: str) -> str:
         """The real name of a column, ignoring letter case, spaces and underscores."""
+        if name in self.frame.columns:  # Embeddings have thousands.
+            return name
         where = self.name if self.has_header else f"{self.name}, read as having no header,"
         return match_column(name, self.frame.columns, where)
 

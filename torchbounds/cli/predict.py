@@ -1,0 +1,41 @@
+"""torchbounds predict"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from torchbounds.cli import fit_options, frames, options, reading
+
+
+def command(
+    folder: fit_options.FittedRun,
+    table: Annotated[Path, Argument(metavar="TABLE", help="The rows to predict.")],
+    given: Annotated[
+        Path | None,
+        Option("--given", metavar="TABLE", help="Those tasks' earlier rows, with their targets."),
+    ] = None,
+    out: frames.Out = None,
+    level: frames.Level = 0.95,
+    delimiter: reading.Delimiter = None,
+    decimal: reading.Decimal = None,
+    encoding: reading.Encoding = None,
+    header: reading.Header = None,
+    sheet: reading.Sheet = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Predict each row's target, with an interval."""
+    from torchbounds.tasks import Fitted
+
+    frames.require_writable(out, [table, given])
+    fitted, marks = (
+        Fitted.load(folder),
+        {"delimiter": delimiter, "decimal": decimal, "encoding": encoding},
+    )
+    rows, seen = (
+        path and fit_options.open_table(path, header=header, sheet=sheet, **marks)
+        for path in (table, given)
+    )
+    found = fitted.predict(rows, seen, device=options.take_device(device))
+    frames.write(found.to_frame(level), out, as_json)

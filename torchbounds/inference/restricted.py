@@ -1,0 +1,48 @@
+"""What REML adds to the log-loss of linear tasks with one noise level. The sum is no log-loss."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchbounds.inference.population import NestedGaussian, Population, linearized
+from torchbounds.inference.solve import Batch
+from torchbounds.inference.summaries import Summaries
+from torchbounds.numerics.algebra import add_up, cholesky, identity_like
+from torchbounds.numerics.special import LOG_2_PI
+
+
+def restriction(batches: Sequence[Batch], population: Population, basis: Tensor) -> Tensor:
+    """½ ln det(Σ XᵀV⁻¹X) − (p/2) ln 2π, for the p shared effects in the columns of `basis`."""
+    prior, noise = population
+    assert isinstance(prior, NestedGaussian)
+    factors, count = prior.factors.detach(), basis.shape[1]
+    total = torch.stack([_information(x, factors / noise.level) for x in batches]).sum(0)
+    root, half_log_det = cholesky(basis.T @ total @ basis)
+    value = (half_log_det - count * (math.log(noise.level) + LOG_2_PI / 2))[None]
+    # A second pass keeps only one batch's graph at a time.
+    inverse, gradient = basis @ torch.cholesky_solve(basis.T, root), torch.zeros_like(factors)
+    for batch in batches if prior.factors.requires_grad else ():
+        free = factors.clone().requires_grad_()
+        half_trace = (inverse * _information(batch, free / noise.level)).sum() / 2
+        gradient += torch.autograd.grad(half_trace, free)[0]
+    # Scaling the noise and the factors together changes the value at the rate −p.
+    in_noise = torch.stack([-count - (gradient * factors).sum(), 0 * half_log_det])
+    value = linearized(value, prior.factors, gradient[None])
+    return linearized(value, noise.tracked, in_noise[None])[0]
+
+
+def _information(batch: Batch, factors: Tensor) -> Tensor:
+    """Σ XᵀV⁻¹X at noise 1, passed up the tree."""
+    assert isinstance(batch.data, Summaries)
+    precision = batch.data.root.mT @ batch.data.root
+    for level in reversed(range(len(factors))):
+        covariance = factors[level] @ factors[level].T
+        precision = torch.linalg.solve_ex(
+            identity_like(factors) + precision @ covariance, precision
+        )[0]
+        if level:
+            forest = batch.forest
+            precision = add_up(precision, forest.parents[level - 1], forest.sizes[level - 1])
+    return precision.sum(0)

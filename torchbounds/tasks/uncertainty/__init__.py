@@ -1,0 +1,1 @@
+"""How well the past tasks determine the prior itself."""
