@@ -50,7 +50,10 @@ def test_a_warm_call_is_a_few_operations_and_one_read(fused, name, kind, monkeyp
         with counting(fused) as checked:
             assert bound().value.shape[0] in (512, 4096)
     assert "kernel" in checked.operations
-    assert len(checked.operations) <= 40, checked.operations
+    # A low-rank factor is decomposed by LAPACK or cuSOLVER, outside any kernel.
+    assert len(checked.operations) <= (70 if name == "low-rank-gaussian" else 40), (
+        checked.operations
+    )
     assert (len(checked.reads), unchecked.reads) == (1, [])
 
 

@@ -133,7 +133,14 @@ def test_an_optimum_on_the_boundary():
 
 def test_a_fit_with_its_comparison_and_audit(fitted):
     page = Page(fitted.run)
-    assert set(page.figures) == {"weights", "comparison", "convergence", "audit"}
+    assert set(page.figures) == {
+        "tasks",
+        "calibration",
+        "weights",
+        "comparison",
+        "convergence",
+        "audit",
+    }
     assert f"|{FEATURE}|{fitted.loc[1]:.4g}|{fitted.covariance[1, 1].sqrt():.4g}" in page.text
     assert "|<u>rival|14|1.5 ± 0.25" in page.text
     assert "The audit found regret above the bound" in page.text

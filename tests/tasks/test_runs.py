@@ -1,6 +1,7 @@
 """Run folders and the command line."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,15 @@ def test_a_format_1_run_still_reads():
     )
     expected = -np.log(np.exp(-losses) @ prior.weights.numpy())
     np.testing.assert_allclose(tb.certify(result, EXAMPLE).per_task, expected, atol=1e-8)
+
+
+def test_an_interrupted_format_1_run_resumes():
+    shutil.copytree(FORMAT_1.with_name("format_1_interrupted"), "r")
+    options = {"covariance": None, "noise": None}
+    resumed = fitted(table(), run="r", resume=True, **options)
+    chosen = read("r/choice.json")
+    expected = fitted(table(), covariance=chosen["covariance"], noise=chosen["noise"])
+    assert resumed.log_loss == pytest.approx(expected.log_loss, abs=1e-6)
 
 
 def test_a_damaged_or_foreign_run_is_refused():

@@ -24,6 +24,8 @@ from torchbounds.priors.routes import kl_by_route
 class UnderAnyPrior(Variational):
     """Q's parameters are its whole precision and shift."""
 
+    longest_step = 4.0  # A prior that is not log-concave has saddles, which full steps crawl past.
+
     def __init__(self, problem: Problem, prior: Prior, like: Tensor) -> None:
         self.moving_center, self.moving_unit = center_and_spread(prior, like)
         super().__init__(problem, self.moving_center)

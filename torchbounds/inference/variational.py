@@ -58,6 +58,8 @@ class State(NamedTuple):
 class Variational:
     """The descent. A subclass says what Q is for its kind of prior."""
 
+    longest_step = 1.0
+
     def __init__(self, problem: Problem, center: Tensor) -> None:
         self.problem, self.forest, self.center = problem, problem.forest, center.detach()
         self.searching = is_search(problem.purpose)
@@ -130,7 +132,7 @@ class Variational:
             next_gain, overlap = self._products(following, step, state)
             lower = state.loss <= loss + 1e-11 * (1 + loss.abs())
             growth = (gain / (gain - overlap).clamp(min=gain / 3)).nan_to_num(1.0).clamp(min=0.2)
-            length = torch.where(lower, (length * growth).clamp(max=1), length / 4)
+            length = torch.where(lower, (length * growth).clamp(max=self.longest_step), length / 4)
             loss, gain = torch.where(lower, state.loss, loss), torch.where(lower, next_gain, gain)
             if is_current := is_cheap_to_read(device) and bool(lower.all()):
                 here, step = trial, following

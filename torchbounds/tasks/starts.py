@@ -102,6 +102,9 @@ def other_basins(dataset: Dataset, fitted: Population, form: Form) -> Iterator[P
         directions = torch.cat([vectors, directions], 1)
         present = torch.cat([values.square(), 0 * present])
     pattern, encoding = dataset.encoding.pattern[0], dataset.encoding
+    if not set(encoding.effects.varying) <= set(encoding.effects.shared):
+        # A spread about a mean of 0 can stand in for that mean, or other effects can.
+        yield fitted._replace(prior=remapped(fitted.prior, gaussian.factors / 30))
     inside = (directions * (pattern @ directions.square() > 0.99) * directions).sum(0) > 0.99
     directions, present = directions[:, inside], present[inside]
     if not len(present):
