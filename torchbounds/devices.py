@@ -1,11 +1,11 @@
-"""Choosing a device, and guarding a call against what only happens off the CPU."""
+"""Choosing a device, and guarding a call against the modes that its caller is in."""
 
 import contextlib
 import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,36 @@ HOST = torch.device("cpu")
 # cuSOLVER refuses a batch of about 32,000, and its workspace grows with the batch well before.
 _MOST_MATRICES = {"cuda": 2**12}
 _STEPS_BETWEEN_LOOKS = 4
-_callers_default = contextvars.ContextVar("callers_default", default=HOST)
+
+
+class _Modes(NamedTuple):
+    """What a caller may have switched on around a call, other than `no_grad`."""
+
+    device: torch.device = HOST  # the default
+    inference: bool = False
+    autocast: tuple[str, ...] = ()  # kinds of device
+
+    @classmethod
+    def current(cls) -> "_Modes":
+        return cls(torch.get_default_device(), torch.is_inference_mode_enabled(), _autocasting())
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Only what differs is entered, since a device context slows every torch call."""
+        now = self.current()
+        with contextlib.ExitStack() as stack:
+            if self.device != now.device:
+                stack.enter_context(self.device)
+            if self.inference != now.inference:
+                stack.enter_context(torch.inference_mode(self.inference))
+            for kind in set(self.autocast) ^ set(now.autocast):
+                stack.enter_context(torch.autocast(kind, enabled=kind in self.autocast))
+            yield
+
+
+_callers_modes: contextvars.ContextVar[_Modes | None] = contextvars.ContextVar(
+    "callers_modes", default=None
+)
 
 
 class DoesNotFit(torch.OutOfMemoryError):
@@ -51,43 +80,43 @@ def describe(device: torch.device) -> str:
 
 
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
-    """For the call, make the CPU torch's default device, and explain running out of memory.
+    """Run the call in torch's plain modes, and explain running out of memory.
 
-    Worker threads inherit no default device, so theirs is the CPU already. The wrapper is one
-    more frame for a warning's `stacklevel` to count.
+    The default device is the CPU, gradients are on, and inference mode and autocast are off, as in
+    any worker thread. The wrapper is one more frame for a warning's `stacklevel` to count.
     """
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        token = _callers_modes.set(_callers_modes.get() or _Modes.current())
         try:
-            with _default_on_host():
+            with _Modes().entered(), torch.enable_grad():
                 return function(*args, **kwargs)
         except RuntimeError as error:
             if isinstance(error, DoesNotFit) or not is_out_of_memory(error):
                 raise
             raise does_not_fit(error) from error
+        finally:
+            _callers_modes.reset(token)
 
     return guarded
 
 
-@contextlib.contextmanager
-def _default_on_host() -> Iterator[None]:
-    default = torch.get_default_device()
-    if default.type == "cpu":  # A device context slows every torch call, so enter none.
-        yield
-        return
-    token = _callers_default.set(default)
-    try:
-        with HOST:
-            yield
-    finally:
-        _callers_default.reset(token)
+def as_the_caller() -> contextlib.AbstractContextManager[None]:
+    """Inside an entry point, the modes that the caller's own code expects."""
+    modes = _callers_modes.get()
+    return modes.entered() if modes else contextlib.nullcontext()
 
 
-def as_the_caller() -> contextlib.AbstractContextManager[object]:
-    """Inside an entry point, the default device that the caller's own code expects."""
-    default = _callers_default.get()
-    return contextlib.nullcontext() if default == HOST else default
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    """For arithmetic that must keep its precision inside a caller's mixed-precision step."""
+    if not _autocasting():
+        return contextlib.nullcontext()
+    return _Modes.current()._replace(autocast=()).entered()
+
+
+def _autocasting() -> tuple[str, ...]:
+    return tuple(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

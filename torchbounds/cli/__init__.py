@@ -1,16 +1,19 @@
 """The command line. Commands import torch only when they run, so that `--help` is instant."""
 
+import functools
 import importlib
+import io
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from torchbounds import __version__
 from torchbounds.cli import output
+from torchbounds.runs.lock import locked
 
 COMMANDS = (
     "tune",
@@ -24,6 +27,8 @@ COMMANDS = (
     "export",
     "report",
 )
+# The commands that write in a run folder, and the parameter that names it.
+_WRITERS = {"tune": "run", "evaluate": "run", "fit": "run", "compare": "folder", "audit": "run"}
 
 app = typer.Typer(
     help="Pick priors for Bayesian learners by gradient descent on guaranteed bounds.",
@@ -32,8 +37,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _command(name: str) -> Callable[..., None]:
+    """A command that takes its run folder before it reads anything. Ranks take it once they meet."""
+    command = importlib.import_module(f"{__name__}.{name}").command
+
+    @functools.wraps(command)
+    def holding(**given: Any) -> None:
+        is_rank = name in ("tune", "evaluate") and output.is_one_of_several_ranks()
+        with locked(given[_WRITERS[name]] if name in _WRITERS and not is_rank else None):
+            command(**given)
+
+    return output.interruptible(holding)
+
+
 for _name in COMMANDS:
-    app.command(_name)(output.interruptible(importlib.import_module(f"{__name__}.{_name}").command))
+    app.command(_name)(_command(_name))
 
 
 def _print_version(asked: bool) -> None:
@@ -53,6 +73,8 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0 on success, 2 on bad input, 1 if the machine failed us, and 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it has no θ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():

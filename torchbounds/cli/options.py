@@ -22,7 +22,10 @@ Freeze = Annotated[
     list[str] | None,
     Option("--freeze", metavar="NAME", help="A hyperparameter to leave as it is."),
 ]
-RunFolder = Annotated[Path | None, Option("--run", metavar="DIR", help="The run folder.")]
+RunFolder = Annotated[
+    Path | None,
+    Option("--run", "--run-dir", metavar="DIR", help="The run folder. torchrun needs --run-dir."),
+]
 Resume = Annotated[
     bool, Option("--resume", help="Continue --run, or print its result if it has finished.")
 ]
@@ -110,7 +113,10 @@ def asks_only_for_the_result(context: Context, *commands: str) -> bool:
     if given - {"as_json"} != {"run", "resume"}:
         return False
     run = Run(Path(context.params["run"]))
-    return run.finished and run.read("settings.json").get("command") in commands
+    if not (run.finished and run.read("settings.json")["command"] in commands):
+        return False
+    run.require_whole()
+    return True
 
 
 def names_in(entries: list[str] | None) -> list[str]:

@@ -14,8 +14,12 @@ import typer
 _QUIET_SECONDS = 5.0  # between lines of progress where there is no terminal to redraw
 
 
+def is_one_of_several_ranks() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    return not is_one_of_several_ranks() or os.environ["RANK"] == "0"
 
 
 def note(text: str) -> None:

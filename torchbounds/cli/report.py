@@ -14,8 +14,13 @@ def command(
 ) -> None:
     """Write RUN/report.html, one self-contained page, and add its figures to TensorBoard."""
     from torchbounds.report.page import write_report
+    from torchbounds.runs.folder import Run
+    from torchbounds.runs.lock import locked
 
-    path = write_report(run)
+    # A job that is still running writes other files, so only another report is kept out.
+    with locked(run, name=".report.lock"):
+        Run(run.parent if run.is_file() else run).require_whole()
+        path = write_report(run)
     if as_json:
         output.show_json({"report": str(path)})
     else:

@@ -30,7 +30,14 @@ def command(
     ] = None,
     set_: options.Set = None,
     freeze: options.Freeze = None,
-    loc: Annotated[bool, Option("--loc", help="Also tune a mean for each feature.")] = False,
+    loc: Annotated[
+        bool,
+        Option(
+            "--loc",
+            "--location",
+            help="Also tune a mean for each feature. torchrun needs --location.",
+        ),
+    ] = False,
     per_feature: Annotated[
         bool, Option("--per-feature", help="Tune a scale for each feature.")
     ] = False,
@@ -69,6 +76,7 @@ def command(
     from torchbounds.cli import building
     from torchbounds.engine.ranks import Ranks, torchrun_job
     from torchbounds.runs import folder
+    from torchbounds.runs.lock import locked
     from torchbounds.tuning import ranking, tune
 
     if run and options.asks_only_for_the_result(context, "tune", "rank"):
@@ -109,6 +117,7 @@ def command(
         shared |= {"device": place, "distributed": distributed}
         ranks = Ranks.current(distributed, place)
         path = stack.enter_context(folder.or_new(run, label, ranks.from_leader))
+        stack.enter_context(locked(path, ranks.from_leader))
         say = stack.enter_context(output.status())
 
         def tune_one(name: str, row_weights: Any, where: Path) -> tune.Tuned:

@@ -11,9 +11,11 @@ from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sources import Chunk, Source
+from torchbounds.runs import schema
 from torchbounds.runs.folder import Run
 
 _CHECKPOINT_SECONDS = 2.0
+_FACTS = {"done": int, "checksum": int, "sealed": bool, "stamps": [int], "job?": str}
 
 
 class EvaluationCheckpoint:
@@ -42,13 +44,16 @@ class EvaluationCheckpoint:
     def _load(self) -> tuple[dict[str, Tensor], dict]:
         if self.run is None:
             return {}, {}
-        saved, facts = self.run.load_checkpoint()
+        saved, facts = self.run.load_checkpoint(self._is_whole)
         if not facts or (facts["sealed"] and facts.get("digests", []) == self.outputs.digests()):
             return saved, facts
         self.run.require_same_data(facts["stamps"] == self.stamps)
         self.outputs.belong_to(facts.get("job", ""))
         # If the output has gone, or is now another job's, every row must be bounded again.
         return (saved, facts) if self.outputs.are_claimed() and not facts["sealed"] else ({}, {})
+
+    def _is_whole(self, saved: dict[str, Tensor], facts: object) -> bool:
+        return schema.conforms(facts, _FACTS) and self.stats.can_merge(saved)
 
     def unseen(self, chunk: Chunk) -> tuple[Tensor | None, int]:
         """This rank's part of a chunk that still has to be bounded, and its first row."""

@@ -25,6 +25,7 @@ from torchbounds.numerics.tensors import TensorLike
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run
+from torchbounds.runs.lock import locked
 from torchbounds.runs.readable import Readable
 
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
@@ -132,32 +133,33 @@ def evaluate(
         "data": None if run is None else data.identity(),
         **data.draws(),
     }
-    folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
-    stats, stop = RunningStats(axes.size, data.device), 0
-    pieces = Pieces(data, stats, sweep.add)
-    try:
-        checkpoint = EvaluationCheckpoint(folder, data, stats, outputs, ranks)
-        for turn, chunk in enumerate(chunks, 1):
-            (theta, first), stop = checkpoint.unseen(chunk), chunk.stop
-            if theta is not None:
-                pieces.add(theta, first)
-            if turn % ranks.size == 0:
-                checkpoint.end_round(stop)
-            if progress:
-                progress(stop, data.rows)
-        stats = checkpoint.close(stop)
-    except BaseException:
-        if folder is None:  # With a run, the partial files are what resuming continues.
-            outputs.discard()
-        raise
-    result = _summarize(
-        stats, stop * bounds_per_row(data, sweep.layout), axes, tail, prior, design, method
-    )
-    if folder is not None and ranks.leads and not folder.finished:
-        _log(folder, result, stats)
-        facts = stored.assumptions(design, method)
-        folder.save_prior(prior, facts, design, row_shape=sweep.layout.row)
-        folder.finish(as_json(result) | ({"grid": values} if grid else {"tail": tail}))
+    with locked(run, ranks.from_leader):
+        folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
+        stats, stop = RunningStats(axes.size, data.device), 0
+        pieces = Pieces(data, stats, sweep.add)
+        try:
+            checkpoint = EvaluationCheckpoint(folder, data, stats, outputs, ranks)
+            for turn, chunk in enumerate(chunks, 1):
+                (theta, first), stop = checkpoint.unseen(chunk), chunk.stop
+                if theta is not None:
+                    pieces.add(theta, first)
+                if turn % ranks.size == 0:
+                    checkpoint.end_round(stop)
+                if progress:
+                    progress(stop, data.rows)
+            stats = checkpoint.close(stop)
+        except BaseException:
+            if folder is None:  # With a run, the partial files are what resuming continues.
+                outputs.discard()
+            raise
+        result = _summarize(
+            stats, stop * bounds_per_row(data, sweep.layout), axes, tail, prior, design, method
+        )
+        if folder is not None and ranks.leads and not folder.finished:
+            _log(folder, result, stats)
+            facts = stored.assumptions(design, method)
+            folder.save_prior(prior, facts, design, row_shape=sweep.layout.row)
+            folder.finish(as_json(result) | ({"grid": values} if grid else {"tail": tail}))
     return result
 
 

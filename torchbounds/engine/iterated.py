@@ -33,7 +33,7 @@ class Iterated(Source):
         self.device = device or (first.device if first.is_cuda else HOST)
 
     def _items(self) -> Iterator[Any]:
-        """The iterable is the caller's code, so it runs under the caller's default device."""
+        """The iterable is the caller's code, so it runs in the caller's modes."""
         with as_the_caller():
             items, end = iter(self.iterable), object()
         while True:

@@ -54,6 +54,12 @@ class RunningStats:
         spreads = {"bounds": self.bounds.state(), "phis": self.phis.state()}
         return {name: value.cpu().contiguous() for name, value in (totals | spreads).items()}
 
+    def can_merge(self, state: dict[str, Tensor]) -> bool:
+        """Whether this could be a `state` of the same job. An occupied bin counts 1 or more."""
+        sizes = {name: len(value) for name, value in self.state().items()}
+        alike = sizes == {name: len(value) for name, value in state.items()}
+        return alike and all(bool((state[name][1] >= 1).all()) for name in ("bounds", "phis"))
+
     def merge(self, state: dict[str, Tensor]) -> None:
         device = self.sums.device
         self.add(slice(None), state["sums"].to(device), state["peaks"].to(device))

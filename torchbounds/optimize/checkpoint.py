@@ -16,6 +16,7 @@ import torch
 from torchbounds.engine.ranks import Ranks
 from torchbounds.optimize.lbfgs import Function, Point
 from torchbounds.priors.base import Prior
+from torchbounds.runs import schema
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
 
@@ -38,7 +39,9 @@ class SearchCheckpoint:
         self.remembering, self.history = run is not None, list[float]()
         self.events: Events | None = None
         self.best: tuple[float, Prior] | None = None
-        tensors, facts = ranks.from_leader(run.load_checkpoint) if run else ({}, {})
+        tensors, facts = ranks.from_leader(
+            lambda: run.load_checkpoint(_is_whole) if run else ({}, {})
+        )
         self.known = {
             key: (value, tensors["gradients"][index].numpy(), parts)
             for index, (key, value, parts) in enumerate(facts.get("evaluations", []))
@@ -99,6 +102,13 @@ class SearchCheckpoint:
             tuned = {tag.removeprefix("prior/"): value for tag, value in _scalars(prior).items()}
             self.events.hparams({"family": prior.family, **settings, **tuned}, {"final": objective})
         self.save()
+
+
+def _is_whole(tensors: dict[str, torch.Tensor], facts: Any) -> bool:
+    if "gradients" not in tensors or not schema.conforms(facts, {"evaluations": [list]}):
+        return False
+    kinds = [tuple(map(type, entry)) for entry in facts["evaluations"]]
+    return kinds == [(str, float, dict)] * len(tensors["gradients"])
 
 
 def _scalars(prior: Prior) -> dict[str, float]:

@@ -4,8 +4,9 @@ Records go straight to the file. With no writer thread, a full disk is an ordina
 nothing waits in a queue when the job is killed.
 """
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,8 @@ class Events:
         self._protos, self._summary = event_pb2, summary
         for old in folder.glob(f"events.out.tfevents.*.{label}"):
             old.unlink()
-        self._file = (folder / f"events.out.tfevents.{time.time():.6f}.{label}").open("wb")
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{label}"
+        self._file = self._path.open("wb")
         self._records = RecordWriter(self._file)
         self._write(file_version="brain.Event:2")
 
@@ -41,17 +43,27 @@ class Events:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        with self._naming_the_file():
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from error
 
     def _write(self, **fields: Any) -> None:
-        self._records.write(self._protos.Event(wall_time=time.time(), **fields).SerializeToString())
+        record = self._protos.Event(wall_time=time.time(), **fields).SerializeToString()
+        with self._naming_the_file():
+            self._records.write(record)
+            self._file.flush()
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         summary = self._protos.Event().summary
         for tag, value in values.items():
             summary.value.add(tag=tag, simple_value=value)
         self._write(step=step, summary=summary)
-        self._file.flush()
 
     def histogram(self, tag: str, values: Tensor, step: int, counts: Tensor | None = None) -> None:
         points = values.detach().cpu().double().flatten().numpy()

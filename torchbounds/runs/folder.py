@@ -1,6 +1,7 @@
 """A run's files. Each appears by write and rename, and `result.json` marks it finished."""
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -18,7 +19,7 @@ from torch import Tensor
 from torchbounds.design import Design
 from torchbounds.io import atomic
 from torchbounds.priors.base import Prior
-from torchbounds.runs import stored
+from torchbounds.runs import schema, stored
 from torchbounds.runs.events import Events
 
 _CHECKPOINT = "checkpoint.safetensors"
@@ -60,7 +61,10 @@ class Run:
     def start(
         cls, location: str | os.PathLike[str] | None, settings: dict[str, Any], resume: bool
     ) -> "Run | None":
-        """A new run, or with `resume` the existing one if its settings are the same."""
+        """A new run, or with `resume` the existing one if its settings are the same.
+
+        The caller holds the folder, through `locked`, for as long as it writes there.
+        """
         if location is None:
             if resume:
                 raise ValueError("resume needs the run folder to continue")
@@ -82,6 +86,7 @@ class Run:
             )
         else:
             run._require_same(settings)
+            run.require_whole()
         return run
 
     def _require_same(self, settings: dict[str, Any]) -> None:
@@ -116,25 +121,50 @@ class Run:
         return (self.path / "result.json").exists()
 
     def read(self, name: str) -> dict[str, Any]:
-        return atomic.read_json(self.path / name)
+        return schema.read(self.path / name)
+
+    def require_whole(self) -> None:
+        """Raise a ValueError that names any damaged JSON file, here or in a ranking's runs."""
+        found = {name: self.read(name) for name in schema.NAMES if (self.path / name).exists()}
+        settings = found.get("settings.json", {})
+        if (self.path / "prior.json").exists() or (settings and self.finished):
+            saved = stored.Stored.read(self.path)
+            if settings.get("command") in ("tune", "rank", "evaluate") and saved.design() is None:
+                raise ValueError(f"{self.path / 'prior.json'} is damaged: it has no design")
+        if settings.get("command") == "rank":
+            for inner in self.path.glob("*/settings.json"):
+                Run(inner.parent).require_whole()
 
     def events(self) -> Events:
         return Events.replacing(self.path)
 
     def save_checkpoint(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        data = safetensors.torch.save(tensors, {"facts": json.dumps(facts)})
+        text = json.dumps(facts)
+        data = safetensors.torch.save(tensors, {"facts": text, "sha256": _digest(tensors, text)})
         atomic.write_bytes(self.path / _CHECKPOINT, data)
 
-    def load_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def load_checkpoint(
+        self, is_whole: Callable[[dict[str, Tensor], Any], bool]
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors and the facts, which are empty if nothing has been saved.
+
+        Older checkpoints have no digest, so their reader's `is_whole` has the last word.
+        """
         path = self.path / _CHECKPOINT
         if not path.exists():
             return {}, {}
+        damaged = ValueError(f"{path} is damaged; delete it to start again")
         try:
+            tensors = safetensors.torch.load(path.read_bytes())
             with safetensors.safe_open(path, "pt") as file:
-                facts = json.loads(file.metadata()["facts"])
-            return safetensors.torch.load(path.read_bytes()), facts
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is damaged; delete it to start again: {error}") from error
+                notes = file.metadata() or {}
+            facts = json.loads(notes.get("facts", ""))
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise damaged from error
+        digest = _digest(tensors, notes["facts"])
+        if notes.get("sha256", digest) != digest or not is_whole(tensors, facts):
+            raise damaged
+        return tensors, facts
 
     def save_prior(
         self, prior: Prior, assumptions: dict[str, Any], design: Design | None = None, **more: Any
@@ -148,3 +178,8 @@ class Run:
 
     def finish(self, result: dict[str, Any]) -> None:
         atomic.write_json(self.path / "result.json", result)
+
+
+def _digest(tensors: dict[str, Tensor], facts: str) -> str:
+    parts = [(name, stored.digest(tensors[name])) for name in sorted(tensors)]
+    return hashlib.sha256(json.dumps([facts, parts]).encode()).hexdigest()

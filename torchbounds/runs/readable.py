@@ -1,6 +1,7 @@
 """Results that print as labelled lines in a terminal, and as a table in a notebook."""
 
 import html
+import sys
 
 
 class Readable:
@@ -10,7 +11,10 @@ class Readable:
     def __str__(self) -> str:
         lines = self._lines()
         width = max(len(label) for label, _ in lines)
-        return "\n".join(f"{label:{width}}  {text}" for label, text in lines)
+        whole = "\n".join(f"{label:{width}}  {text}" for label, text in lines)
+        # Printing must not fail after the work is done, as it would in a legacy code page.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        return whole.encode(encoding, "backslashreplace").decode(encoding)
 
     def _repr_html_(self) -> str:
         row = '<tr><th style="text-align: left">{}</th><td style="text-align: left">{}</td></tr>'

@@ -14,6 +14,7 @@ from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
 from torchbounds.likelihoods import LIKELIHOODS
 from torchbounds.priors.base import FAMILIES, Prior
+from torchbounds.runs import schema
 
 FORMAT = 1
 
@@ -75,10 +76,18 @@ def design_from(facts: dict[str, Any], folder: Path) -> Design:
     names = [field.name for field in dataclasses.fields(kind)]
     likelihood = kind(**{name: facts[name] for name in names if name in facts})
     if facts["design"] == "inputs":
-        return Design.from_inputs(np.load(folder / "inputs.npy"), likelihood)
+        return Design.from_array(_inputs(folder / "inputs.npy"), likelihood)
     if facts["design"] == "ball":
         return Design.ball(facts["horizon"], likelihood, facts.get("radius", 1.0))
     return Design.standardized(facts["horizon"], likelihood)
+
+
+def _array(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        try:
+            return np.lib.format.read_array(file)
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
 
 
 def settings(command: str, prior: Prior, design: Design, method: str) -> dict[str, Any]:
@@ -110,12 +119,14 @@ class Stored:
             )
         try:
             for name, file in dict(document.get("files", {})).items():  # too large for JSON
-                document["parameters"][name] = np.load(path.with_name(file))
-            return cls(path.parent, build(document), dict(document["assumptions"]), document)
+                document["parameters"][name] = _array(path.with_name(file))
+            prior = build(document)
         except KeyError as error:
             raise ValueError(f"{path} lacks the key {error}") from error
-        except (TypeError, ValueError, OSError, EOFError) as error:
+        except (TypeError, ValueError, OSError) as error:
             raise ValueError(f"{path}: {error}") from error
+        schema.require_assumptions(path, document)
+        return cls(path.parent, prior, document["assumptions"], document)
 
     @entry_point
     def design(self) -> Design | None:
@@ -124,7 +135,7 @@ class Stored:
             return None
         try:
             return design_from(self.assumptions, self.folder)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{self.folder / 'prior.json'} has bad assumptions: {error}"
             ) from error

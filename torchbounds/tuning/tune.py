@@ -22,6 +22,7 @@ from torchbounds.optimize.checkpoint import Progress, SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs import stored, words
 from torchbounds.runs.folder import Run
+from torchbounds.runs.lock import locked
 from torchbounds.runs.readable import Readable
 from torchbounds.tuning import pictures
 from torchbounds.tuning.descent import Descent
@@ -77,7 +78,6 @@ class Tuned(Readable):
 
 
 @entry_point
-@torch.inference_mode(False)
 @dispatch.at_any_size()
 def tune(
     prior: Prior,
@@ -131,61 +131,74 @@ def tune(
         open_source(theta, axes, device, run if resume else None),
     )
     ranks = Ranks.current(distributed, source.device)
-    with torch.no_grad():
-        work = Workload(
-            prior,
-            design,
-            source,
-            method,
-            weights=weights,
-            moving=set(moving),
-            memory=memory,
-            ranks=ranks,
-            fingerprint=run is not None,
-            keep_theta=phi == "learned",
-            for_the_mean=criterion.tail is None,
-        )
-    own_settings = {"method": method, "objective": criterion.name, "phi": phi}
-    descent = Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
-    settings = stored.settings("tune", prior, design, method) | own_settings
-    settings |= {"moving": moving, "max_steps": max_steps, **source.draws()}
-    settings["weights"] = None if weights is None else stored.digest(as_tensor(weights, "weights"))
-    settings["data"] = {"shape": [work.count, *work.source.row_shape], "checksum": work.fingerprint}
-    folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
-    if folder is not None and ranks.from_leader(lambda: folder.finished):
-        return ranks.from_leader(lambda: _finished(folder))
+    settings = stored.settings("tune", prior, design, method) | {"objective": criterion.name}
+    settings |= {"phi": phi, "moving": moving, "max_steps": max_steps, **source.draws()}
+    with locked(run, ranks.from_leader):
+        with torch.no_grad():
+            work = Workload(
+                prior,
+                design,
+                source,
+                method,
+                weights=weights,
+                moving=set(moving),
+                memory=memory,
+                ranks=ranks,
+                fingerprint=run is not None,
+                keep_theta=phi == "learned",
+                for_the_mean=criterion.tail is None,
+            )
+        descent = Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
+        shares = None if weights is None else as_tensor(weights, "weights")
+        data = {"shape": [work.count, *source.row_shape], "checksum": work.fingerprint}
+        settings |= {"weights": stored.digest(shares), "data": data}
+        folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
+        if folder is not None and ranks.from_leader(lambda: folder.finished):
+            return ranks.from_leader(lambda: _finished(folder))
+        result = _search(descent, design, folder, settings, progress)
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=4)
+    return result
+
+
+def _search(
+    descent: Descent,
+    design: Design,
+    folder: Run | None,
+    settings: dict[str, Any],
+    progress: Progress | None,
+) -> Tuned:
+    """Descend, and keep the run's files up to date."""
+    work, assumptions = descent.work, stored.assumptions(design, settings["method"])
 
     def keep(folder: Run, best: Prior, converged: bool = False) -> None:
-        facts = {"converged": converged, "row_shape": work.layout.row}
-        folder.save_prior(best, stored.assumptions(design, method), design, **facts)
+        folder.save_prior(best, assumptions, design, converged=converged, row_shape=work.layout.row)
 
-    checkpoint = SearchCheckpoint(folder, ranks, progress)
+    checkpoint = SearchCheckpoint(folder, work.ranks, progress)
     with checkpoint.recording(keep):
-        outcome = descent.run(checkpoint, max_steps)
+        outcome = descent.run(checkpoint, settings["max_steps"])
+        boundary = (_field_of(name, settings["moving"]) for name in outcome.search.boundary)
         result = Tuned(
             outcome.prior.to(work.source.device),
             outcome.objective,
             outcome.search.converged,
             work.rows,
             checkpoint.history[0],
-            tuple(dict.fromkeys(_field_of(name, moving) for name in outcome.search.boundary)),
+            tuple(dict.fromkeys(boundary)),
             outcome.search.message,
             outcome.search.steps,
             _diagnostics(work),
-            stored.assumptions(design, method),
+            assumptions,
             None if folder is None else folder.path,
             outcome.phi,
         )
         if folder is not None:
             plots = {"weights": pictures.weight_histogram(work), **descent.curves(outcome.x)}
-            checkpoint.finish(
-                own_settings | {"design": design.kind}, outcome.prior, outcome.objective
-            )
+            shown = {name: settings[name] for name in ("method", "objective", "phi", "design")}
+            checkpoint.finish(shown, outcome.prior, outcome.objective)
     if checkpoint.run is not None:
         keep(checkpoint.run, result.prior, result.converged)
         checkpoint.run.finish(as_json(result) | {"history": checkpoint.history, **plots})
-    for warning in result.warnings:
-        warnings.warn(warning, stacklevel=5)
     return result
 
 
