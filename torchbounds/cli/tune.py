@@ -152,10 +152,11 @@ def _ranking_method(resumed: Path | None, first: str, phi: str) -> str | None:
 
 def _show_run(path: Path, as_json: bool) -> None:
     from torchbounds.runs.folder import Run
+    from torchbounds.runs.stored import Stored
 
     run = Run(path)
     result: dict[str, Any] = run.read("result.json") | {"run": str(path)}
-    result["assumptions"] = run.read("prior.json")["assumptions"]
+    result["assumptions"] = Stored.read(path).assumptions
     if as_json:
         output.show_json({k: v for k, v in result.items() if k not in _ONLY_FOR_PLOTS})
     else:

@@ -45,12 +45,16 @@ def plan_job(
     return layout, spec
 
 
+def require_budget(memory: float) -> None:
+    if not (isinstance(memory, int | float) and 0 < memory < math.inf):
+        raise ValueError(f"memory must be a positive number of bytes; got {memory!r}")
+
+
 def rows_per_chunk(
     source: Source, layout: Layout, memory: float, extra_bytes: int = 0, holds_weights: bool = True
 ) -> int:
     """How many rows fit the budget, beside the chunks being read ahead."""
-    if not (isinstance(memory, int | float) and 0 < memory < math.inf):
-        raise ValueError(f"memory must be a positive number of bytes; got {memory!r}")
+    require_budget(memory)
     held = 0 if source.resident or not holds_weights else (READ_AHEAD + 2) * source.row_bytes
     return max(
         1, int(memory // (held + _WORKING_BYTES * bounds_per_row(source, layout) + extra_bytes))

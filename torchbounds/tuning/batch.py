@@ -12,6 +12,8 @@ from torchbounds.priors.blocks import select_rows
 from torchbounds.priors.coordinatewise import without_loc
 from torchbounds.priors.routes import compute_bound, from_summary
 
+Holds = Literal["weights", "summaries", "sizes"]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -20,7 +22,7 @@ class Batch:
     data: Tensor
     rows: slice | Tensor  # where they stand in the whole source
     shares: Tensor  # each bound's weight in the objective, shaped like the bounds
-    holds: Literal["weights", "summaries", "sizes"] = "weights"
+    holds: Holds = "weights"
 
     def take(self, index: Tensor) -> "Batch":
         rows = index + self.rows.start if isinstance(self.rows, slice) else self.rows[index]
@@ -42,17 +44,33 @@ class Batch:
         return Bound(value, kl, found.phi)
 
 
-def joined(batches: list[Batch]) -> list[Batch]:
-    """Many small batches as one, which saves each step their overheads."""
-    batches = [batch for batch in batches if len(batch.data)]
-    if len(batches) < 2 or sum(batch.data.numel() for batch in batches) > 2**24:
-        return batches
-    device = batches[0].data.device
-    rows = [
-        torch.arange(b.rows.start, b.rows.stop, device=device)
-        if isinstance(b.rows, slice)
-        else b.rows
-        for b in batches
-    ]
-    data, shares = torch.cat([b.data for b in batches]), torch.cat([b.shares for b in batches])
-    return [Batch(data, torch.cat(rows), shares, batches[0].holds)]
+class Kept:
+    """Up to `capacity` rows of many batches, end to end.
+
+    One allocation holds them, because a small one that outlives each chunk fragments the heap.
+    """
+
+    def __init__(self, capacity: int, shares: Tensor, are_all: bool = False) -> None:
+        """`shares` are the whole source's, and `are_all` says that every row will come in turn."""
+        self.capacity, self.shares, self.count = capacity, shares, 0
+        self.rows = None if are_all else shares.new_empty(capacity, dtype=torch.int64)
+        self.data = shares.new_empty(0)
+        self.holds: Holds = "weights"
+
+    def add(self, batch: Batch) -> None:
+        if not len(self.data):
+            self.data = batch.data.new_empty(self.capacity, *batch.data.shape[1:])
+        place, rows = slice(self.count, self.count + len(batch.data)), batch.rows
+        self.data[place], self.count, self.holds = batch.data, place.stop, batch.holds
+        if self.rows is not None:
+            if isinstance(rows, slice):
+                rows = torch.arange(rows.start, rows.stop, device=self.rows.device)
+            self.rows[place] = rows
+
+    def batches(self, size: int) -> list[Batch]:
+        found = []
+        for start in range(0, self.count, size):
+            place = slice(start, min(start + size, self.count))
+            rows = place if self.rows is None else self.rows[place]
+            found.append(Batch(self.data[place], rows, self.shares[rows], self.holds))
+        return found

@@ -15,6 +15,7 @@ from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
 from torchbounds.priors.coordinatewise import has_columns, loc_of
 from torchbounds.priors.gaussian import Gaussian
+from torchbounds.priors.routes import summarize
 from torchbounds.tuning.batch import Batch
 
 _BITS = 3
@@ -33,11 +34,16 @@ class Compression(Protocol):
 
 
 def compression_for(
-    prior: Prior, spec: BoundSpec, moving: set[str], rows: int
+    prior: Prior, spec: BoundSpec, moving: set[str], rows: int, summary: Tensor | None
 ) -> Compression | None:
-    """What serves an aligned prior, if anything does and there is enough to compress."""
+    """What serves an aligned prior, if anything does and there is enough to compress.
+
+    `summary` is one row's, if the rows have summaries but too many to keep.
+    """
     if job.differs_by_row(prior, spec, 0) or not prior._is_traceable or prior._event_axes > 1:
         return None
+    if summary is not None and job.can_condense(prior, summary.expand(rows, -1), spec, 0):
+        return Norms(prior, spec)
     if isinstance(prior, Gaussian):
         by_contrasts = spec.method == "tight" and spec.classes
         return None if by_contrasts or rows * spec.features < _FEWEST_GAUSSIAN else MeanAndSpread()
@@ -107,3 +113,19 @@ class Bins:
     def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
         each = interpolation_error(batch.bound(prior, spec).value.reshape(1, TERMS, -1))
         return each.flatten() @ batch.shares.reshape(TERMS, -1).sum(0)
+
+
+class Norms(Bins):
+    """A bound that is a function of one norm of θ sees only how many there are of each size."""
+
+    def __init__(self, prior: Prior, spec: BoundSpec) -> None:
+        super().__init__(None, 1)
+        self.prior, self.spec = prior, spec
+
+    def add(self, batch: Batch) -> None:
+        norms = summarize(self.prior, batch.data, self.spec)
+        assert norms is not None
+        super().add(Batch(norms, batch.rows, batch.shares, "summaries"))
+
+    def batches(self) -> list[Batch]:
+        return [Batch(b.data[:, 0], b.rows, b.shares[:, 0], "summaries") for b in super().batches()]

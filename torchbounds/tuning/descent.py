@@ -71,6 +71,10 @@ class Descent:
         best = learned.optimal_phi(self.work, self._prior(x))
         return torch.where(self.phi_matters, phi, best), best
 
+    def _stage(self, name: str) -> str:
+        """Coordinates are measured from the sample, so a point means something only with it."""
+        return name if self.work.stride == 1 else f"{name}, sampling 1 in {self.work.stride}"
+
     def _prior(self, x: np.ndarray) -> Prior:
         return self.coordinates.prior(torch.from_numpy(x))
 
@@ -79,7 +83,7 @@ class Descent:
         given = np.concatenate(
             [self.coordinates.of(self.coordinates.template), x[self.coordinates.size :]]
         )
-        before = checkpoint.remembered(self._as_given, "given")(given)
+        before = checkpoint.remembered(self._as_given, self._stage("given"))(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
         self._log(checkpoint, before, first=True)
@@ -125,18 +129,21 @@ class Descent:
             value = dataclasses.replace(self.on_weights, spec=spec)(x, gradient=False).value
             return Point(x, value, point.gradient, point.parts | {"objective": value})
 
-        true = checkpoint.remembered(value_only, "confirm")(point.x)
+        true = checkpoint.remembered(value_only, self._stage("confirm"))(point.x)
         if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
             return true
         search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
-        search.function, search.tolerance = checkpoint.remembered(self.on_weights, "weights"), 1e-7
+        search.function, search.tolerance = (
+            checkpoint.remembered(self.on_weights, self._stage("weights")),
+            1e-7,
+        )
         return search.run(search.function(point.x))
 
     def _warm_start(
         self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
     ) -> np.ndarray:
         """Tune on the sample, and pass on the curvature that was learned there."""
-        function = checkpoint.remembered(self.on_sample, "sample")
+        function = checkpoint.remembered(self.on_sample, self._stage("sample"))
         warm = Search(function, self.box, self.blocks, max_steps=100, tolerance=1e-5)
         reached = warm.settle(function(x)).x
         # A sample that runs far out may have missed the rows that would hold it back.
@@ -146,7 +153,7 @@ class Descent:
         return reached
 
     def _minimize(self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray) -> Point:
-        search.function = checkpoint.remembered(self.objective, "all")
+        search.function = checkpoint.remembered(self.objective, self._stage("all"))
         point = search.function(x)
         if not point.usable:
             raise ValueError("the bound or its gradient overflows on these weights; rescale them")
@@ -155,7 +162,9 @@ class Descent:
             for share in _SMOOTHINGS:
                 smoothing = share * abs(point.parts["objective"])
                 smooth = dataclasses.replace(self.objective, smoothing=smoothing)
-                search.function = checkpoint.remembered(smooth, f"smoothed by {smoothing!r}")
+                search.function = checkpoint.remembered(
+                    smooth, self._stage(f"smoothed by {smoothing!r}")
+                )
                 point = search.settle(search.function(point.x))
         return search.run(point)
 

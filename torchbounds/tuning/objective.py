@@ -1,9 +1,8 @@
 """The tuning objective and its gradient, over a workload's rows and ranks."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +14,8 @@ from torchbounds.optimize.coordinates import Coordinates
 from torchbounds.optimize.lbfgs import Point
 from torchbounds.priors.base import Prior
 from torchbounds.tuning.batch import Batch
-from torchbounds.tuning.tails import Criterion, adversary
+from torchbounds.tuning.tails import Adversary, Criterion, adversary, likely_range
 from torchbounds.tuning.workload import Workload
-
-
-class _Tail(NamedTuple):
-    """The rows that decide a maximum or a CVaR, with shares that make it their mean."""
-
-    batches: Iterable[Batch]
-    mean: float
-    penalty: float  # for smoothing
-    parts: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -62,58 +52,83 @@ class Objective:
 
     def _at(self, x: np.ndarray, gradient: bool) -> Point:
         leaf = torch.tensor(x, requires_grad=gradient)
-        tail = None if self.criterion.tail is None else self._tail(leaf.detach())
-
-        def terms() -> Iterator[Tensor]:
-            for batch in tail.batches if tail else self.batches():
-                with torch.set_grad_enabled(gradient):
-                    bound = batch.bound(*self._question(leaf))
-                    value = torch.dot(bound.value.flatten(), batch.shares.flatten())
-                kl = torch.dot(bound.kl.detach().flatten(), batch.shares.flatten())
-                slope = torch.zeros_like(leaf)
-                if value.requires_grad:
-                    slope = torch.autograd.grad(value, leaf, materialize_grads=True)[0]
-                yield torch.cat([torch.stack([value.detach(), kl]), slope.to(value.device)])
-
+        if self.criterion.tail is not None:
+            return self._of_the_tail(x, leaf)
+        terms = (self._terms(batch, leaf, batch.shares) for batch in self.batches())
         # This brings all that the line search and the log need, so the log adds no sync.
-        total = self.work.total(terms(), (2 + len(x),)).cpu().numpy()
+        total = self.work.total(terms, (2 + len(x),)).cpu().numpy()
         value, kl = float(total[0]), float(total[1])
-        if tail is None:
-            return Point(x, value, total[2:], {"objective": value, "kl": kl})
-        if abs(value - tail.mean) > 1e-4 * abs(value):
+        return Point(x, value, total[2:], {"objective": value, "kl": kl})
+
+    def _terms(self, batch: Batch, leaf: Tensor, kl_shares: Tensor) -> Tensor:
+        """The batch's weighted sum of bounds, that of its KLs, and the first one's gradient."""
+        with torch.set_grad_enabled(leaf.requires_grad):
+            bound = batch.bound(*self._question(leaf))
+            value = torch.dot(bound.value.flatten(), batch.shares.flatten())
+        kl = torch.dot(bound.kl.detach().flatten(), kl_shares.flatten())
+        slope = torch.zeros_like(leaf)
+        if value.requires_grad:
+            slope = torch.autograd.grad(value, leaf, materialize_grads=True)[0]
+        return torch.cat([torch.stack([value.detach(), kl]), slope.to(value.device)])
+
+    def _of_the_tail(self, x: np.ndarray, leaf: Tensor) -> Point:
+        work, question = self.work, self._question(leaf.detach())
+
+        @torch.no_grad()
+        def scored(batch: Batch) -> tuple[Tensor, Tensor]:
+            values = batch.bound(*question).value.flatten()
+            return values, self.criterion.caps(batch.shares).flatten()
+
+        fits = work.rows <= work.room * work.ranks.size
+        held = [scored(batch) for batch in self.batches()] if fits else []
+
+        def pieces() -> Iterable[tuple[Tensor, Tensor]]:
+            return held if fits else map(scored, self.batches())
+
+        guess = 0.0, 0.0
+        if work.stride > 1:
+            none = (work.shares.new_zeros(0),) * 2
+            values, caps = map(torch.cat, zip(none, *map(scored, work.sample), strict=True))
+            guess = likely_range(values, caps, self.smoothing, work.ranks)
+        smooth = sharp = adversary(pieces, self.smoothing, work.ranks, guess, work.room)
+        if smooth is not None and self.smoothing:
+            # Smoothing spreads the weight over lower bounds, so what is reported is without it.
+            among = smooth.low, smooth.high + smooth.width
+            sharp = adversary(smooth.near, 0.0, work.ranks, among, work.room)
+        if smooth is None or sharp is None:
+            return Point(x, math.nan, np.zeros(len(x)), {"objective": math.nan, "kl": math.nan})
+        scores = iter(held)
+        terms = (
+            self._tail_terms(batch, leaf, *(next(scores) if fits else scored(batch)), smooth, sharp)
+            for batch in self.batches()
+        )
+        total = work.total(terms, (6 + len(x),)).cpu().numpy()
+        mass, expected, spread, objective, value, kl = total[:6].tolist()
+        if abs(value - expected) > 1e-4 * abs(value) or abs(mass - 1) > 1e-8:
             raise ValueError(
                 "the source gave different rows, or another order, on a later pass; the max and "
                 "cvar objectives need the same order each time, so do not shuffle"
             )
-        return Point(x, value - tail.penalty, total[2:], tail.parts)
+        parts = {"objective": objective, "kl": kl}
+        return Point(x, value - self.smoothing / 2 * spread, total[6:], parts)
 
-    @torch.no_grad()
-    def _tail(self, x: Tensor) -> _Tail:
-        question, empty = self._question(x), self.work.shares.new_zeros(3, 0)
-        columns = []
-        for batch in self.batches():
-            bound = batch.bound(*question)
-            columns.append(
-                torch.stack([v.flatten() for v in (bound.value, bound.kl, batch.shares)])
-            )
-        every = torch.cat([empty, *columns], 1)
-        values, caps, ranks = every[0], self.criterion.caps(every[2]), self.work.ranks
-        chosen, penalty = adversary(values, caps, self.smoothing, ranks)
-        # Smoothing spreads the weight over lower bounds, so what is reported is taken without it.
-        among = chosen > 0
-        sharp = (
-            adversary(values[among], caps[among], 0.0, ranks)[0]
-            if self.smoothing
-            else chosen[among]
-        )
-        sums = torch.cat([(chosen @ values)[None], every[:2, among] @ sharp])
-        smoothed, objective, kl = ranks.sum(sums).tolist()
-        pieces = chosen.split([column.shape[1] for column in columns] or [0])
-
-        def batches() -> Iterator[Batch]:
-            for batch, piece in zip(self.batches(), pieces, strict=False):
-                rows = piece.view(len(batch.data), -1).any(1).nonzero()[:, 0]
-                if len(rows):
-                    yield replace(batch, shares=piece.view(batch.shares.shape)).take(rows)
-
-        return _Tail(batches(), smoothed, penalty, {"objective": objective, "kl": kl})
+    def _tail_terms(
+        self,
+        batch: Batch,
+        leaf: Tensor,
+        values: Tensor,
+        caps: Tensor,
+        smooth: Adversary,
+        sharp: Adversary,
+    ) -> Tensor:
+        """Σ π, Σ π b, Σ π²/cap, Σ π b without smoothing, and `_terms` of the rows that count."""
+        counts = (values > min(smooth.low, sharp.low)) & (caps > 0)
+        rows = counts.view(len(batch.data), -1).any(1).nonzero()[:, 0]
+        if not len(rows):
+            return values.new_zeros(6 + len(leaf))
+        values, caps = (part.view(batch.shares.shape)[rows] for part in (values, caps))
+        chosen, reported = smooth.weights(values, caps), sharp.weights(values, caps)
+        spread = chosen.square() / caps.clamp(min=1e-300)
+        sums = torch.stack([reported, chosen * values, spread, reported * values]).flatten(1).sum(1)
+        taken = replace(batch.take(rows), shares=chosen)
+        return torch.cat([sums, self._terms(taken, leaf, reported)])

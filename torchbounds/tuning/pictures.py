@@ -9,19 +9,27 @@ import torch
 from torchbounds.optimize.search import Block
 from torchbounds.priors.base import Prior
 from torchbounds.runs.events import Events
+from torchbounds.tuning.batch import Batch
 from torchbounds.tuning.objective import Objective
 from torchbounds.tuning.workload import Workload
 
 _OFFSETS = (-2.0, -1.3, -0.7, -0.3, 0.0, 0.3, 0.7, 1.3, 2.0)
 _BINS = 61
+_MOST_WEIGHTS = 2**17
 _MOST_CURVES = 8
+
+
+def _thinned(work: Workload) -> list[Batch]:
+    """Enough of the sample for a picture."""
+    step = math.ceil(sum(batch.data.numel() for batch in work.sample) / _MOST_WEIGHTS) | 1
+    return [b.take(torch.arange(0, len(b.data), step, device=b.data.device)) for b in work.sample]
 
 
 @torch.no_grad()
 def log_histograms(events: Events, work: Workload, prior: Prior, step: int) -> None:
     """The bounds and φ of this rank's sample of rows."""
     aligned, spec = work.layout.prior(prior), work.spec.using(wants_phi=True)
-    bounds = [batch.bound(aligned, spec) for batch in work.sample]
+    bounds = [batch.bound(aligned, spec) for batch in _thinned(work)]
     for tag, parts in ("bound", [b.value for b in bounds]), ("phi", [b.phi for b in bounds]):
         if values := [part.flatten() for part in parts if part is not None]:
             events.histogram(tag, torch.cat(values), step)
@@ -39,7 +47,9 @@ def weight_histogram(work: Workload) -> dict[str, Any]:
         found = np.histogram(values[values != 0], edges)[0]
         return torch.tensor([*found, (values == 0).sum(), len(values)], device=theta.device)
 
-    *found, zeros, total = work.total((counts(b.data) for b in work.sample), (_BINS + 2,)).tolist()
+    *found, zeros, total = work.total(
+        (counts(b.data) for b in _thinned(work)), (_BINS + 2,)
+    ).tolist()
     return {"edges": edges.tolist(), "counts": found, "zeros": zeros, "total": total}
 
 

@@ -74,7 +74,7 @@ def rank(
         tuned = tune_one(name, (~held).double(), run / name)
         values, shares = _held_out(tuned.prior, source, design, method, held, device, memory, ranks)
         if criterion.tail is not None:
-            shares = adversary(values, criterion.caps(shares), 0.0, ranks)[0]
+            shares = _worst_shares(values, criterion.caps(shares), ranks)
         entries.append((float(ranks.sum(values @ shares)), name, tuned, values))
     entries.sort(key=lambda entry: entry[0])
     best_score, _, winner, best_values = entries[0]
@@ -99,6 +99,11 @@ def rank(
         folder.save_prior(winner.prior, stored.assumptions(design, method), design, **facts)
         folder.finish(result)
     return result
+
+
+def _worst_shares(values: Tensor, caps: Tensor, ranks: Ranks) -> Tensor:
+    worst = adversary(lambda: [(values, caps)] if len(values) else [], 0.0, ranks)
+    return worst.weights(values, caps) if worst else torch.full_like(values, math.nan)
 
 
 @torch.no_grad()

@@ -2,11 +2,14 @@
 
 Both are the largest Σ πᵣ bᵣ over weights π that sum to 1, with each πᵣ at most a cap: 1 for the
 maximum, and shareᵣ/α for the CVaR. Subtracting (τ/2) Σ πᵣ²/capᵣ rounds off the kinks and moves
-the value by at most τ/2. Finding π needs only sums over rows, so ranks never exchange rows.
+the value by at most τ/2. Then πᵣ = capᵣ · clamp((bᵣ − t)/τ, 0, 1) for one threshold t. Finding t
+needs only sums over rows, so ranks never exchange rows, and none need hold all of its own.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +17,12 @@ from torch import Tensor
 
 from torchbounds.engine.ranks import Ranks
 
-_FEW = 2048  # With no more rows undecided, trying many thresholds at once costs no more than one.
+Pieces = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+"""Gives one rank's bounds and their caps, a flat piece at a time, as often as it is called."""
+
+FEWEST_HELD = 2**15  # bounds
+_EDGES = 33
+_NO_ENDS = torch.full((2,), -math.inf, dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -42,37 +50,97 @@ class Criterion:
         return (shares / self.tail).clamp(max=1) if self.tail else (shares > 0).double()
 
 
-def adversary(values: Tensor, caps: Tensor, smoothing: float, ranks: Ranks) -> tuple[Tensor, float]:
-    """This rank's weights π, and the penalty (τ/2) Σ π²/cap over all ranks."""
-    ends = (
-        torch.stack([-values, values]).amax(1) if len(values) else values.new_full((2,), -math.inf)
-    )
-    lowest, high = ranks.max(ends).tolist()
-    if not math.isfinite(lowest + high):
-        return torch.zeros_like(values), math.nan
-    # With no smoothing, a few units in the last place still make the weights continuous.
-    width = max(smoothing, 4 * math.ulp(high), 1e-300)
-    low = -lowest - 2 * width
+@dataclass(frozen=True)
+class Adversary:
+    """A mix of the weights at two thresholds that are all but equal, which makes them sum to 1."""
 
-    def weights(bounds: Tensor, limits: Tensor, threshold: Tensor | float) -> Tensor:
-        return limits * ((bounds - threshold) / width).clamp(0, 1)
+    low: float
+    high: float
+    width: float
+    mix: float
+    near: Pieces  # the bounds that are not clearly above or below
 
-    undecided, limits, full = values, caps, values.new_zeros(())
-    left = math.inf
-    while high - low > width * 1e-6 and low < (low + high) / 2 < high:
-        edges = np.linspace(low, high, 33 if left <= _FEW else 3).tolist()
-        masses = full + weights(undecided, limits, values.new_tensor(edges[1:-1])[:, None]).sum(1)
-        *found, left = ranks.sum(torch.cat([masses, masses.new_tensor([len(undecided)])])).tolist()
-        passed = sum(mass >= 1 for mass in found)
-        low, high = edges[passed : passed + 2]
-        if len(undecided) > 256:
-            saturated = undecided >= high + width
-            full, still = full + limits[saturated].sum(), ~saturated & (undecided > low)
-            undecided, limits = undecided[still], limits[still]
-    more, less = weights(values, caps, low), weights(values, caps, high)
-    above, below = ranks.sum(torch.stack([more.sum(), less.sum()])).tolist()
-    chosen = less + (more - less) * (
-        min(1.0, (1 - below) / (above - below)) if above > below else 0
-    )
-    penalty = ranks.sum((chosen.square() / caps.clamp(min=1e-300)).sum())
-    return chosen, smoothing / 2 * float(penalty)
+    def weights(self, values: Tensor, caps: Tensor) -> Tensor:
+        more, less = (_ramp(values, caps, t, self.width) for t in (self.low, self.high))
+        return less + (more - less) * self.mix
+
+
+def adversary(
+    pieces: Pieces,
+    smoothing: float,
+    ranks: Ranks,
+    guess: tuple[float, float] = (0.0, 0.0),
+    room: int = FEWEST_HELD,
+) -> Adversary | None:
+    """The worst weights, or None if a bound is not finite.
+
+    One pass over the pieces is enough if the threshold lies within the guess, and no more than
+    `room` bounds do. Otherwise each pass narrows the range, until those within it fit.
+    """
+    width = max(smoothing, 1e-300)
+    edges = np.linspace(*guess, _EDGES if guess[0] < guess[1] else 1).tolist()
+    found = _survey(pieces, edges, width, ranks, room)
+    least, largest = ranks.max(found.ends).tolist()
+    if not math.isfinite(least + largest):
+        return None
+    passed = sum(mass >= 1 for mass in found.masses)
+    pieces = found.near if 0 < passed < len(edges) else pieces
+    bottom = math.nextafter(min(-least, edges[0]) - 2 * width, -math.inf)
+    low, high = [bottom, *edges, max(largest, edges[-1])][passed : passed + 2]
+    while high - low > max(1e-6 * width, 4 * math.ulp(max(abs(least), abs(largest)))):
+        edges = np.linspace(low, high, _EDGES).tolist()
+        found = _survey(pieces, edges, width, ranks, room)
+        passed = sum(mass >= 1 for mass in found.masses[1:-1])
+        pieces, (low, high) = found.near, edges[passed : passed + 2]
+    (above, below), near, _ = _survey(pieces, [low, high], width, ranks, room)
+    mix = float(np.clip((1 - below) / (above - below), 0, 1)) if above > below else 0.0
+    return Adversary(low, high, width, mix, near)
+
+
+def likely_range(
+    values: Tensor, caps: Tensor, smoothing: float, ranks: Ranks
+) -> tuple[float, float]:
+    """A guess for `adversary`, from this rank's part of a sample: four standard errors wide."""
+    ends = _NO_ENDS
+    if len(values):
+        values, order = values.sort(descending=True)
+        count = int((caps[order].cumsum(0) * ranks.size < 1).sum())
+        margin = 4 * math.isqrt(count + 1)
+        low, high = values[[min(count + margin, len(values) - 1), max(count - margin, 0)]].tolist()
+        ends = torch.tensor([smoothing - low, high], dtype=torch.float64).nan_to_num(math.inf)
+    low, high = ranks.max(ends).tolist()
+    return (-low, high) if max(abs(low), abs(high)) < 1e300 else (0.0, 0.0)
+
+
+def _ramp(values: Tensor, caps: Tensor, threshold: Tensor | float, width: float) -> Tensor:
+    return (values - threshold).div_(width).clamp_(0, 1).mul_(caps)
+
+
+class _Survey(NamedTuple):
+    masses: list[float]  # Σ π over all ranks, with each edge as the threshold
+    near: Pieces  # Within the edges these give the same sums, and they are fewer if they fit.
+    ends: Tensor  # minus this rank's least bound, and its largest
+
+
+def _survey(pieces: Pieces, edges: list[float], width: float, ranks: Ranks, room: int) -> _Survey:
+    top, count, ends = edges[-1] + width, 1, _NO_ENDS.clone()
+    masses, held = ends.new_zeros(len(edges)), None
+    for values, caps in pieces():
+        if held is None:  # Its first column stands for all the bounds above the edges.
+            held = values.new_empty(2, room)
+            held[0, 0], held[1, 0] = math.nextafter(top, math.inf), 0.0
+            masses, ends, thresholds = masses.to(held), ends.to(held), held.new_tensor(edges)
+        least, largest = values.aminmax()
+        torch.maximum(ends, torch.stack([-least, largest]), out=ends)
+        above = values > top
+        held[1, 0] += (caps * above).sum()
+        between = (~above & (values > edges[0])).nonzero()[:, 0]
+        near = torch.stack([values[between], caps[between]])
+        for block in near.split(room // 8, 1):
+            masses += _ramp(block[0], block[1], thresholds[:, None], width).sum(1)
+        if (count := count + len(between)) <= room:
+            held[:, count - len(between) : count] = near
+    if held is not None:
+        masses += held[1, 0]
+    fewer = pieces if held is None or count > room else lambda: [(held[0, :count], held[1, :count])]
+    return _Survey(ranks.sum(masses).tolist(), fewer, ends.where(~ends.isnan(), math.inf))

@@ -227,5 +227,5 @@ def _finished(folder: Run) -> Tuned:
     fields = {field.name: saved.get(field.name) for field in dataclasses.fields(Tuned)}
     fields |= {name: tuple(saved[name]) for name in ("boundary", "warnings")}
     fields |= {"prior": stored.build(saved["prior"]), "run": folder.path}
-    fields["assumptions"] = folder.read("prior.json")["assumptions"]
+    fields["assumptions"] = stored.Stored.read(folder.path).assumptions
     return Tuned(**fields)  # type: ignore[arg-type]

@@ -21,12 +21,17 @@ from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
 from torchbounds.priors.gaussian import Gaussian
-from torchbounds.priors.routes import summary_reads
+from torchbounds.priors.routes import summarize, summary_reads
 from torchbounds.priors.student_t import StudentT
-from torchbounds.tuning.batch import Batch, joined
+from torchbounds.tuning.batch import Batch, Kept
 from torchbounds.tuning.compression import Compression, compression_for
+from torchbounds.tuning.tails import FEWEST_HELD
 
-_SAMPLE_WEIGHTS = 2**20
+# The sample sets the search's units, so its size must not depend on the budget.
+_SAMPLE_WEIGHTS, _SAMPLE_ROWS = 2**20, 2**15
+_KEPT, _CHUNKS, _TAIL = 3 / 8, 1 / 4, 1 / 8  # shares of the budget, which leave some for the sample
+_TAIL_BYTES = 96  # for each bound that a tail objective holds, with its temporaries
+_PLACE_BYTES = 16  # a kept row's number and its share, where ranks take turns
 _FEW_ROWS = 100
 
 
@@ -38,6 +43,7 @@ class Workload:
         for_mean: Batches with the same weighted mean, which may be far smaller.
         compression: What made those, if they are not summaries and so need confirming.
         sample: Evenly spaced rows, whose shares sum to 1 over the ranks.
+        room: How many bounds a tail objective may hold at once.
     """
 
     def __init__(
@@ -64,7 +70,9 @@ class Workload:
             source.require_fixed_order("row weights")
         self.source, self.ranks, self.for_the_mean = source, ranks, for_the_mean
         self.layout, spec = job.plan_job(prior, design, source, method, torch.float64)
-        self.chunk = job.rows_per_chunk(source, self.layout, memory, 16)
+        job.require_budget(memory)
+        self.chunk = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16)
+        self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
                 pass
@@ -72,26 +80,34 @@ class Workload:
         self.count, self.rows = self.layout.batch[0], math.prod(self.layout.batch)
         self.spec = spec.using(wants_phi=False, envelope=True)
         self.shares = _shares(weights, self.layout.batch, source.device)
-        self.stride = math.ceil(
-            self.count / max(64, _SAMPLE_WEIGHTS // math.prod(source.row_shape))
-        )
+        sampled = max(64, min(_SAMPLE_ROWS, _SAMPLE_WEIGHTS // math.prod(source.row_shape)))
+        self.stride = math.ceil(self.count / sampled)
         self.stride += self.stride % 2 == 0  # An odd stride is less likely to match a period.
-        fits = source.resident or self.count * source.row_bytes <= memory * ranks.size * 0.75
-        self._first_pass(
-            self.layout.prior(prior), None if keep_theta else moving, fits, fingerprint
-        )
+        aligned, row_budget = self.layout.prior(prior), memory * _KEPT * ranks.size / self.count
+        row_budget -= _PLACE_BYTES * (ranks.size > 1)
+        blank = torch.zeros(1, *source.row_shape, dtype=source.dtype, device=source.device)
+        one, asked = select_rows(aligned, self.spec, 0, slice(1))
+        summary = job.reusable_summary(one, self.layout.pad(blank), asked, moving)
+        self.summarized = not keep_theta and summary is not None and summary.nbytes <= row_budget
+        self.streamed = not (self.summarized or source.resident or source.row_bytes <= row_budget)
+        compression = None
+        if for_the_mean and len(self.layout.batch) == 1 and not (keep_theta or self.summarized):
+            compression = compression_for(aligned, self.spec, moving, self.count, summary)
+        at_once = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16, holds_weights=False)
+        self._first_pass(aligned, compression, at_once, fingerprint)
 
     def _first_pass(
-        self, prior: Prior, moving: set[str] | None, fits: bool, fingerprint: bool
+        self, prior: Prior, compression: Compression | None, at_once: int, fingerprint: bool
     ) -> None:
-        kept, sample, sizes = [], [], [torch.zeros(0, dtype=torch.float64)]
-        total, mass, compression = 0, 0.0, None
-        if moving is not None and self.for_the_mean and len(self.layout.batch) == 1:
-            compression = compression_for(prior, self.spec, moving, self.count)
+        mine = min(self.count, math.ceil(self.count / self.ranks.size) + self.chunk)
+        copies = Kept(mine * (not self.streamed), self.shares, are_all=self.ranks.size == 1)
+        sample = Kept(math.ceil(self.count / self.stride), self.shares)
+        views, total, mass = [], 0, 0.0
+        sizes = torch.zeros(0, dtype=torch.float64, device=self.source.device)
         for batch in self._read():
             theta, start = batch.data, batch.rows.start  # type: ignore[union-attr]
             some, asked = select_rows(prior, self.spec, 0, batch.rows)
-            summary = None if moving is None else job.reusable_summary(some, theta, asked, moving)
+            summary = summarize(some, theta, asked) if self.summarized else None
             if summary is not None and _is_squared_norm(prior, asked) and theta.ndim == 2:
                 squares = summary[:, 0]
             else:
@@ -102,7 +118,8 @@ class Workload:
                 )
             size = squares * batch.shares.reshape(len(theta), -1).mean(1)
             mass += float(size.sum())
-            sizes.append(size.topk(min(len(size), _FEW_ROWS)).values.cpu())
+            sizes = torch.cat([sizes, size.topk(min(len(size), _FEW_ROWS)).values])
+            sizes = sizes.topk(min(len(sizes), _FEW_ROWS)).values
             total += checksum(theta, start) if fingerprint else 0
             picks = torch.arange(
                 -start % self.stride,
@@ -110,36 +127,28 @@ class Workload:
                 self.stride,
                 device=theta.device,
             )
-            sample.append(batch.take(picks))
-            if summary is None and compression is not None:
+            sample.add(batch.take(picks))
+            if compression is not None:
                 compression.add(batch)
             if summary is not None:
-                kept.append(Batch(summary, batch.rows, batch.shares, "summaries"))
-            elif fits:
-                kept.append(
-                    batch
-                    if self.source.resident
-                    else dataclasses.replace(batch, data=theta.clone())
-                )
-        reports = self.ranks.gather(
-            (total, mass, torch.cat(sizes), any(b.holds == "summaries" for b in kept))
-        )
+                copies.add(Batch(summary, batch.rows, batch.shares, "summaries"))
+            elif self.source.resident:
+                views.append(batch)
+            elif not self.streamed:
+                copies.add(batch)
+        kept = views or copies.batches(at_once)
+        reports = self.ranks.gather((total, mass, sizes.cpu()))
         self.fingerprint = sum(report[0] for report in reports) % MODULUS
-        self.summarized = any(report[3] for report in reports)
-        self.streamed = not (fits or self.summarized)
-        self._kept = kept if self.source.resident and not self.summarized else joined(kept)
-        self.batches: Callable[[], Iterable[Batch]] = (
-            self._read if self.streamed else lambda: self._kept
-        )
-        condensed = [self._condensed(prior, batch) for batch in self._kept if self.summarized]
+        self.batches: Callable[[], Iterable[Batch]] = self._read if self.streamed else lambda: kept
+        condensed = [self._condensed(prior, batch) for batch in kept if self.summarized]
         self.compression: Compression | None = None
-        if compression is not None and not self.summarized:
+        if compression is not None:
             condensed = compression.batches()
             if self.total(batch.shares.sum() for batch in condensed).isfinite():
                 self.compression = compression
         small = self.summarized or self.compression
         self.for_mean = (lambda: condensed) if small else self.batches
-        self.sample = self._normalized(joined(sample))
+        self.sample = self._normalized(sample.batches(sample.capacity))
         self.few = min(_FEW_ROWS, self.count // 20)
         largest = torch.cat([report[2] for report in reports]).sort(descending=True).values
         self.share_of_few = float(largest[: self.few].sum()) / (sum(r[1] for r in reports) or 1.0)
