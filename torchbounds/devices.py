@@ -108,15 +108,21 @@ def as_the_caller() -> contextlib.AbstractContextManager[None]:
     return modes.entered() if modes else contextlib.nullcontext()
 
 
-def without_autocast() -> contextlib.AbstractContextManager[None]:
+def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
     """For arithmetic that must keep its precision inside a caller's mixed-precision step."""
-    if not _autocasting():
-        return contextlib.nullcontext()
-    return _Modes.current()._replace(autocast=()).entered()
+
+    @functools.wraps(function)
+    def precise(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.ExitStack() as stack:
+            for kind in _autocasting():
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            return function(*args, **kwargs)
+
+    return precise
 
 
 def _autocasting() -> tuple[str, ...]:
-    return tuple(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+    return tuple(kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
