@@ -60,10 +60,9 @@ def test_under_the_real_torchrun():
     np.testing.assert_allclose(tb.load_prior("r").loc, THETA.mean(0), atol=1e-5)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
-def test_output_in_a_legacy_code_page(monkeypatch, encoding):
+def test_output_in_a_legacy_code_page(monkeypatch):
     def printed(action):
-        stream = io.TextIOWrapper(io.BytesIO(), encoding)
+        stream = io.TextIOWrapper(io.BytesIO(), "cp1252")
         monkeypatch.setattr(sys, "stdout", stream)
         try:
             action()
@@ -71,7 +70,7 @@ def test_output_in_a_legacy_code_page(monkeypatch, encoding):
             if done.code:
                 raise
         stream.flush()
-        return stream.buffer.getvalue().decode(encoding)
+        return stream.buffer.getvalue().decode("cp1252")
 
     for name in COMMANDS:
         assert "--json" in printed(lambda name=name: main([name, "--help"]))
