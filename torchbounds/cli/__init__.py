@@ -40,7 +40,7 @@ app = typer.Typer(
 
 
 def _command(name: str) -> Callable[..., None]:
-    """A command that takes its run folder before it reads anything. Ranks take it once they meet."""
+    """The command, which first takes its run folder. Ranks take theirs once they have met."""
     command = importlib.import_module(f"{__name__}.{name}").command
 
     @functools.wraps(command)
