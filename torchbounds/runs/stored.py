@@ -76,7 +76,7 @@ def design_from(facts: dict[str, Any], folder: Path) -> Design:
     names = [field.name for field in dataclasses.fields(kind)]
     likelihood = kind(**{name: facts[name] for name in names if name in facts})
     if facts["design"] == "inputs":
-        return Design.from_array(_inputs(folder / "inputs.npy"), likelihood)
+        return Design.from_inputs(_array(folder / "inputs.npy"), likelihood)
     if facts["design"] == "ball":
         return Design.ball(facts["horizon"], likelihood, facts.get("radius", 1.0))
     return Design.standardized(facts["horizon"], likelihood)
