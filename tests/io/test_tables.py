@@ -44,6 +44,8 @@ SAME_TABLE = {
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
     "semicolons and decimal commas": EUROPEAN,
     "all at once": ("Versuch 3;;\r\n;;\r\n" + EUROPEAN + ";;\r\n").encode("cp1252"),
+    "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
+    "spaces before quotes": CLEAN.replace("São Paulo,", '"São Paulo", "').replace(",7", '",7'),
     "pipes": CLEAN.replace(",", " | "),
     "title": "Trial of 3 May, 2024\n\n" + CLEAN,
     "export details": "Exported,2024-05-03\nRows,4\n\n" + CLEAN,
@@ -166,7 +168,7 @@ def test_places_count_every_line_of_the_file():
         (HEAD, "a header but no rows"),
         ("", "is empty"),
         (CLEAN.encode("utf-16-le"), "not text.*--encoding"),
-        (b"\x81\x00\xd8\x8d\x90", "not text.*--encoding"),
+        ("名前,y\n、,1\n".encode("shift-jis"), "not text.*--encoding"),
     ],
 )
 def test_refusals_name_the_file_and_place(content, message):
@@ -191,11 +193,82 @@ def test_ambiguity_names_the_flag_that_settles_it(content, flag, answers):
         assert table.numbers(table.frame.columns[-1]).tolist() == expected
 
 
-def test_marked_thousands_need_the_decimal_mark():
-    saved("t;y\na;0,5\nb;1.234,5\n")
-    with pytest.raises(ValueError, match=r"line 3.*--decimal"):
-        read_table("table.csv").numbers("y")
-    assert read_table("table.csv", decimal=",").numbers("y").tolist() == [0.5, 1234.5]
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ('t,y|a,"1,250.00"|b,999.5|c,"2,500"', [1250, 999.5, 2500]),
+        ('t,x,y|a,0.5,"1,250"|b,1.5,7', [1250, 7]),
+        ('t,y|a,"1,250,000"|b,"12,34,567"', [1250000, 1234567]),
+        ("t;y|a;0,5|b;1.234,5", [0.5, 1234.5]),
+        ("t;y|a;1 234,5 €|b;-0,5 €", [1234.5, -0.5]),
+        ("t;y|a;1'234.5|b;NA", [1234.5, np.nan]),
+        ("t,y|a,12.3%|b,-5 %|c,", [0.123, -0.05, np.nan]),
+        ("t;y|a;12,3%|b;5%", [0.123, 0.05]),
+        ('t,y|a,$5|b,-$6.50|c,"$1,250.00"|d,$-1', [5, -6.5, 1250, -1]),
+        ("mean,2.5%,97.5%|0.5,0.1,0.9", [0.9]),
+    ],
+)
+def test_formatted_numbers_are_read(lines, expected):
+    table = read_table(saved(lines.replace("|", "\n")))
+    np.testing.assert_array_equal(table.numbers(table.frame.columns[-1]), expected)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("t;y|a;0,5|b;1.234", "--decimal"),
+        ('t,y|a,0.5|b,"1,250"', "--decimal"),
+        ("t,y|a,$5|b,€6|c,$7", "one unit"),
+        ("t,y|a,0.5|b,6%|c,0.7", "one unit"),
+        ("t,y|a,0.5|b,2024-05-03", "a date"),
+    ],
+)
+def test_a_number_that_its_column_leaves_in_doubt_is_refused(lines, message):
+    with pytest.raises(ValueError, match=f"line 3, column 'y'.*{message}"):
+        read_table(saved(lines.replace("|", "\n"))).numbers("y")
+
+
+def test_a_bare_na_is_missing_only_among_quoted_labels():
+    for mark in ", ;\t":
+        lines = '"g","y"\n"EU",1.5\nNA,2.5\n"NA",NA\n'.replace(",", mark)
+        frame = read_table(saved(lines)).frame
+        assert frame.isna().to_numpy().tolist() == [[0, 0], [1, 0], [0, 1]]
+    frame = read_table(saved('g,y\n"Bonn, West",1\nNA,2\n#N/A,3\nNULL,4\n\\N,5\n')).frame
+    assert frame.g.fillna("gap").tolist() == ["Bonn, West", "NA", "gap", "gap", "gap"]
+
+
+@pytest.mark.parametrize("tail", ["", "\n# the end, at last\n", '"two\nlines";1;2\n'])
+def test_what_first_shows_far_down_is_read_and_placed(tail):
+    lines = ["Title", "t;x;y", *["a;1;2"] * 70_000, "", " b ;0,5; NA", "007;1;oops"]
+    table = read_table(saved("\n".join(lines) + "\n" + tail))
+    assert table.frame.t[69_999:70_002].tolist() == ["a", "b", "007"]
+    assert table.numbers("x")[69_999:70_002].tolist() == [1, 0.5, 1]
+    with pytest.raises(ValueError, match="line 70005, column 'y': 'oops'"):
+        table.numbers("y")
+
+
+def test_merged_cells_hold_their_value_throughout():
+    book = openpyxl.Workbook()
+    rows = [
+        ["Trial"],
+        ["site", "dose"],
+        [None, "a", "b"],
+        ["x", 0.5, 1.5],
+        [None, 2.5],
+        ["y", 3, 4],
+    ]
+    for row in rows:
+        book.active.append(row)
+    for cells in "A1:C1", "A2:A3", "B2:C2", "A4:A5", "B5:C5":
+        book.active.merge_cells(cells)
+    book.save("book.xlsx")
+    expected = {"site": ["x", "x", "y"], "a": [0.5, 2.5, 3], "b": [1.5, 2.5, 4]}
+    assert columns(read_table("book.xlsx")) == expected
+
+
+def test_a_workbooks_own_numbers_ignore_the_decimal_mark():
+    pd.DataFrame({"y": [1.234, 0.5, "2,5"]}).to_excel("book.xlsx", index=False)
+    assert read_table("book.xlsx", decimal=",").numbers("y").tolist() == [1.234, 0.5, 2.5]
 
 
 def test_named_encoding_and_delimiter():

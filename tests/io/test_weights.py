@@ -164,6 +164,7 @@ def test_zeros_and_small_integers_are_weights():
         ("#DIV/0!,1.5\n0.5,1.5\n0.5,2.5\n", "line 1, column 'column1': '#DIV/0!'"),
         ("0.5,1.5\n#N/A,#N/A\n0.5,2.5\n", "line 2, column 'column1'.*'#N/A'"),
         ("a,b\n0.5,\n1.5,\n", "column 'b' is empty"),
+        ("0.5 1.5 2.5\n 0.5 1.5\n0.5 1.5 2.5\n", "line 2 has 2 fields"),
         ("a,b\nx,y\n", "no column of weights"),
     ],
 )
@@ -176,7 +177,7 @@ def test_empty_cells_that_may_have_been_nan_are_mentioned():
     rows = open_weights(text("0.5,,1.5\n,,\n2.5,,3.5\n,,\n"))
     assert rows.whole().tolist() == [[0.5, 1.5], [2.5, 3.5]]
     assert rows.notes[1:] == [
-        "w.csv: skipped 1 line of empty cells",
+        "w.csv: skipped 1 empty line",
         "w.csv: skipped 1 empty column",
     ]
 

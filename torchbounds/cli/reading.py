@@ -6,9 +6,11 @@ from typer import Option
 
 Key = Annotated[
     list[str] | None,
-    Option(
-        "--key", metavar="NAME", help="Which tensors of a checkpoint to read. May be a pattern."
-    ),
+    Option("--key", metavar="NAME", help="Which tensors or columns to read. May be a pattern."),
+]
+Flatten = Annotated[
+    bool,
+    Option("--flatten", help="Read all axes but the first as one θ*, as for a convolution."),
 ]
 Delimiter = Annotated[
     str | None,

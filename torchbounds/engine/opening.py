@@ -1,8 +1,9 @@
 """Telling which kind of source a user has passed."""
 
+import functools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,23 @@ def open_source(
             logging.getLogger("torchbounds").info(note)
     if isinstance(source, Rows):
         return Ranges(source, axes, chosen)
+    tidy = _tidier()
+    if items is source and all(hasattr(item, "iloc") for item in items):
+        source = [as_tensor(tidy(item), "theta") for item in items]
+    source = map(tidy, source) if isinstance(source, Iterator) else tidy(source)
     weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
         return Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
     return Iterated(source, axes, chosen)
+
+
+def _tidier() -> Callable[[Any], Any]:
+    """A function that takes the weights out of pandas objects, and leaves all else as it is."""
+
+    @functools.cache
+    def weights() -> Callable[[Any], Any]:
+        from torchbounds.io.tables.frame_weights import FrameWeights
+
+        return FrameWeights()
+
+    return lambda item: weights()(item) if hasattr(item, "iloc") else item

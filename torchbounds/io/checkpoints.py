@@ -9,9 +9,9 @@ import struct
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -19,42 +19,11 @@ import torch
 from torch import Tensor
 
 from torchbounds.io import arrays, limits
-from torchbounds.io.names import counted, listed, natural_order, select
-from torchbounds.io.rows import InMemory, Rows, Shards, Unpacked
+from torchbounds.io.rows import InMemory, Rows, Unpacked
+from torchbounds.io.tensor_choice import Entry
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
-
-
-class Entry(NamedTuple):
-    """A tensor that is opened, and so checked, only if it is chosen."""
-
-    shape: tuple[int, ...]
-    floating: bool
-    open: Callable[[], Rows]
-
-
-def choose(path: Path, entries: dict[str, Entry], key: Sequence[str] | None) -> Rows:
-    """The tensors that `key` names, as rows; with no key, the file's only weights."""
-    names = sorted((name for name, entry in entries.items() if entry.shape), key=natural_order)
-    if not names:
-        raise ValueError(f"{path} holds no tensor of weights")
-    if key:
-        chosen = select(key, names, str(path), "tensor")
-    else:
-        chosen = [name for name in names if entries[name].floating] or names
-        is_list = all(name.isdecimal() for name in chosen)
-        if len(chosen) > 1 and not is_list:
-            shown = ", ".join(f"{name!r} {entries[name].shape}" for name in chosen[:12])
-            raise ValueError(
-                f"{path} holds {len(chosen):,} tensors; choose with --key NAME, or several with a "
-                f"pattern such as --key '*.weight'. They are {shown}{', …' * (len(chosen) > 12)}"
-            )
-    parts = [entries[name].open() for name in chosen]
-    rows = parts[0] if len(parts) == 1 else Shards(f"{path} [{chosen[0]}, …]", parts)
-    if others := sorted(entries.keys() - chosen, key=natural_order):
-        rows.notes.append(f"{path}: skipped {counted(len(others), 'other')}: {listed(others, 4)}")
-    return rows
 
 
 def safetensors_entries(path: Path) -> dict[str, Entry]:
@@ -77,7 +46,10 @@ def safetensors_entries(path: Path) -> dict[str, Entry]:
 
     return {
         key: Entry(
-            tuple(about["shape"]), about["dtype"] in _FLOATS, functools.partial(open_one, key)
+            tuple(about["shape"]),
+            about["dtype"],
+            about["dtype"] in _FLOATS,
+            functools.partial(open_one, key),
         )
         for key, about in header.items()
     }
@@ -107,7 +79,7 @@ def npz_entries(path: Path) -> dict[str, Entry]:
             with archive.open(member) as file:
                 shape, _, stored = arrays.npy_header(file, name)
             opener = functools.partial(_open_member, name, path, member)
-            entries[key] = Entry(shape, stored.kind == "f", opener)
+            entries[key] = Entry(shape, str(stored), stored.kind == "f", opener)
     return entries
 
 
@@ -140,11 +112,13 @@ def torch_entries(path: Path) -> dict[str, Entry]:
             members = archive.infolist()
         size = sum(member.file_size for member in members)
         mapped = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        mapped &= path.suffix != ".safetensors"  # torch.load would believe the name
     if not mapped:
         limits.refuse_oversize(str(path), size, limits.MAX_UNPACKED_BYTES)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            source = path if mapped else file
+            content = torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} holds pickled Python objects, which are never loaded, or is not a PyTorch "
@@ -159,7 +133,8 @@ def torch_entries(path: Path) -> dict[str, Entry]:
     return {
         key: Entry(
             tuple(tensor.shape),
-            tensor.is_floating_point(),
+            str(tensor.dtype),
+            tensor.dtype in _FLOATS.values(),
             functools.partial(_open_tensor, f"{path} [{key}]" if key else str(path), path, tensor),
         )
         for key, tensor in _tensors(content)

@@ -110,6 +110,28 @@ class _OneRow(Rows):
         self.vector.release()
 
 
+class _Flat(Rows):
+    def __init__(self, rows: Rows) -> None:
+        shape = rows.shape[0], math.prod(rows.shape[1:])
+        super().__init__(rows.name, shape, rows.dtype, rows.paths)
+        self.rows, self.sequential, self.notes = rows, rows.sequential, rows.notes
+
+    def read(self, start: int, out: Tensor) -> None:
+        self.rows.read(start, out.view(len(out), *self.rows.shape[1:]))
+
+    def mapped(self, start: int, count: int) -> Tensor | None:
+        window = self.rows.mapped(start, count)
+        return None if window is None else window.flatten(1)
+
+    def release(self) -> None:
+        self.rows.release()
+
+
+def flattened(rows: Rows) -> Rows:
+    """Each row as one vector, such as all the weights of a convolution's output channel."""
+    return _Flat(rows) if len(rows.shape) > 2 else rows
+
+
 class Shards(Rows):
     """Several arrays with the same rows' shape, one after another. A vector counts as one row."""
 

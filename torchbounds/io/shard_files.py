@@ -1,12 +1,15 @@
 """The files behind a folder or a glob."""
 
+import collections
 import errno
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
+from torchbounds.io.atomic import read_json
+from torchbounds.io.formats import by_name
 from torchbounds.io.names import listed, natural_order
 
 # Hidden files, markers such as Spark's _SUCCESS, editors' leftovers, and downloads under way.
@@ -15,17 +18,20 @@ _NOT_A_SHARD = re.compile(
     r".*\.(partial|tmp|incomplete)\.\w+|(readme|licen[cs]e)(\.\w+)?",
     re.IGNORECASE,
 )
+_ONE_OF = re.compile(r"(.*?)(\d+)([-_.]of[-_.](\d+).*)")
+_NUMBERED = re.compile(r"((?:.*[-_.])?(?:part|shard|chunk|rank|batch)[-_.]?|)(\d+)(\D.*)")
+_MODEL_FILES = (r"(?!optimizer).*\.safetensors", r"(.*_)?model(\W.*)?\.bin")
 
 
-def find_files(
-    location: str | os.PathLike[str], format_of: Callable[[Path], str | None]
-) -> tuple[list[Path], list[str]]:
-    """The files in natural order, and notes on those that were passed over."""
+def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], list[str]]:
+    """The files `of` weights or of a table in natural order, and notes on those passed over."""
     path = Path(location)
+    if is_index(path):
+        return _indexed(path), []
     if path.is_file():
         return [path], []
     if path.is_dir():
-        found = list(path.iterdir())
+        found = _entries(path)
     elif path.exists():
         raise ValueError(
             f"{path} is a pipe or a device; weights are read more than once, so save them to a file"
@@ -37,19 +43,79 @@ def find_files(
     else:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     found.sort(key=lambda file: (natural_order(file), file))
-    files = [
-        x for x in found if not x.is_dir() and format_of(x) and not _NOT_A_SHARD.fullmatch(x.name)
-    ]
+    usable = [x for x in found if not x.is_dir() and not _NOT_A_SHARD.fullmatch(x.name)]
+    files = (path.is_dir() and _model_files(usable)) or [x for x in usable if by_name(x)]
     others = [x.name + "/" * x.is_dir() for x in sorted(set(found) - set(files))]
     if not files:
         held = f", only {listed(others)}" if others else ""
-        raise ValueError(
-            f"{path} holds no file of weights{held}; a pattern with ** looks in subfolders"
-        )
+        advice = "; a pattern with ** looks in subfolders" * (of == "weights")
+        raise ValueError(f"{path} holds no file of {of}{held}{advice}")
     for file in files:
-        if format_of(file) != format_of(files[0]):
+        if by_name(file) != by_name(files[0]):
             raise ValueError(
                 f"{path} holds files of several formats, such as {files[0].name} and {file.name}; "
                 f"choose with a pattern such as '*{files[0].suffix}'"
             )
+    if path.is_dir() and (missing := missing_shards([x for x in files if are_one_set([x])])):
+        raise ValueError(f"{path}: {missing}")
     return files, [f"{path}: skipped {listed(others)}"] * bool(others)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, and what its partitions such as `year=2024` hold."""
+    if (folder / "_delta_log").is_dir():
+        raise ValueError(f"{folder} is a Delta table, whose files include deleted rows; export it")
+    entries = list(folder.iterdir())
+    if any(x.is_file() and by_name(x) and not _NOT_A_SHARD.fullmatch(x.name) for x in entries):
+        return entries
+    return [y for x in entries for y in (_entries(x) if x.is_dir() and "=" in x.name else [x])]
+
+
+def is_index(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith("index.json")
+
+
+def _indexed(index: Path) -> list[Path]:
+    """The shards that a checkpoint's index lists."""
+    document = read_json(index)
+    homes = document.get("weight_map") if isinstance(document, dict) else None
+    if not (isinstance(homes, dict) and homes and all(isinstance(x, str) for x in homes.values())):
+        raise ValueError(f"{index} is not a checkpoint's index: it has no weight_map of files")
+    names = sorted(set(homes.values()), key=natural_order)
+    if missing := [name for name in names if not (index.parent / name).is_file()]:
+        raise ValueError(f"{index} lists shards that are missing: {listed(missing)}")
+    return [index.parent / name for name in names]
+
+
+def _model_files(files: list[Path]) -> list[Path]:
+    """In a saved model's folder, the weights among the tokenizer's and the trainer's files."""
+    indexes = [x for x in files if re.fullmatch(r".*\.(safetensors|bin)\.index\.json", x.name)]
+    if indexes:
+        return _indexed(min(indexes, key=lambda x: "safetensors" not in x.name))
+    if not any(x.name in ("config.json", "adapter_config.json") for x in files):
+        return []
+    kinds = ([x for x in files if re.fullmatch(pattern, x.name)] for pattern in _MODEL_FILES)
+    return next(filter(None, kinds), [])
+
+
+def are_one_set(files: Sequence[Path]) -> bool:
+    return all(_ONE_OF.fullmatch(file.name) for file in files)
+
+
+def missing_shards(files: Sequence[Path]) -> str | None:
+    """What the files' numbers say is absent: 2-of-3, or part-2 between part-1 and part-3."""
+    sets: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = collections.defaultdict(dict)
+    for file in files:
+        if found := _ONE_OF.fullmatch(file.name) or _NUMBERED.fullmatch(file.name):
+            total = int(found[4]) if found.re is _ONE_OF else 0
+            sets[file.parent, found[1], total][int(found[2])] = found
+    for (_, _, total), numbers in sets.items():
+        low, high = min(numbers), max(numbers)
+        start, count = (min(low, 1), total) if total else (low, high - low + 1)
+        # Numbers that are far apart count something else, such as steps.
+        if (absent := count - len(numbers)) > 0 and (total or absent <= len(numbers) / 2):
+            gap = next(at for at in range(start, start + count) if at not in numbers)
+            like = numbers[low]
+            name = f"{like[1]}{gap:0{len(like[2])}}{like[3]}"
+            return f"{absent:,} of {count:,} shards missing, starting with {name}"
+    return None

@@ -1,32 +1,29 @@
 """Opening weights in any supported format: files, a folder of shards or a glob."""
 
+import fnmatch
+import math
 import os
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torchbounds.devices import entry_point
-from torchbounds.io import arrays, checkpoints
+from torchbounds.io import arrays, checkpoints, formats
 from torchbounds.io.names import counted
-from torchbounds.io.rows import Rows, Shards
-from torchbounds.io.shard_files import find_files
+from torchbounds.io.rows import Rows, Shards, flattened
+from torchbounds.io.shard_files import are_one_set, find_files, missing_shards
+from torchbounds.io.tensor_choice import Entry, choose
 
 Location = str | os.PathLike[str]
 
-_SUFFIXES = {
-    "npy": ".npy",
-    "npz": ".npz",
-    "safetensors": ".safetensors",
-    "torch": ".pt .pth .ckpt .bin",
-    "parquet": ".parquet .pq .parq",
-    "workbook": ".xlsx .xlsm",
-    "text": ".csv .tsv .tab .txt .dat .gz",
-}
 _CHECKPOINTS = {
     "npz": checkpoints.npz_entries,
     "safetensors": checkpoints.safetensors_entries,
     "torch": checkpoints.torch_entries,
 }
+_LAYER = re.compile(r"\[(.*conv.*|(.*\.)?(weight|kernel)(, …)?)\]$", re.IGNORECASE)
 _MOST_NOTES = 12
 
 
@@ -41,14 +38,16 @@ def open_weights(
     header: bool | None = None,
     sheet: str | None = None,
     index: bool | None = None,
+    flatten: bool = False,
 ) -> Rows:
     """Weights with one θ* a row. `.notes` says what was read and what was skipped.
 
     Args:
-        where: Files, folders of shards, or globs.
+        where: Files, folders of shards, globs, or a sharded checkpoint's index.
         key: Names or patterns that choose a checkpoint's tensors or a table's columns.
         delimiter, decimal, encoding, header, sheet: As for `read_table`.
         index: Whether a table's first column is a row index.
+        flatten: Whether all axes but the first hold one θ*, as in a convolution's output channel.
     """
     locations = [where] if isinstance(where, str | os.PathLike) else list(where)
     if not locations:
@@ -56,11 +55,26 @@ def open_weights(
     keys = [key] if isinstance(key, str) else key
     layout: dict[str, Any] = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
     layout |= {"header": header, "sheet": sheet}
-    parts, notes = [], []
+    files, notes = [], []
     for location in locations:
-        files, passed_over = find_files(location, _format_of)
-        parts += [_open_file(file, keys, index, layout) for file in files]
+        found, passed_over = find_files(location, "weights")
+        files += found
         notes += passed_over
+    if missing := missing_shards(files):
+        warnings.warn(f"{locations[0]}: {missing}", stacklevel=2)
+    kinds = [formats.identify(file) for file in files]
+    held = {x: _CHECKPOINTS[k](x) for x, k in zip(files, kinds, strict=True) if k in _CHECKPOINTS}
+    if len(held) == len(files) > 1 and (joined := _one_checkpoint(held, keys)):
+        parts = [choose(str(locations[0]), joined, keys, flatten)]
+    else:
+        parts = [
+            choose(str(file), held[file], keys, flatten)
+            if file in held
+            else _open_file(file, kind, keys, index, layout)
+            for file, kind in zip(files, kinds, strict=True)
+        ]
+    parts = [flattened(part) if flatten else part for part in parts]
+    _warn_of_a_convolution(parts[0])
     notes += [note for part in parts for note in part.notes]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES:,} more notes on what was skipped"]
@@ -68,27 +82,41 @@ def open_weights(
     if len(parts) > 1:
         rows = Shards(f"{locations[0]}{' and others' * (len(locations) > 1)}", parts)
         rows.details = [f"{len(parts):,} files, from {parts[0].name} to {parts[-1].name}"]
+    rows.paths = list(dict.fromkeys([*rows.paths, *files]))
     rows.notes = [_summary(rows), *notes]
     if len(rows.shape) == 2 and rows.shape[0] > rows.shape[1] == 1:
         rows.notes.append(f"{rows.name}: each row is a θ* of one weight; a vector goes on one line")
     return rows
 
 
-def _format_of(path: Path) -> str | None:
-    suffix = path.suffix.lower()
-    return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes.split()), None)
+def _one_checkpoint(
+    held: dict[Path, dict[str, Entry]], key: Sequence[str] | None
+) -> dict[str, Entry] | None:
+    """All the tensors, if the files divide a model's tensors and not each tensor's rows."""
+    joined = {name: entry for entries in held.values() for name, entry in entries.items()}
+    if len(joined) < sum(map(len, held.values())):
+        return None
+    everywhere = all(fnmatch.filter(entries, x) for entries in held.values() for x in key or ())
+    return joined if are_one_set(list(held)) or not everywhere else None
+
+
+def _warn_of_a_convolution(rows: Rows) -> None:
+    if len(rows.shape) > 3 or (len(rows.shape) == 3 and _LAYER.search(rows.name)):
+        warnings.warn(
+            f"{rows.name} has shape {rows.shape}, so it is read as vectors of {rows.shape[-1]:,}. "
+            f"If it is a convolution, pass --flatten (in Python, tensor.flatten(1)) for one row of "
+            f"{math.prod(rows.shape[1:]):,} weights for each output channel",
+            stacklevel=3,
+        )
 
 
 def _open_file(
-    path: Path, key: Sequence[str] | None, index: bool | None, layout: dict[str, Any]
+    path: Path, kind: str, key: Sequence[str] | None, index: bool | None, layout: dict[str, Any]
 ) -> Rows:
-    kind = _format_of(path)
     if kind == "npy":
         if key:
             raise ValueError(f"{path} holds one array, so there is nothing for --key to choose")
         return arrays.open_npy(path)
-    if kind in _CHECKPOINTS:
-        return checkpoints.choose(path, _CHECKPOINTS[kind](path), key)
     if kind == "parquet":
         from torchbounds.io.tables.parquet_weights import open_parquet
 
@@ -96,7 +124,7 @@ def _open_file(
     from torchbounds.io.tables.body import read_body
     from torchbounds.io.tables.text_weights import weights_of
 
-    return weights_of(read_body(path, **layout), path, key, index)
+    return weights_of(read_body(path, kind, **layout), path, key, index)
 
 
 def _summary(rows: Rows) -> str:

@@ -14,26 +14,26 @@ from torchbounds.io.tables.header import find_header
 from torchbounds.io.tables.numerals import (
     BLANK,
     NUMBER,
+    TEXT,
     Notation,
     choose_notation,
+    holding,
     matches,
     parse,
 )
 from torchbounds.io.tables.workbook import read_workbook
 
-_WORKBOOKS = (".xlsx", ".xlsm")
-_PICKLES = (".pkl", ".pickle", ".joblib")
-_UNREAD = ".xls .xlsb .ods .numbers .json .jsonl .h5 .hdf5 .mat .rds .rdata .feather .arrow .zip"
-_INSTEAD = "save the data as CSV, xlsx or Parquet, or weights as .npy"
 _SPREADSHEET_ERROR = r"#([a-z/0]+[!?]|n/a|nv)"
 _SUMMARY = re.compile(r"(grand )?totals?|sum|mean|average|summe|gesamt", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """The rows of data. `kinds`, `values` and `cells.index` all have shape (rows, columns)."""
+    """The rows of data. `kinds` and `values` have shape (rows, columns)."""
 
     cells: Cells
+    rows: np.ndarray  # which of the cells' rows and columns these are
+    columns: np.ndarray
     header: list[str] | None
     kinds: np.ndarray
     values: np.ndarray
@@ -44,8 +44,13 @@ class Body:
     def column_name(self, column: int) -> str:
         return (self.header and self.header[column]) or f"column{column + 1}"
 
-    def text(self, column: int) -> pa.Array:
-        return self.cells.text.take(self.cells.index[:, column])
+    def text(self, column: int) -> pa.ChunkedArray:
+        """A column as it was written, with any outer spaces."""
+        text = self.cells.column(self.columns[column])
+        return text if len(text) == len(self.rows) else text.take(self.rows)
+
+    def place(self, row: int) -> str:
+        return self.cells.place(self.rows[row])
 
     def skip_notes(self, more: list[str]) -> list[str]:
         return [f"{self.cells.name}: skipped {what}" for what in self.skipped + more]
@@ -53,56 +58,88 @@ class Body:
 
 def read_body(
     path: Path,
+    kind: str,
     delimiter: str | None,
     decimal: str | None,
     encoding: str | None,
     header: bool | None,
     sheet: str | None,
 ) -> Body:
-    if path.suffix.lower() in _WORKBOOKS:
-        cells, details = read_workbook(path, sheet)
-    elif path.suffix.lower() in _PICKLES:
-        raise ValueError(f"{path} holds pickled Python objects, which are never loaded; {_INSTEAD}")
-    elif path.suffix.lower() in _UNREAD.split():
-        raise ValueError(f"{path}: {path.suffix} files are not read; {_INSTEAD}")
-    else:
-        cells, details = read_delimited(path, delimiter, decimal, encoding)
-    notation = choose_notation(cells.text, decimal, cells.delimiter, cells.name)
-    details += ["decimal commas"] * (notation.decimal == ",")
-    kinds, values = (array[cells.index] for array in parse(cells.text, notation))
+    head, below, details = (
+        read_workbook(path, sheet, decimal)
+        if kind == "workbook"
+        else read_delimited(path, delimiter, decimal, encoding)
+    )
+    notation, doubt = choose_notation(head.text, decimal, head.delimiter)
+    kinds, values = _parsed(head, notation)
+    hashed = _hashed(head)
+    width = _usual_width(head, kinds, hashed)
+    top, names = find_header(head, kinds[:, :width], values[:, :width], hashed, header)
+    if (first := top + (names is not None)) == len(kinds):
+        raise ValueError(f"{head.name} has a header but no rows")
+    percent = (matches(head.text, r".*%\s*") & (kinds.T.ravel() == NUMBER)).any()
 
-    starts = cells.text.take(cells.index[:, 0])
-    hashed = matches(starts, r"#(?s:.*)") & ~matches(starts, _SPREADSHEET_ERROR)
-    width = _usual_width(cells, kinds, hashed)
-    top, names = find_header(cells, kinds[:, :width], values[:, :width], hashed, header)
-    details.append("no header" if names is None else f"header on {cells.unit} {cells.lines[top]}")
-    rows = np.arange(top + (names is not None), len(kinds))
-    skipped = [f"{counted(top, cells.unit)} above the table"] * (top > 0)
-    comment = hashed[rows] & ~(kinds[rows] == NUMBER).any(1)
-    if cells.delimiter is not None:
-        comment |= hashed[rows] & (cells.widths[rows] != width)
-        rows = rows[~comment]
-        skipped += [counted(int(comment.sum()), "comment line")] * bool(comment.any())
-        _refuse_ragged(cells, kinds, rows, width)
-    if not len(rows):
-        raise ValueError(f"{cells.name} has a header but no rows")
-    if _ends_in_summary(cells, values, rows):
-        skipped.append(f"the totals on {cells.unit} {cells.lines[rows[-1]]}")
-        rows = rows[:-1]
+    cells = below(head.lines[first], width)
+    if not notation.sure:
+        notation, doubt = choose_notation(cells.text, decimal, cells.delimiter)
+    if doubt:
+        raise ValueError(
+            f"{cells.name}: in {doubt!r}, {notation.decimal!r} may mark decimals or thousands; "
+            "give the decimal mark with --decimal . or --decimal ,"
+        )
+    details += ["decimal commas"] * (notation.decimal == ",") + ["5% as 0.05"] * bool(percent)
+    details.append("no header" if names is None else f"header on {head.unit} {head.lines[top]}")
+    kinds, values = _parsed(cells, notation)
+    rows, skipped = _data_rows(cells, kinds, values, width)
+    skipped = [f"{counted(top, head.unit)} above the table"] * (top > 0) + skipped
+    if len(rows) < len(kinds):
+        kinds, values = kinds.T[:, rows].T, values.T[:, rows].T
 
-    used = (kinds[rows, :width] != BLANK).any(0)
+    used = (kinds[:, : width if cells.delimiter else None] != BLANK).any(0)
     if names is not None:
+        names += [""] * (len(used) - len(names))
         used |= np.array([bool(name) for name in names])
         names = [name for name, kept in zip(names, used, strict=True) if kept]
-    # pandas writes NaN as nothing, so a whole row or column of them looks like this.
-    first, last = cells.lines[rows[[0, -1]]]
-    if gaps := sum(first < line < last for line in cells.empty_lines):
-        skipped.append(f"{counted(gaps, cells.unit)} of empty cells")
     if inner := int((~np.trim_zeros(used)).sum()):
         skipped.append(counted(inner, "empty column"))
-    chosen = np.ix_(rows, np.flatnonzero(used))
-    cells = dataclasses.replace(cells.take(rows), index=cells.index[chosen])
-    return Body(cells, names, kinds[chosen], values[chosen], notation, details, skipped)
+    if len(columns := np.flatnonzero(used)) < kinds.shape[1]:
+        kinds, values = kinds[:, columns], values[:, columns]
+    return Body(cells, rows, columns, names, kinds, values, notation, details, skipped)
+
+
+def _parsed(cells: Cells, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
+    kinds, values = parse(cells.text, notation, cells.width)
+    return kinds.reshape(cells.width, -1).T, values.reshape(cells.width, -1).T
+
+
+def _hashed(cells: Cells) -> np.ndarray:
+    """The rows that start with #, and may be comments."""
+    starts = cells.column(0)
+    if not len(holding(starts.chunks, "#")):
+        return np.zeros(len(starts), bool)
+    return matches(starts, r"\s*#(?s:.*)") & ~matches(starts, rf"\s*{_SPREADSHEET_ERROR}\s*")
+
+
+def _data_rows(
+    cells: Cells, kinds: np.ndarray, values: np.ndarray, width: int
+) -> tuple[np.ndarray, list[str]]:
+    """The rows that are not empty, comments or totals, and phrases for those that are."""
+    empty, skipped = (kinds == BLANK).all(1), []
+    comment = np.zeros_like(empty)
+    if cells.delimiter is not None:
+        comment = _hashed(cells) & (~(kinds == NUMBER).any(1) | (cells.widths != width))
+        skipped += [counted(int(comment.sum()), "comment line")] * bool(comment.any())
+    if not len(rows := np.flatnonzero(~empty & ~comment)):
+        raise ValueError(f"{cells.name} has a header but no rows")
+    if cells.delimiter is not None and (cells.widths != width).any():
+        _refuse_ragged(cells, kinds, rows, width)
+    if _ends_in_summary(cells, kinds, values, rows):
+        skipped.append(f"the totals on {cells.unit} {cells.lines[rows[-1]]}")
+        rows = rows[:-1]
+    # pandas writes NaN as nothing, so a whole row of them looks like this.
+    first, last = cells.lines[rows[[0, -1]]]
+    gaps = sum(first < line < last for line in [*cells.empty_lines, *cells.lines[empty]])
+    return rows, skipped + [counted(gaps, f"empty {cells.unit}")] * bool(gaps)
 
 
 def _usual_width(cells: Cells, kinds: np.ndarray, hashed: np.ndarray) -> int:
@@ -132,9 +169,11 @@ def _refuse_ragged(cells: Cells, kinds: np.ndarray, rows: np.ndarray, width: int
         )
 
 
-def _ends_in_summary(cells: Cells, values: np.ndarray, rows: np.ndarray) -> bool:
+def _ends_in_summary(cells: Cells, kinds: np.ndarray, values: np.ndarray, rows: np.ndarray) -> bool:
     """Whether the last row is labelled as a total or a mean, and is one."""
-    if len(rows) < 3 or not any(_SUMMARY.fullmatch(x.rstrip(":")) for x in cells.row(rows[-1])):
+    worded = np.flatnonzero(kinds[rows[-1]] == TEXT).tolist()
+    words = (cells.column(at)[rows[-1]].as_py() for at in worded)
+    if len(rows) < 3 or not any(_SUMMARY.fullmatch(x.strip().rstrip(":")) for x in words):
         return False
     last, above = values[rows[-1]], values[rows[:-1]]
     with np.errstate(invalid="ignore"):

@@ -1,31 +1,35 @@
 """Cells from CSV, TSV and text aligned with spaces."""
 
 import csv
-import gzip
 import itertools
 import math
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import charset_normalizer
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from torchbounds.io import limits
-from torchbounds.io.tables.cells import Cells, collect
-from torchbounds.io.tables.numerals import EITHER_NUMBER
+from torchbounds.io import formats, limits
+from torchbounds.io.tables.cells import Cells, Sheet, collect
+from torchbounds.io.tables.numerals import count_numbers, holding, matches
 
 # In order of preference: a comma comes late because it also appears inside numbers.
 DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_LINES, _SAMPLE_WIDTH = 200, 2000
+_ARROW_WIDTH = 2**12  # Arrow takes 10 kB and 20 µs for each column.
 
 
 def read_delimited(
     path: Path, delimiter: str | None, decimal: str | None, encoding: str | None
-) -> tuple[Cells, list[str]]:
-    """The cells, and phrases that say how they were read."""
-    text, encoding = _decode(_read_bytes(path), encoding, str(path))
+) -> Sheet:
+    name = str(path)
+    data = formats.read_text_bytes(path)
+    text, encoding = _decode(data, encoding, name)
     declared = re.match(r'"?sep=(.)"?[\r\n]', text, re.IGNORECASE)  # Excel's convention
     if delimiter is not None:
         delimiter = DELIMITERS.get(delimiter.lower(), delimiter.replace("\\t", "\t"))
@@ -35,26 +39,56 @@ def read_delimited(
                 f"got {delimiter!r}"
             )
     else:
-        delimiter = declared[1] if declared else _find_delimiter(text, decimal, str(path))
-    rows = itertools.islice(_rows(text, delimiter, str(path)), 1 if declared else 0, None)
+        delimiter = declared[1] if declared else _find_delimiter(text, decimal, name)
+
+    def below(line: int, width: int) -> Cells:
+        above = "".join(itertools.islice(_lines(text), line - 1)).encode()
+        utf8 = data if text.isascii() and len(data) == len(text) else text.encode()
+        regular = _regular_rows(name, utf8, len(above), delimiter, line, width)
+        return regular or collect(name, _rows(name, text, delimiter, line), delimiter, width)
+
+    head = collect(name, _rows(name, text, delimiter, 2 if declared else 1), delimiter)
     called = {mark: word for word, mark in DELIMITERS.items()}.get(delimiter, repr(delimiter))
-    details = [f"{called}-separated"] + [encoding] * (encoding != "utf_8")
-    return collect(str(path), rows, delimiter), details
+    return Sheet(head, below, [f"{called}-separated"] + [encoding] * (encoding != "utf_8"))
 
 
-def _read_bytes(path: Path) -> bytes:
-    if path.suffix.lower() != ".gz":
-        limits.refuse_oversize(str(path), path.stat().st_size, limits.MAX_TEXT_BYTES)
-        return path.read_bytes()
+def _regular_rows(
+    name: str, utf8: bytes, start: int, delimiter: str, line: int, width: int
+) -> Cells | None:
+    """The rows from a byte on as Arrow parses them, if each is one line of `width` fields."""
+    if width > _ARROW_WIDTH or not delimiter.isascii():
+        return None
+    if len(utf8) > limits.MAX_CELLS:
+        limits.refuse_large_table(name, utf8.count(b"\n", start), width)
+    names, quoted = list(map(str, range(width))), utf8.find(b'"', start) >= 0
+    # Where even plain words are quoted, as R writes them, a bare NA is no label.
+    quotes_words = quoted and re.search(rb'"\w+"', utf8[: start + 2**16]) is not None
+    reading = pyarrow.csv.ReadOptions(column_names=names, block_size=max(2**20, width * 2**13))
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, ignore_empty_lines=False, newlines_in_values=quoted
+    )
+    converting = pyarrow.csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.large_string()),
+        null_values=["NA"],
+        strings_can_be_null=quotes_words,
+        quoted_strings_can_be_null=False,
+        check_utf8=False,
+    )
     try:
-        with gzip.open(path) as file:
-            # Seeking unpacks without keeping anything, so the size is known before it is held.
-            size = file.seek(limits.MAX_TEXT_BYTES + 1)
-            limits.refuse_oversize(str(path), size, limits.MAX_TEXT_BYTES)
-            file.seek(0)
-            return file.read()
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is truncated or is not a gzip file: {error}") from error
+        table = pyarrow.csv.read_csv(pa.py_buffer(utf8)[start:], reading, parsing, converting)
+    except pa.ArrowInvalid:
+        return None
+    chunks = [x.fill_null("<NA>") if x.null_count else x for c in table.columns for x in c.chunks]
+    # Arrow counts no lines, takes a quote after a space for text, and closes one left open.
+    if quoted and (
+        matches(holding(chunks, '"\r\n'), r'(?s:\s+".*|.*[\r\n].*)').any()
+        or utf8.count(b'"', utf8.rfind(b"\n") + 1) % 2
+    ):
+        return None
+    if delimiter == " " and not all(np.all(pc.binary_length(x).to_numpy()) for x in chunks):
+        return None  # Spaces that align the columns are no empty fields.
+    widths, lines = np.broadcast_to(width, len(table)), np.arange(line, line + len(table))
+    return Cells(name, pa.chunked_array(chunks), widths, lines, delimiter)
 
 
 def _decode(data: bytes, encoding: str | None, name: str) -> tuple[str, str]:
@@ -85,15 +119,16 @@ def _reader(lines: Iterable[str], delimiter: str) -> "csv._reader":  # type: ign
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
-def _rows(text: str, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(name: str, text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """Rows of any lengths from a line on, each with the line on which it starts."""
     # The added empty line comes back as an empty row, unless an open quote has swallowed it.
-    reader = _reader(itertools.chain(_lines(text), ["\n"]), delimiter)
-    start = line = 1
+    lines = itertools.chain(itertools.islice(_lines(text), first - 1, None), ["\n"])
+    reader, start, line = _reader(lines, delimiter), first, first
     row: list[str] = []
     try:
         for row in reader:
             yield line, row
-            start, line = line, reader.line_num + 1
+            start, line = line, first + reader.line_num
     except csv.Error as error:
         raise ValueError(
             f"{name}, line {line}: {error}; look for an unclosed quote, or pass --delimiter"
@@ -112,9 +147,10 @@ def _find_delimiter(text: str, decimal: str | None, name: str) -> str:
         rows = [row for line in sample for row in _reader([line], mark) if len(row) > 1]
         if mark != decimal and 2 * len(rows) >= len(sample):
             cells = [cell.strip() for row in rows for cell in row]
-            numbers[mark] = sum(1 for cell in cells if EITHER_NUMBER.fullmatch(cell))
+            numbers[mark] = count_numbers(cells)
             words[mark] = len(cells) - numbers[mark]
-    if any(numbers.get(mark) for mark in "\t;|"):
+    only_commas_cut_all = all("," in x for x in sample) and not all(" " in x for x in sample)
+    if any(numbers.get(mark) for mark in "\t;|" + "," * only_commas_cut_all):
         numbers.pop(" ", None)  # spaces are then part of labels, such as "site 1"
     if not numbers:
         return "\t"

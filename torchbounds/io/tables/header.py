@@ -1,5 +1,6 @@
 """Where a table starts, and whether it starts with a header."""
 
+import itertools
 import unicodedata
 
 import numpy as np
@@ -84,7 +85,7 @@ def _names(cells: Cells, row: int, width: int, numbers: np.ndarray) -> list[str]
         names[0] = names[0].removeprefix("# ")
     elif len(names) == width - 1:
         # Either the rows end in a delimiter, or R's write.table gave its row names no heading.
-        if matches(cells.text.take(cells.index[row + 1 :, width - 1]), "").all():
+        if matches(cells.column(width - 1)[row + 1 :], r"\s*").all():
             names = [*names, ""]
         elif _may_name_rows(cells, row, numbers):
             names = ["", *names]
@@ -92,8 +93,8 @@ def _names(cells: Cells, row: int, width: int, numbers: np.ndarray) -> list[str]
 
 
 def _may_name_rows(cells: Cells, row: int, numbers: np.ndarray) -> bool:
-    labels = cells.text.take(cells.index[row + 1 :, 0])
-    plain = ~numbers[row + 1 :, 0] | matches(labels, "[0-9]+")
+    labels = cells.column(0)[row + 1 :]
+    plain = ~numbers[row + 1 :, 0] | matches(labels, r"\s*[0-9]+\s*")
     return bool(plain.all()) and len(labels.unique()) == len(labels)
 
 
@@ -103,7 +104,7 @@ def _numbers_the_columns(
     """Whether a row of numbers is a header such as pandas' 0,1,2."""
     held = kinds[row] == NUMBER
     counting, below = values[row, held], values[row + 1 :, held]
-    written_whole = matches(cells.text.take(cells.index[row, : len(held)][held]), "[0-9]+").all()
+    written_whole = all(map(str.isdecimal, itertools.compress(cells.row(row), held)))
     if not len(below) or not written_whole or (np.diff(counting) != 1).any():
         return False
     fractions, from_zero = (

@@ -18,6 +18,26 @@ MAYBE_GAPS = frozenset({"NA", "N/A", "n/a", "na", "nan", "null", "None", ".", "?
 IDENTIFIER = r"0[0-9]+|-?[0-9]{16,}"
 TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
+_DIGITS = r"\p{Nd}+([.,'’ \x{a0}\x{202f}]\p{Nd}{3}|,\p{Nd}{2})*([.,]\p{Nd}+)?(e[-+]?[0-9]+)?"
+_MONTH = (
+    r"(jan|feb|f[eé]v|m[aä]r|a[pbv]r|ma[yi]|ju[nl]|jui|aug|sep|o[ck]t|nov|d[eé][cz])\pL{0,6}\.?"
+)
+_CLOCK = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[-+][0-9:]+)?"
+_DAYS = (
+    r"[12][0-9]{3}([-/.] ?[0-9]{1,2}[-/.] ?[0-9]{1,2}\.?|[-/](0[1-9]|1[0-2])|年.*[月日])",
+    r"[0-9]{1,2}([-/.] ?[0-9]{1,2}[-/.] ?([0-9]{2}){1,2}|/(19|20)[0-9]{2})",
+    rf"(\pL+,? )?[0-9]{{1,2}}(st|nd|rd|th|\.)?[- /]?{_MONTH}([-,/ ]*[0-9]{{2,4}})?",
+    rf"(\pL+,? )?{_MONTH}([- /][0-9]{{1,2}}(st|nd|rd|th)?,?[- /]|[- /]?(19|20)|-)[0-9]{{2,4}}",
+)
+_DATE = rf"({'|'.join(_DAYS)})(,?[ t]{_CLOCK})?|([0-9]+ days?,? )?{_CLOCK}"
+# A quantity in any spelling, read or not: (1.5), 5-, ="5", or a date.
+_UNREAD = rf"""[-+−–('="]*(\p{{Sc}} ?)?[-−(]?{_DIGITS}[\s\pZ]?[%‰\p{{Sc}}]?[-)"*]*|{_DATE}"""
+# As str() writes a list, an array or a tensor, or as numbers are joined into one cell.
+SPELT_VECTOR = (
+    r"([\w.]+\()?[\[({]+\s*[-+]?[0-9]+[.,](?s:.*)|([-+]?[0-9]*\.[0-9]+(e[-+]?[0-9]+)?[\s,;|]*){3,}"
+)
+# Numbers that no table of weights has as names: (1.5), tensor(1.5) or [0.5, 1.5].
+DISGUISED = rf"([^\pL\pN]*|[\w.]+\(-?)[0-9][0-9.,' ]*(e[-+]?[0-9]+)?[^\pL\pN]*|{SPELT_VECTOR}"
 _MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.(\d*?)0*)?")
 _MEASURE = re.compile(
     r"(?:[<>≤≥~≈]=?|[A-Z]{0,2}\$|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|Rs\.?)?\s?"
@@ -53,7 +73,7 @@ def meant_as_numbers(names: Sequence[str], counts: np.ndarray, notation: numeral
     """
     cells = pa.array([name.strip() for name in names], pa.large_string())
     kinds = numerals.parse(cells, notation)[0]
-    numeric = (kinds == numerals.NUMBER) | numerals.matches(cells, numerals.UNREAD)
+    numeric = (kinds == numerals.NUMBER) | numerals.matches(cells, _UNREAD)
     words = (kinds == numerals.TEXT) & ~numeric
     if counts[numeric].sum() > counts[words].sum():
         return True
@@ -61,3 +81,17 @@ def meant_as_numbers(names: Sequence[str], counts: np.ndarray, notation: numeral
         return True
     amounts = {found[1] for name in names if (found := _MEASURE.fullmatch(name.strip()))}
     return len(amounts) > max(_MOST_STEPS, len(names) / 2)
+
+
+def not_a_number(place: str, column: str, cell: str, first_without_header: bool) -> ValueError:
+    if first_without_header:
+        advice = "; if this row names the columns, pass --header"
+    elif numerals.matches(pa.array([cell]), _DATE)[0]:
+        advice = " but a date or a time; turn it into real numbers, or leave the column out"
+    elif re.fullmatch(r"[-+−]?[0-9]+([.,' \u00a0\u202f][0-9]+)+", cell):
+        advice = "; give the decimal mark with --decimal . or --decimal ,"
+    elif numerals.count_numbers([cell]):
+        advice = " like the others; write the whole column in one unit, with one decimal mark"
+    else:
+        advice = "; correct it, or delete the row if it holds units, totals or a note"
+    return ValueError(f"{place}, column {column!r}: {cell[:60]!r} is not a number{advice}")

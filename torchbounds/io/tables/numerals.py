@@ -1,110 +1,175 @@
 """Which cells are numbers, and which numbers."""
 
-import re
-from typing import NamedTuple
+import contextlib
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+Text: TypeAlias = "pa.Array | pa.ChunkedArray"
 BLANK, MISSING, NUMBER, TEXT = range(4)
 
-_MISSING = ["na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "."]
-_NUMBER = r"[-+−]?(([0-9]+{0}?[0-9]*|{0}[0-9]+)(e[-+−]?[0-9]+)?|inf|infinity)"
-_GROUPED = r"[-+−]?[1-9][0-9]{{0,2}}({0}[0-9]{{3}})+({1}[0-9]*)?"
-EITHER_NUMBER = re.compile(
-    f"{_NUMBER.format('[.,]')}|{_GROUPED.format('[.,]', '[.,]')}", re.IGNORECASE
-)
-# A number in a spelling that is not read, such as (1.5), 15% or tensor(1.5): never a name.
-DISGUISED = r"([^\pL\pN]*|[\w.]+\(-?)[0-9][0-9.,' ]*(e[-+]?[0-9]+)?[^\pL\pN]*"
-_DIGITS = r"\p{Nd}+([.,'’ \x{a0}\x{202f}]\p{Nd}{3}|,\p{Nd}{2})*([.,]\p{Nd}+)?(e[-+]?[0-9]+)?"
-_MONTH = (
-    r"(jan|feb|f[eé]v|m[aä]r|a[pbv]r|ma[yi]|ju[nl]|jui|aug|sep|o[ck]t|nov|d[eé][cz])\pL{0,6}\.?"
-)
-_CLOCK = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[-+][0-9:]+)?"
-_DAYS = (
-    r"[12][0-9]{3}([-/.] ?[0-9]{1,2}[-/.] ?[0-9]{1,2}\.?|[-/](0[1-9]|1[0-2])|年.*[月日])",
-    r"[0-9]{1,2}([-/.] ?[0-9]{1,2}[-/.] ?([0-9]{2}){1,2}|/(19|20)[0-9]{2})",
-    rf"(\pL+,? )?[0-9]{{1,2}}(st|nd|rd|th|\.)?[- /]?{_MONTH}([-,/ ]*[0-9]{{2,4}})?",
-    rf"(\pL+,? )?{_MONTH}([- /][0-9]{{1,2}}(st|nd|rd|th)?,?[- /]|[- /]?(19|20)|-)[0-9]{{2,4}}",
-)
-_DATE = rf"({'|'.join(_DAYS)})(,?[ t]{_CLOCK})?|([0-9]+ days?,? )?{_CLOCK}"
-# A quantity in any spelling, read or not: (1.5), 5-, ="5", or a date.
-UNREAD = rf"""[-+−–('="]*(\p{{Sc}} ?)?[-−(]?{_DIGITS}[\s\pZ]?[%‰\p{{Sc}}]?[-)"*]*|{_DATE}"""
+_MISSING = ["na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", ".", r"\n"]
+_USUAL_GAPS = ["", "NA", "<NA>", "NULL", "."]
+_OTHER = {".": ",", ",": "."}
+_SIGN, _SPACE = "[-+−]", r"[ \x{a0}\x{202f}]"
+_PIECE = 2**16  # cells that are cast together
 
 
 class Notation(NamedTuple):
     decimal: str
-    grouped: bool  # whether thousands may be marked, which is safe only once the user has chosen
+    grouped: bool  # whether the user chose it, so that the other mark can only separate thousands
+    sure: bool = False  # whether some numbers show it beyond doubt
+    usual: bool = False  # whether all do, and it is the one that goes with the delimiter
 
 
-def matches(text: pa.Array, pattern: str) -> np.ndarray:
-    return _mask(pc.match_substring_regex(text, f"(?i)^({pattern})$"))
+def _number(decimal: str) -> str:
+    """The pattern of a number, which may have thousands marks and a currency or percent sign."""
+    point, other = f"[{decimal}]", f"[{_OTHER[decimal]}]"
+    plain = f"([0-9]+{point}?[0-9]*|{point}[0-9]+)"
+    groups = f"[1-9][0-9]{{0,2}}(({other}|['’]|{_SPACE})[0-9]{{3}})+"
+    lakhs = f"[1-9][0-9]?({other}[0-9]{{2}})+{other}[0-9]{{3}}" if decimal == "." else groups
+    amount = f"({plain}|({groups}|{lakhs})({point}[0-9]*)?)"
+    return (
+        rf"{_SIGN}?({plain}e{_SIGN}?[0-9]+|inf|infinity|{amount}({_SPACE}?[%\p{{Sc}}])?)|"
+        rf"({_SIGN}\p{{Sc}}{_SPACE}?|\p{{Sc}}{_SPACE}?{_SIGN}?){amount}"
+    )
 
 
-def _mask(flags: pa.Array) -> np.ndarray:
-    return np.asarray(flags.to_numpy(zero_copy_only=False))
+def matches(text: Text, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(text, f"(?i)^({pattern})$"))
+
+
+def holding(chunks: Sequence[pa.Array], marks: str) -> pa.ChunkedArray:
+    """The chunks in which any of these characters occurs. Most of a clean file is passed over."""
+    raw = ((chunk, bytes(chunk.buffers()[2] or b"")) for chunk in chunks)
+    found = [chunk for chunk, data in raw if any(mark in data for mark in marks.encode())]
+    return pa.chunked_array(found, pa.large_string())
+
+
+def count_numbers(cells: Sequence[str]) -> int:
+    """How many are numbers, with either decimal mark."""
+    return int(matches(pa.array(cells, pa.string()), f"{_number('.')}|{_number(',')}").sum())
 
 
 def choose_notation(
-    text: pa.Array, decimal: str | None, delimiter: str | None, name: str
-) -> Notation:
-    """The decimal mark that most numbers use, unless it may as well mark thousands."""
+    text: pa.ChunkedArray, decimal: str | None, delimiter: str | None
+) -> tuple[Notation, str | None]:
+    """The decimal mark that most numbers use, and a cell in which it may as well mark thousands."""
     if decimal is not None:
-        if decimal not in (".", ","):
+        if decimal not in _OTHER:
             raise ValueError(f"--decimal must be '.' or ','; got {decimal!r}")
-        return Notation(decimal, grouped=True)
-    commas = _numbers_with(text, ",")
-    if not len(commas) and delimiter != ";":
-        return Notation(".", grouped=False)
-    marked = {".": _numbers_with(text, "."), ",": commas}
-    clear = {
-        mark: int((~matches(found, _GROUPED.format(f"[{mark}]", "_"))).sum())
-        for mark, found in marked.items()
-    }
+        return Notation(decimal, grouped=True, sure=True), None
+    marked = {mark: _numbers_with(text, mark) for mark in _OTHER}
+    clear = {x: int((~matches(marked[x], _number(_OTHER[x]))).sum()) for x in _OTHER}
     mark = max(marked, key=lambda mark: (clear[mark], len(marked[mark])))
-    if len(marked[mark]) and not clear[mark]:
-        raise ValueError(
-            f"{name}: in {marked[mark][0].as_py()!r}, {mark!r} may mark decimals or thousands; "
-            "give the decimal mark with --decimal . or --decimal ,"
-        )
-    return Notation(mark, grouped=False)
+    usual = delimiter == {".": ",", ",": ";"}[mark] and clear[mark] > clear[_OTHER[mark]] == 0
+    doubt = len(marked[mark]) and not clear[mark] and (len(marked[","]) or delimiter == ";")
+    return Notation(mark, False, clear[mark] > 0, usual), marked[mark][0].as_py() if doubt else None
 
 
-def _numbers_with(text: pa.Array, mark: str) -> pa.Array:
-    found = text.filter(pc.match_substring(text, mark))
-    return found.filter(matches(found, _NUMBER.format(f"[{mark}]")))
+def _numbers_with(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    found = holding(text.chunks, mark)
+    found = pc.utf8_trim_whitespace(found.filter(pc.match_substring(found, mark)))
+    return found.filter(matches(found, _number(mark)))
 
 
-def parse(text: pa.Array, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's kind, and its value or NaN."""
-    point = f"[{notation.decimal}]"
-    thousands = f"[{'.' if notation.decimal == ',' else ','}' \u00a0\u202f]"
-    pattern = _NUMBER.format(point)
-    if notation.grouped:
-        pattern += "|" + _GROUPED.format(thousands, point)
-    numeric = matches(text, pattern)
-    numbers, others = text.filter(numeric), text.filter(~numeric)
-    if notation.grouped:
-        numbers = pc.replace_substring_regex(numbers, thousands, "")
-    if notation.decimal == ",":
-        numbers = pc.replace_substring(numbers, ",", ".")
-    if not _mask(pc.string_is_ascii(numbers)).all():
-        numbers = pc.replace_substring(numbers, "−", "-")
-    values, kinds = np.full(len(text), np.nan), np.full(len(text), NUMBER, np.uint8)
-    values[numeric] = pc.cast(numbers, pa.float64()).to_numpy()
-    missing = _mask(pc.is_in(pc.utf8_lower(others), pa.array(_MISSING, others.type)))
-    kinds[~numeric] = np.select([_mask(pc.equal(others, "")), missing], [BLANK, MISSING], TEXT)
+def parse(text: Text, notation: Notation, columns: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The kind of each cell of columns that lie end to end, and its value or NaN."""
+    kinds, values = np.full(len(text), NUMBER, np.uint8), np.empty(len(text))
+    chunks = getattr(text, "chunks", [text])
+    pieces = [chunk.slice(at, _PIECE) for chunk in chunks for at in range(0, len(chunk), _PIECE)]
+    ends = itertools.accumulate(map(len, pieces), initial=0)
+    places = list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    def is_left(piece: pa.Array, place: slice) -> bool:
+        return not _cast(piece, notation.decimal, kinds[place], values[place])
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        left = list((pool.map if len(text) > _PIECE else map)(is_left, pieces, places))
+    others, places = (list(itertools.compress(x, left)) for x in (pieces, places))
+    if not others:
+        return kinds, values
+    encoded = pa.chunked_array(others).dictionary_encode().chunks
+    distinct = pc.utf8_trim_whitespace(encoded[-1].dictionary)
+    its_kinds, its_values = _read_each(distinct, notation.decimal)
+    styles = _styles(distinct, its_kinds == NUMBER, notation)
+    style, styled = np.zeros(len(text), styles.dtype), styles.any()
+    for place, piece in zip(places, encoded, strict=True):
+        codes = piece.indices.to_numpy().astype(np.intp)
+        kinds[place], values[place] = its_kinds[codes], its_values[codes]
+        if styled:
+            style[place] = styles[codes]
+    if styled:
+        shape = columns, -1
+        numeric, whole = kinds.reshape(shape) == NUMBER, ~(np.floor(values) < values).reshape(shape)
+        odd = _out_of_style(style.reshape(shape), numeric, whole, notation).ravel()
+        kinds[odd], values[odd] = TEXT, np.nan
     return kinds, values
 
 
-def not_a_number(place: str, column: str, cell: str, first_without_header: bool) -> ValueError:
-    if first_without_header:
-        advice = "; if this row names the columns, pass --header"
-    elif matches(pa.array([cell]), _DATE)[0]:
-        advice = " but a date or a time; turn it into real numbers, or leave the column out"
-    elif re.fullmatch(r"[-+−]?[0-9]+([.,' \u00a0\u202f][0-9]+)+", cell):
-        advice = "; give the decimal mark with --decimal . or --decimal ,"
-    else:
-        advice = "; correct it, or delete the row if it holds units, totals or a note"
-    return ValueError(f"{place}, column {column!r}: {cell[:60]!r} is not a number{advice}")
+def _cast(cells: pa.Array, decimal: str, kinds: np.ndarray, values: np.ndarray) -> bool:
+    """Fill in the kinds and values if Arrow reads every cell as a plain number or a gap."""
+    for tidied in False, True:
+        with contextlib.suppress(pa.ArrowInvalid):
+            for text in cells[:16], cells:  # Failing takes Arrow longer than succeeding.
+                text = plain = pc.ascii_trim_whitespace(text) if tidied else text
+                if tidied:
+                    plain = pc.if_else(pc.is_in(text, pa.array(_USUAL_GAPS, text.type)), None, text)
+                if decimal == ",":
+                    plain = pc.replace_substring(pc.replace_substring(plain, ".", "x"), ",", ".")
+                values[: len(text)] = plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            if (gaps := np.isnan(values)).any():
+                kinds[gaps] = np.where(np.asarray(pc.binary_length(text))[gaps], MISSING, BLANK)
+            return True
+    return False
+
+
+def _read_each(text: pa.Array, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    numeric = matches(text, _number(decimal))
+    marks = rf"[{_OTHER[decimal]}'’\p{{Sc}}]|{_SPACE}"
+    numbers = pc.replace_substring_regex(text.filter(numeric), marks, "")
+    for written, plain in (",", "."), ("−", "-"), ("%", "e-2"):
+        numbers = pc.replace_substring(numbers, written, plain)
+    values = np.full(len(text), np.nan)
+    values[numeric] = numbers.cast(pa.float64())
+    missing = np.asarray(pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type)))
+    blank = np.asarray(pc.binary_length(text)) == 0
+    kinds = np.select([numeric, blank, missing], [NUMBER, BLANK, MISSING], TEXT)
+    return kinds.astype(np.uint8), values
+
+
+_DOUBTFUL, _GROUPED, _UNIT = 1, 2, 4
+
+
+def _styles(text: pa.Array, numeric: np.ndarray, notation: Notation) -> np.ndarray:
+    """For each number, its unit's code times `_UNIT`, plus how it marks thousands."""
+    numbers, styles = text.filter(numeric), np.zeros(len(text), np.uint16)
+    if not len(numbers):
+        return styles
+    units = pc.replace_substring_regex(numbers, r"[^%\p{Sc}]+", "")
+    known = pa.array(sorted({"", *units.unique().to_pylist()}), text.type)
+    other = _OTHER[notation.decimal]
+    doubtful = matches(numbers, rf"\D*\d+[{other} ]\d+\D*") & (not notation.grouped)
+    grouped = matches(numbers, rf".*\d([{other}'’]|{_SPACE})\d.*")
+    marking = np.select([doubtful, grouped], [_DOUBTFUL, _GROUPED])
+    styles[numeric] = _UNIT * np.asarray(pc.index_in(units, known)) + marking
+    return styles
+
+
+def _out_of_style(
+    styles: np.ndarray, numeric: np.ndarray, whole: np.ndarray, notation: Notation
+) -> np.ndarray:
+    """The numbers that their column, a row of `styles`, leaves in doubt.
+
+    One has another unit than most, or is like 1,250 with nothing to show that it is not 1.25.
+    """
+    units, marking = np.divmod(styles, _UNIT)
+    counts = [(numeric & (units == unit)).sum(1) for unit in range(units.max() + 1)]
+    shown = (marking == _GROUPED).any(1) | (whole.all(1) & notation.usual)
+    foreign = units != np.argmax(counts, 0)[:, None]
+    return np.asarray(numeric & (foreign | ((marking == _DOUBTFUL) & ~shown[:, None])))

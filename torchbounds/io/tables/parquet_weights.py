@@ -1,12 +1,12 @@
 """Weights streamed from Parquet: a column for each weight, or one column of lists."""
 
 import math
+import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor
@@ -14,11 +14,14 @@ from torch import Tensor
 from torchbounds.io import limits
 from torchbounds.io.names import listed, select
 from torchbounds.io.rows import Rows
-from torchbounds.io.tables import numerals, parquet
+from torchbounds.io.tables import numerals, parquet, vectors
+from torchbounds.io.tables.labels import SPELT_VECTOR
 from torchbounds.io.tables.weight_columns import Column, choose_weights
 
 _VALUES_A_BATCH = 2**21
 _SAMPLE_ROWS = 1024
+_FRACTIONS = rf"\s*([-+]?[0-9]*[.,][0-9]+(e[-+]?[0-9]+)?|{SPELT_VECTOR})\s*"
+_VECTOR_NAME = re.compile(r"w|theta|(weight|coef|param|vec|emb|tensor).*", re.IGNORECASE)
 
 
 class ParquetRows(Rows):
@@ -75,18 +78,7 @@ class ParquetRows(Rows):
         if self.columns is not None:
             columns = [batch[name].cast(kind, safe=False) for name in self.fields]
             return np.stack([column.to_numpy(zero_copy_only=False) for column in columns]).T
-        values = batch[self.fields[0]]
-        for size in self.shape[1:]:
-            lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-            if (lengths != size).any():
-                at = int((lengths != size).argmax())
-                raise ValueError(
-                    f"{self.name}: row {first + at * len(batch) // len(lengths)} has a list of "
-                    f"{lengths[at]:,} where the first row has {size:,}"
-                )
-            values = values.flatten()
-        flat = values.cast(kind, safe=False).to_numpy(zero_copy_only=False)
-        return np.asarray(flat).reshape(len(batch), *self.shape[1:])
+        return vectors.dense(batch[self.fields[0]], self.shape[1:], kind, self.name, first)
 
 
 def open_parquet(path: Path, key: Sequence[str] | None, index: bool | None) -> Rows:
@@ -96,48 +88,48 @@ def open_parquet(path: Path, key: Sequence[str] | None, index: bool | None) -> R
         if len(set(schema.names)) < len(schema.names):
             raise ValueError(f"{path} has two columns with one name; rename them")
         named = select(key, schema.names, str(path), "column") if key else schema.names
-        vectors = [name for name in named if _is_vector(schema.field(name).type)]
-        if len(vectors) > 1 or (vectors and key and len(named) > 1):
-            raise ValueError(
-                f"{path} has weights in {listed(named if key else vectors)}; choose one column "
-                "of lists with --key"
-            )
-        if vectors:
-            fields, row_shape = vectors, _list_shape(file, vectors[0])
-            others = [name for name in schema.names if name != vectors[0]]
-            skipped = [f"{listed(others)}, beside the lists in {vectors[0]!r}"] * bool(others)
+        vector = _vector_column(schema, named, str(path), keyed=bool(key))
+        if vector is not None:
+            fields, row_shape = [vector], vectors.row_shape(_head(file, vector, 1))
+            others = [name for name in schema.names if name != vector]
+            skipped = [f"{listed(others)}, beside the vectors in {vector!r}"] * bool(others)
         else:
             fields, skipped = _plain_columns(file, str(path), key, index)
             row_shape = [len(fields)]
-    narrow = all(_innermost(schema.field(x).type) in (pa.float16(), pa.float32()) for x in fields)
+    narrow = all(
+        vectors.leaves(schema.field(x).type)[-1] in (pa.float16(), pa.float32()) for x in fields
+    )
     dtype = torch.float32 if narrow else torch.float64
     rows = ParquetRows(path, fields, (about.num_rows, *row_shape), dtype, about)
-    rows.columns = None if vectors else tuple(fields)
+    rows.columns = tuple(fields) if vector is None else None
     rows.notes = [f"{path}: skipped {what}" for what in skipped]
     return rows
 
 
-def _innermost(kind: pa.DataType) -> pa.DataType:
-    while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        kind = kind.value_type
-    return kind
-
-
-def _is_vector(kind: pa.DataType) -> bool:
-    return pa.types.is_nested(kind) and parquet.is_number(_innermost(kind))
+def _vector_column(schema: pa.Schema, named: list[str], name: str, keyed: bool) -> str | None:
+    """The one column that holds whole rows of weights, if any does."""
+    stored_index = (schema.pandas_metadata or {}).get("index_columns", [])
+    kinds = {x: schema.field(x).type for x in named if keyed or x not in stored_index}
+    found = [x for x, kind in kinds.items() if vectors.is_vector(kind)]
+    floats = [
+        x for x, kind in kinds.items() if any(map(pa.types.is_floating, vectors.leaves(kind)))
+    ]
+    # Lists of integers, such as token ids, are no likelier to be weights than floats beside them.
+    rivals = named if keyed else found if set(found) & set(floats) else found + floats
+    if found and len(rivals) > 1:
+        raise ValueError(f"{name} may have weights in {listed(rivals)}; choose with --key")
+    for column in () if found or keyed else floats:
+        if pa.types.is_nested(parquet.value_type(kinds[column])):
+            raise ValueError(
+                f"{name}: column {column!r} holds {kinds[column]}, which is not read; store it as "
+                "lists of floats, or choose other columns with --key"
+            )
+    return found[0] if found else None
 
 
 def _head(file: pq.ParquetFile, name: str, count: int) -> pa.Array:
     batch = next(file.iter_batches(count, columns=[name], use_threads=False), None)
     return pa.array([], file.schema_arrow.field(name).type) if batch is None else batch[name]
-
-
-def _list_shape(file: pq.ParquetFile, name: str) -> list[int]:
-    shape, values = [], _head(file, name, 1)
-    while pa.types.is_nested(values.type):
-        values = values[:1].flatten()
-        shape.append(len(values))
-    return shape
 
 
 def _plain_columns(
@@ -168,8 +160,13 @@ def _plain_columns(
 
 
 def _holds_names(file: pq.ParquetFile, field: pa.Field) -> bool:
-    """False for numbers, and for fractions that were stored as text."""
-    if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
-        head = _head(file, field.name, _SAMPLE_ROWS).drop_null()
-        return not numerals.matches(head, r"\s*[-+]?[0-9]*[.,][0-9]+(e[-+]?[0-9]+)?\s*").any()
-    return not (parquet.is_number(field.type) or pa.types.is_null(field.type))
+    """False for numbers, and for fractions or vectors that were stored as text or as bytes."""
+    kind = parquet.value_type(field.type)
+    if parquet.is_number(field.type) or pa.types.is_null(kind):
+        return False
+    if not re.search("string|binary", str(kind)) or pa.types.is_nested(kind):
+        return True
+    head = _head(file, field.name, _SAMPLE_ROWS).drop_null().cast(kind)
+    if "binary" in str(kind):
+        return not _VECTOR_NAME.fullmatch(field.name)
+    return not numerals.matches(head.cast(pa.large_string()), _FRACTIONS).any()

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchbounds.io import formats
 from torchbounds.io.names import counted, listed, match_column, names_an_index
-from torchbounds.io.tables import numerals, parquet
+from torchbounds.io.shard_files import find_files
+from torchbounds.io.tables import labels, numerals, parquet
 from torchbounds.io.tables.body import Body, read_body
 
-_TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
-# Digits that a float would merge with another label's: 007, or an id past 2⁵³.
-_IDENTIFIER = r"0[0-9]+|[0-9]{16,}"
+_LEAST_OF_LENGTH = np.array([0, 0, *10.0 ** np.arange(1, 15), np.inf])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Table:
         name: What messages call the file.
         notes: What was read and what was skipped, for the user to see.
         place: Where the row at a position lies in the file, as in "a.csv, line 7".
-        spelling: A column's cells as they were written, if the file is text and they were read
-            as numbers. What looks like a number or a missing value may be a label.
+        spelling: A column's cells as they were written, if the file is text and any were read as
+            numbers or gaps. What looks like a number or a missing value may be a label.
         unread: The columns that were left out because they hold lists or records.
     """
 
@@ -57,16 +57,16 @@ class Table:
         column = self.frame[name]
         if pd.api.types.is_numeric_dtype(column):
             return np.array(column, dtype=np.float64)
-        text = column.fillna("")
+        text = column.astype(object).fillna("").astype(str)
         kinds, values = numerals.parse(pa.array(text.tolist(), pa.large_string()), self.notation)
         wrong = kinds == numerals.TEXT
         if not (kinds == numerals.NUMBER).any():
-            values = np.array(text.str.lower().map(_TRUTH), dtype=np.float64)
+            values = np.array(text.str.strip().str.lower().map(labels.TRUTH), dtype=np.float64)
             wrong &= np.isnan(values)
         if wrong.any():
             row = int(wrong.argmax())
             unheaded = row == 0 and not self.has_header
-            raise numerals.not_a_number(self.place(row), name, text.iloc[row], unheaded)
+            raise labels.not_a_number(self.place(row), name, text.iloc[row], unheaded)
         return values
 
 
@@ -79,17 +79,26 @@ def read_table(
     header: bool | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read CSV, TSV, text from `numpy.savetxt`, Parquet or xlsx. Options left out are inferred."""
-    path = Path(path)
-    if path.suffix.lower() in parquet.SUFFIXES:
-        return _from_parquet(path, decimal)
-    if path.suffix.lower() in (".npy", ".npz", ".pt", ".pth", ".safetensors"):
+    """Read CSV, TSV, text from `numpy.savetxt`, xlsx, or Parquet in a file or a folder.
+
+    Options left out are inferred.
+    """
+    path, notes = Path(path), list[str]()
+    files = [path]
+    if path.is_dir():
+        files, notes = find_files(path, "table")
+    kind = formats.identify(files[0])
+    if kind == "parquet":
+        return _from_parquet(path, files, notes, decimal)
+    if kind not in ("text", "workbook"):
         raise ValueError(f"{path} is not a table of named columns; give CSV, TSV, xlsx or Parquet")
-    return _from_body(read_body(path, delimiter, decimal, encoding, header, sheet))
+    if len(files) > 1:
+        raise ValueError(f"{path} is a folder of {len(files):,} tables; name one, or join them")
+    return _from_body(read_body(files[0], kind, delimiter, decimal, encoding, header, sheet), notes)
 
 
-def _from_body(body: Body) -> Table:
-    names, columns, skipped, numeric = [], [], [], {}
+def _from_body(body: Body, more_notes: list[str]) -> Table:
+    names, columns, skipped, changed = [], [], [], {}
     for at in range(body.kinds.shape[1]):
         column = _typed(body.text(at), body.kinds[:, at], body.values[:, at])
         if body.header and names_an_index(body.header[at]) and column.dtype.kind == "i":
@@ -97,67 +106,100 @@ def _from_body(body: Body) -> Table:
         else:
             names.append(body.column_name(at))
             columns.append(column)
-            if column.dtype != object:
-                numeric[names[-1]] = at
+            if column.dtype.kind in "if" or column.isna().any():
+                changed[names[-1]] = at
 
     def spelling(name: str) -> np.ndarray | None:
-        return _labels(body.text(numeric[name])) if name in numeric else None
+        return _labels(body.text(changed[name])).to_numpy(object) if name in changed else None
 
     name = body.cells.name
     frame = _frame(name, names, columns)
     notes = [f"{name}: read {_size(frame)} ({', '.join(body.details)})", *body.skip_notes(skipped)]
-    return Table(
-        frame, name, notes, body.cells.place, body.notation, body.header is not None, spelling
-    )
+    has_header = body.header is not None
+    return Table(frame, name, notes + more_notes, body.place, body.notation, has_header, spelling)
 
 
-def _from_parquet(path: Path, decimal: str | None) -> Table:
-    stored = parquet.read_whole(path)
-    names, columns, skipped = [], [], []
+def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str | None) -> Table:
+    stored, place = parquet.read_whole(path, files)
+    about = (stored.schema.pandas_metadata or {}).get("columns", [])
+    categories = {x.get("field_name") for x in about if x.get("pandas_type") == "categorical"}
+    names, columns, unread = [], [], []
     for name, column in zip(stored.column_names, stored.columns, strict=True):
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        kind = parquet.value_type(column.type)
         if names_an_index(name) and pa.types.is_integer(kind):
-            skipped.append(f"{path}: skipped {name!r}, a row index")
-            continue
-        if pa.types.is_nested(kind):
-            skipped.append(f"{path}: skipped {name!r}, which holds {kind}")
-            continue
-        names.append(unicodedata.normalize("NFC", name.strip()))
-        if not parquet.is_number(kind):
-            columns.append(_labels(pc.utf8_trim_whitespace(column.cast(pa.large_string()))))
-        elif pa.types.is_integer(kind) and not column.null_count:
-            columns.append(column.cast(kind).to_numpy())
+            notes.append(f"{path}: skipped {name!r}, a row index")
+        elif pa.types.is_nested(kind):
+            notes.append(f"{path}: skipped {name!r}, which holds {column.type}")
+            unread.append(name)
         else:
-            columns.append(column.cast(kind).cast(pa.float64(), safe=False).to_numpy())
+            names.append(unicodedata.normalize("NFC", name.strip()))
+            columns.append(_stored(column, kind, name in categories))
     frame = _frame(str(path), names, columns)
-    notes = [f"{path}: read {_size(frame)}", *skipped]
+    source = f" ({len(files):,} files)" * (len(files) > 1)
+    notes.insert(0, f"{path}: read {_size(frame)}{source}")
     notation = numerals.Notation(decimal or ".", grouped=decimal is not None)
-    return Table(frame, str(path), notes, lambda row: f"{path}, row {row + 1}", notation)
+    return Table(frame, str(path), notes, place, notation, unread=tuple(unread))
 
 
-def _typed(text: pa.Array, kinds: np.ndarray, values: np.ndarray) -> np.ndarray:
-    if (kinds == numerals.TEXT).any() or numerals.matches(text, _IDENTIFIER).any():
-        return _labels(text)
-    if not (kinds == numerals.NUMBER).any() and (kinds == numerals.MISSING).all():
-        return values if len(text.unique()) == 1 else _labels(text)
-    whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
-    return values.astype(np.int64) if whole else values
+def _stored(column: pa.ChunkedArray, kind: pa.DataType, category: bool) -> Any:
+    """A Parquet column as numbers, labels, a category, or bytes that are not text."""
+    plain = column.cast(kind)
+    if pa.types.is_integer(kind) and not column.null_count:
+        cells = plain.to_numpy()
+    elif parquet.is_number(kind):
+        cells = plain.cast(pa.float64(), safe=False).to_numpy()
+        if not pa.types.is_floating(kind) and (np.abs(cells) >= 2**53).any():
+            cells = _labels(plain.cast(pa.large_string()))
+    else:
+        try:
+            cells = _labels(plain.cast(pa.large_string()))
+        except pa.ArrowException:
+            return pd.Series(plain.to_pylist(), dtype=object)
+    if not pa.types.is_dictionary(column.type) or parquet.is_number(kind):
+        return pd.Categorical(cells) if category else cells
+    order = _labels(column.combine_chunks().dictionary.cast(pa.large_string()))
+    return pd.Categorical(cells, order.dropna().unique())
 
 
-def _labels(text: Any) -> np.ndarray:
-    codes, distinct = pd.factorize(text.fill_null("").to_numpy(zero_copy_only=False))
-    labels = [unicodedata.normalize("NFC", label) if label else np.nan for label in distinct]
-    return np.array(labels, dtype=object)[codes]
+def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray) -> Any:
+    if (kinds == numerals.TEXT).any():
+        return _labels(text, labels.GAPS)
+    if (kinds == numerals.MISSING).all():
+        return values if len(text.unique()) == 1 else _labels(text, labels.GAPS)
+    if any((np.floor(x) < x).any() for x in (values[:64], values)):
+        return values
+    # Only a cell that is longer than its number needs can be an identifier.
+    sizes = np.abs(values)
+    least = _LEAST_OF_LENGTH.take(np.asarray(pc.binary_length(text)), mode="clip")
+    padded = text.filter(sizes < least) if (sizes < least).any() else text[:0]
+    if numerals.matches(padded, rf"\s*({labels.IDENTIFIER})\s*").any():
+        return _labels(text, labels.GAPS)
+    return values.astype(np.int64) if sizes.max() < 2**53 else values
 
 
-def _frame(file: str, names: list[str], columns: list[np.ndarray]) -> pd.DataFrame:
+def _labels(text: numerals.Text, gaps: Collection[str] = ("",)) -> pd.Series:
+    """Text without outer spaces, in one Unicode form, and with NaN for the gaps."""
+    encoded = (
+        pa.chunked_array(getattr(text, "chunks", [text]), text.type)
+        .fill_null("")
+        .dictionary_encode()
+        .combine_chunks()
+    )
+    distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+    if not pc.all(pc.string_is_ascii(distinct), min_count=0).as_py():
+        distinct = pa.array([unicodedata.normalize("NFC", x) for x in distinct.to_pylist()])
+    names = distinct.to_pandas()
+    return pd.Series(names.mask(names.isin(gaps)).array.take(encoded.indices.to_numpy()))
+
+
+def _frame(file: str, names: list[str], columns: list[Any]) -> pd.DataFrame:
     repeated = [name for name, count in collections.Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(
             f"{file} has more than one column called {listed(repeated)}; rename them, "
             "or pass --no-header if that row is data"
         )
-    frame = pd.DataFrame(dict(zip(names, columns, strict=True)))
+    frame = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
     if frame.empty:
         raise ValueError(f"{file} has no rows of data")
     return frame

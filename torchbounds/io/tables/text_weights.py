@@ -9,6 +9,7 @@ import torch
 from torchbounds.io.rows import InMemory, Rows
 from torchbounds.io.tables import numerals
 from torchbounds.io.tables.body import Body
+from torchbounds.io.tables.labels import DISGUISED, not_a_number
 from torchbounds.io.tables.weight_columns import Column, choose_weights
 
 
@@ -27,14 +28,14 @@ def weights_of(body: Body, path: Path, key: Sequence[str] | None, index: bool | 
 
 
 def _columns(body: Body) -> list[Column]:
-    text, where = body.cells.text, body.cells.index
     words, numbers = body.kinds == numerals.TEXT, body.kinds == numerals.NUMBER
     is_text = words.any(0) & ~numbers.any(0)
     for at in np.flatnonzero(is_text).tolist():
-        is_text[at] = not numerals.matches(body.text(at), numerals.DISGUISED).any()
+        is_text[at] = not numerals.matches(body.text(at), rf"\s*({DISGUISED})\s*").any()
     is_whole = numbers.any(0) & ((body.values == np.rint(body.values)) | ~numbers).all(0)
-    spelling = numerals.matches(text.take(where[:, is_whole].ravel()), r"[^.,]*")
-    is_whole[is_whole] = spelling.reshape(len(where), -1).all(0)
+    where = body.columns[is_whole] * len(body.cells.lines) + body.rows[:, None]
+    spelling = numerals.matches(body.cells.text.take(where.ravel()), r"[^.,]*")
+    is_whole[is_whole] = spelling.reshape(where.shape).all(0)
     return [
         Column(body.header[at] if body.header else None, body.column_name(at), *flags)
         for at, flags in enumerate(zip(is_text.tolist(), is_whole.tolist(), strict=True))
@@ -42,7 +43,8 @@ def _columns(body: Body) -> list[Column]:
 
 
 def _refusal(body: Body, row: int, column: int) -> ValueError:
-    place, name, cell = body.cells.place(row), body.column_name(column), body.cells.row(row)[column]
+    place, name = body.place(row), body.column_name(column)
+    cell = body.text(column)[row].as_py().strip()
     if (body.kinds[:, column] == numerals.BLANK).all():
         return ValueError(
             f"{body.cells.name}: column {name!r} is empty; delete it, or choose others with --key"
@@ -52,7 +54,7 @@ def _refusal(body: Body, row: int, column: int) -> ValueError:
         return ValueError(
             f"{place}, column {name!r}: a weight must be a finite number; got {found}"
         )
-    error = numerals.not_a_number(place, name, cell, row == 0 and body.header is None)
+    error = not_a_number(place, name, cell, row == 0 and body.header is None)
     return (
         ValueError(f"{error}. If the column names the rows, pass --index") if column == 0 else error
     )

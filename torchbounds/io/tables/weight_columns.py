@@ -1,5 +1,6 @@
 """Which columns of a table are weights, and which only say whose weights they are."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,16 @@ from torchbounds.io.names import fold, listed, names_an_index, names_an_owner, s
 
 _LABEL_NAME = re.compile(
     r"#|(row)?(id|idx|index|names?|no\.?|num|number)|row|task|group|model|run|seed|epoch|step|fold"
+    r"|\.?(chain|draw|iter|iteration)"
 )
+_READ_BACK = re.compile(r"X(\.\d+)?|level_0")  # row names that R or pandas has read back
+# What Stan, brms, ArviZ and Turing save beside the parameters.
+_DIAGNOSTIC = re.compile(
+    r"[a-z]\w*__|lprior|log_lik([.\[].*)?|\('(sample_stats|log_likelihood)'.*|sample_stats\W.*|"
+    r"n_steps|is_accept|acceptance_rate|log_density|(max_)?hamiltonian_energy(_error)?|tree_depth|"
+    r"numerical_error|(nom_)?step_size|diverging|energy_error"
+)
+_MAYBE_DIAGNOSTIC = {"lp", "deviance", "energy", "logprior", "loglikelihood", "logjoint"}
 
 
 class Column(NamedTuple):
@@ -34,27 +44,60 @@ def choose_weights(
         kept = [at for _, at in sorted((rank[x], at) for at, x in enumerate(names) if x in rank)]
         others = [name for name in names if name not in rank]
         return kept, [f"{listed(others)}, not named by --key"] * bool(others)
-    labels = {at for at, column in enumerate(columns) if column.is_text or _is_named_label(column)}
+    labels, diagnostics = not_weights(columns)
     if index or (
         index is None and columns[0].heading is not None and names_an_index(columns[0].heading)
     ):
         labels.add(0)
     elif index is False and not columns[0].is_text:
         labels.discard(0)
-    elif 0 not in labels and _may_be_index(columns, first_values):
+    elif 0 not in labels | diagnostics and _may_be_index(columns, first_values):
         shown = ", ".join(f"{value:.0f}" for value in first_values[:3])
         raise ValueError(
             f"{file}: the first column, {names[0]!r} ({shown}, …), may number the rows or be a "
             "weight; pass --index to skip it, or --no-index to keep it"
         )
-    kept = [at for at in range(len(columns)) if at not in labels]
+    kept = [at for at in range(len(columns)) if at not in labels and at not in diagnostics]
     if not kept:
         raise ValueError(
             f"{file} has no column of weights, only {listed(names)}; if these should be numbers, "
             "check --delimiter and --decimal"
         )
-    skipped = [names[at] for at in sorted(labels)]
-    return kept, [f"{listed(skipped)}, taken for names or an index"] * bool(skipped)
+    return kept, phrases(columns, labels, diagnostics)
+
+
+def not_weights(columns: Sequence[Column]) -> tuple[set[int], set[int]]:
+    """The positions of the columns that name the rows, and of a sampler's diagnostics."""
+    labels = {at for at, column in enumerate(columns) if column.is_text or _is_named_label(column)}
+    if not all(column.is_whole or column.is_text for column in columns):
+        leading = itertools.takewhile(
+            lambda x: x[0] in labels or _is_read_back(x[1]), enumerate(columns)
+        )
+        labels |= {at for at, _ in leading}
+    headings = [column.heading or "" for column in columns]
+    found = {at for at, heading in enumerate(headings) if _DIAGNOSTIC.fullmatch(heading)}
+    # Names such as step_size may also be weights', unless the table is surely a sampler's.
+    sampled = len(found) > 2 or any(
+        x.endswith("__") or x.lstrip(".").lower() == "chain" for x in headings
+    )
+    if not sampled:
+        return labels, set()
+    return labels, (
+        found | {at for at, x in enumerate(headings) if x in _MAYBE_DIAGNOSTIC}
+    ) - labels
+
+
+def phrases(columns: Sequence[Column], labels: set[int], diagnostics: set[int]) -> list[str]:
+    skipped = {"names or an index": labels, "a sampler's diagnostics": diagnostics}
+    return [
+        f"{listed([columns[at].name for at in sorted(found)])}, taken for {what}"
+        for what, found in skipped.items()
+        if found
+    ]
+
+
+def _is_read_back(column: Column) -> bool:
+    return column.is_whole and bool(_READ_BACK.fullmatch(column.heading or ""))
 
 
 def _is_named_label(column: Column) -> bool:
