@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 
 import torch
-from benchmarks import bounds, calls, scale, tuning
+from benchmarks import bounds, calls, fitting, scale, tuning
 from benchmarks.timing import Bench
 
 from torchbounds.devices import resolve_device
@@ -24,6 +24,8 @@ SECTIONS = {
     "layer": calls.layer_kl,
     "tuning": tuning.large,
     "small-tuning": tuning.small,
+    "correlated": fitting.correlated,
+    "fitting": fitting.fits,
     "memory": scale.memory,
     "grid": scale.grid,
     "growth": scale.growth,

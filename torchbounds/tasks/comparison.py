@@ -21,7 +21,7 @@ from torchbounds.tasks.dataset import FALLBACK_SCALE, Dataset
 from torchbounds.tasks.fitted import warn_of
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.objective import ROUGH, Controls
-from torchbounds.tasks.request import Request
+from torchbounds.tasks.request import WHITENED, Request
 from torchbounds.tasks.stages import fit_in_stages
 from torchbounds.tasks.whitening import Form
 from torchbounds.tuning.tune import tune
@@ -30,6 +30,7 @@ _FITTED = "fitted"
 _UNIT, _WIDE, _POOLED, _TWO_STAGE = "N(0, 1)", "N(0, 2.5²)", "complete pooling", "per-task fits"
 _RIDGE = 10.0  # the prior scale that keeps a separable or short task's own fit finite
 _TOLERANCE = ROUGH / 10
+_MANY = 4000  # groups
 _CLEAR = 2.0  # standard errors
 
 
@@ -114,13 +115,14 @@ def compare(
             f"compare needs at least 3 values of {tasks.task[0]!r}; got {len(dataset.groups)}"
         )
     folds, scores = min(int(folds), len(dataset.groups)), []
+    earlier: dict[tuple[str, str | None], Population] = {}
     for fold, (past, held) in enumerate(dataset.folds(folds, request.seed), 1):
 
         def say(text: str, fold: int = fold) -> None:
             if progress:
                 progress(f"comparing, fold {fold} of {folds}: {text}")
 
-        scores.append(_score(past, held, request, say))
+        scores.append(_score(past, held, request, say, earlier))
     losses = {name: np.concatenate([score[name] for score in scores]) for name in scores[0]}
     found, results = diagnostics.about_table(dataset), []
     for name, loss in losses.items():
@@ -138,28 +140,40 @@ def compare(
 
 
 def _score(
-    past: Dataset, held: Dataset, request: Request, say: Callable[[str], None]
+    past: Dataset,
+    held: Dataset,
+    request: Request,
+    say: Callable[[str], None],
+    earlier: dict[tuple[str, str | None], Population],
 ) -> dict[str, np.ndarray]:
-    choice = choose(past, request, say)
+    """Among many tasks, a fold starts from an `earlier` one's fit, and Q is only roughly solved."""
+    choice, many, encoding = choose(past, request, say), len(past.groups) > _MANY, past.encoding
+    controls, precision = (Controls(ROUGH), 1e-3) if many else (Controls(_TOLERANCE), 1e-10)
     say("fitting")
-    fitted, encoding = fit_choice(past, request, choice, Controls(_TOLERANCE))[0], past.encoding
+    near = earlier.get(choice[:2]) if many and request.prior in WHITENED else None
+    near = near if request.start is None else None
+    fitted = fit_choice(past, request, choice, dataclasses.replace(controls, near=near))[0]
+    earlier[choice[:2]] = fitted
     own = held.under(request.encoding(encoding))
-    scores = own.losses(fitted, request.fallback_for(len(past.chosen)), "estimate")
+    scores = own.losses(fitted, request.fallback_for(len(past.chosen)), "estimate", precision)
     losses, alone, flat = (
         {_FITTED: _by_group(held, own, scores)},
         held.flattened(),
         past.flattened(),
     )
     rivals = {_UNIT: encoding.isotropic(1.0), _WIDE: encoding.isotropic(FALLBACK_SCALE)}
-    rivals |= {_POOLED: encoding.isotropic(0.0), _TWO_STAGE: _tuned_on_own_fits(flat, fitted.noise)}
+    rivals |= {
+        _POOLED: encoding.isotropic(0.0),
+        _TWO_STAGE: _tuned_on_own_fits(flat.sample(_MANY), fitted.noise, precision),
+    }
     level, spread = fitted.noise.level, fitted.noise.spread
     for name, prior in rivals.items():
         say(name)
         rest = Form(None, choice.noise, loc=name == _POOLED)
         rival = Population(prior, Noise(level, max(abs(spread), 0.1) if spread else 0.0))
         if rest.loc or rest.noise:
-            rival = fit_in_stages(flat, rival, rest, Controls(_TOLERANCE)).population
-        losses[name] = _by_group(held, alone, alone.losses(rival, 0.0, "estimate"))
+            rival = fit_in_stages(flat, rival, rest, controls).population
+        losses[name] = _by_group(held, alone, alone.losses(rival, 0.0, "estimate", precision))
     return losses
 
 
@@ -168,11 +182,11 @@ def _by_group(held: Dataset, finer: Dataset, losses: np.ndarray) -> np.ndarray:
     return np.bincount(np.searchsorted(held.groups, owners), losses)
 
 
-def _tuned_on_own_fits(past: Dataset, noise: Noise) -> NestedGaussian:
+def _tuned_on_own_fits(past: Dataset, noise: Noise, precision: float) -> NestedGaussian:
     """Fit each task alone, then `tune` a Gaussian's mean and scales on those weights."""
     encoding, horizon = past.encoding, past.lengths[:, None].astype(float)
     ridge = Population(encoding.isotropic(_RIDGE), noise)
-    weights = torch.from_numpy(past.losses_and_means(ridge, 0.0)[1])
+    weights = torch.from_numpy(past.losses_and_means(ridge, 0.0, precision)[1])
     if past.summarized:
         curvature = float(past.gram.diagonal().mean()) / noise.level**2
     else:

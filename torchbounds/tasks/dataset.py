@@ -170,23 +170,28 @@ class Dataset:
         return population._replace(prior=prior.to(self.device))
 
     def solutions(
-        self, population: Population, fallback: float, purpose: Purpose
+        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
     ) -> Iterator[tuple[Batch, Solution]]:
         placed = self.placed(population, fallback)
-        return ((batch, batch.solve(placed, purpose)) for batch in self.batches)
+        return ((batch, batch.solve(placed, purpose, tolerance)) for batch in self.batches)
 
-    def losses(self, population: Population, fallback: float, purpose: Purpose) -> np.ndarray:
+    def losses(
+        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
+    ) -> np.ndarray:
         """Each group's log-loss, in the table's units."""
-        found = [solution.loss for _, solution in self.solutions(population, fallback, purpose)]
+        found = [
+            solution.loss
+            for _, solution in self.solutions(population, fallback, purpose, tolerance)
+        ]
         return torch.cat(found).cpu().numpy() + self.offsets
 
     def losses_and_means(
-        self, population: Population, fallback: float
+        self, population: Population, fallback: float, tolerance: float = 1e-10
     ) -> tuple[np.ndarray, np.ndarray]:
         """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
         found = [
             (solution.loss, batch.posterior_mean(solution.posterior))
-            for batch, solution in self.solutions(population, fallback, "bound")
+            for batch, solution in self.solutions(population, fallback, "bound", tolerance)
         ]
         losses, means = (torch.cat(part).cpu().numpy() for part in zip(*found, strict=True))
         return losses + self.offsets, means

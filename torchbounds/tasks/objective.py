@@ -28,12 +28,14 @@ class Controls:
     Attributes:
         on_step: Called with the total log-loss in the table's units, and the prior that has it.
         remembered: Wraps an objective, as `SearchCheckpoint.remembered` does.
+        near: The same model's fit to nearly the same tasks, to start from.
     """
 
     tolerance: float = PRECISE
     max_steps: int = 1000
     on_step: Callable[[float, Population], None] = lambda loss, population: None
     remembered: Callable[[Function, str], Function] = lambda function, stage: function
+    near: Population | None = None
 
 
 class Outcome(NamedTuple):

@@ -39,7 +39,9 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     if isinstance(start.prior, StudentT) or tasks > 4 * _SAMPLE:
         controls = dataclasses.replace(controls, tolerance=max(controls.tolerance, 3e-5))
     sample = dataset.sample(max(_SAMPLE, tasks // 16))
-    if len(sample.chosen) < tasks / 3:
+    if controls.near is not None:
+        start, budget = off_zero(controls.near, sample, form), 32
+    elif len(sample.chosen) < tasks / 3:
         warm = fit_in_stages(sample, start, form, Controls(ROUGH / 3, 200))
         if warm.trouble is None:
             start, budget = off_zero(warm.population, sample, form), 32
@@ -95,7 +97,9 @@ class _Stages:
 
     def _coordinates(self, origin: Population) -> WhitenedCoordinates:
         self.dataset.forget()  # A resumed search must arrive at the very same coordinates.
-        total = whitening.sensitivities(self.dataset, origin, summed=True).information
+        total = whitening.sensitivities(
+            self.dataset, origin, True, max(1e-8, 100 * self.controls.tolerance**2)
+        ).information
         if not total.isfinite().all():
             raise ValueError(OVERFLOW)
         information = total.numpy() / len(self.dataset.groups)

@@ -152,8 +152,9 @@ def _other_dips(profile: Tensor, here: Tensor) -> list[tuple[int, int]]:
     found = []
     for column, (losses, at) in enumerate(zip(profile.T.numpy(), here.tolist(), strict=False)):
         for side in np.arange(at, _RUNGS), np.arange(at - 1, -1, -1):
-            beyond = side[np.maximum.accumulate(losses[side]) > losses[side] + 0.01]
+            rise = losses[side] - np.minimum.accumulate(losses[side]).clip(max=0)
+            beyond = side[np.maximum.accumulate(rise) > rise + 0.01]
             beyond = beyond[losses[beyond] < _WORTH_TRYING]
-            if len(beyond) and losses[side].max() > 0:
+            if len(beyond):
                 found.append((losses[beyond].min(), beyond[losses[beyond].argmin()], column))
     return [(int(rung), column) for _, rung, column in sorted(found)[:_MOST_BASINS]]

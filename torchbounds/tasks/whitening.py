@@ -64,12 +64,14 @@ def identified(dataset: Dataset, features: list[int] | None = None) -> np.ndarra
 
 
 @torch.no_grad()
-def sensitivities(dataset: Dataset, population: Population, summed: bool) -> Sensitivity:
+def sensitivities(
+    dataset: Dataset, population: Population, summed: bool, tolerance: float = 1e-8
+) -> Sensitivity:
     """Those of the Gaussian with the same linear map: each group's, or their sum."""
     gaussian = dataset.placed(population._replace(prior=as_gaussian(population.prior)))
     parts = []
     for batch in dataset.batches:
-        found = batch.solve(gaussian, "total" if summed else "search", 1e-8).sensitivity
+        found = batch.solve(gaussian, "total" if summed else "search", tolerance).sensitivity
         assert found is not None
         parts.append([x.sum(0, keepdim=True) if summed else x for x in found()])
     columns = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
