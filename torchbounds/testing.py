@@ -13,6 +13,7 @@ from torchbounds.audit import trials
 from torchbounds.audit.adversary import comparators
 from torchbounds.bounds.regret import kl_divergence, regret_bound
 from torchbounds.design import Design
+from torchbounds.devices import entry_point
 from torchbounds.likelihoods import Linear
 from torchbounds.priors import Prior
 from torchbounds.priors.fields import Declaration
@@ -22,6 +23,7 @@ __all__ = ["check_prior"]
 _METHODS = ("closed", "exact", "tight")
 
 
+@entry_point
 def check_prior(prior: Prior, shape: tuple[int, ...] | None = None) -> None:
     """Raise an AssertionError that names the first rule which the prior's bounds break.
 

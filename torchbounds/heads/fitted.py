@@ -17,7 +17,7 @@ from torchbounds.heads.episodes import Episodes, embeddings
 from torchbounds.io import atomic
 from torchbounds.io.names import listed
 from torchbounds.priors import MultivariateGaussian
-from torchbounds.runs import stored
+from torchbounds.runs import schema, stored
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
 from torchbounds.tasks.new_rows import read_like
@@ -118,7 +118,7 @@ class FittedHeads(Fitted):
         path = saved.folder / "result.json"
         if not path.exists():
             raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
-        result = atomic.read_json(path)
+        result = schema.read(path)
         try:
             facts = {field.name: result[field.name] for field in dataclasses.fields(Outcome)}
             facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}

@@ -29,6 +29,7 @@ from torchbounds.heads.validation import Validation
 from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
 from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs.folder import Run
+from torchbounds.runs.lock import locked
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.comparison import Comparison
 from torchbounds.tasks.fitted import warn_of
@@ -57,12 +58,13 @@ def fit_heads(
     Validation.require_enough(episodes)  # Bad input should leave no folder.
     settings = {"command": "fit", "exchangeable": True, "max_steps": max_steps}
     data = None if run is None else {**vars(columns), "checksum": episodes.checksum()}
-    folder = Run.start(run, settings | {"data": data}, resume)
-    if folder is not None and folder.finished:
-        result = FittedHeads._stored(Stored.read(folder.path))
-    else:
-        job = _Job(*_prepared(episodes, place, progress), columns, folder, progress)
-        result = job.run(tasks, max_steps)
+    with locked(run):
+        folder = Run.start(run, settings | {"data": data}, resume)
+        if folder is not None and folder.finished:
+            result = FittedHeads._stored(Stored.read(folder.path))
+        else:
+            job = _Job(*_prepared(episodes, place, progress), columns, folder, progress)
+            result = job.run(tasks, max_steps)
     warn_of(result.warnings, _BEYOND_THE_HOOK)
     return result
 

@@ -45,7 +45,10 @@ class NpyWriter:
 
     def begin(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.partial.write_bytes(self._claim())
+        try:
+            self.partial.write_bytes(self._claim())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
+from torchbounds.devices import without_autocast
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.tensors import centered, checked
@@ -53,6 +54,8 @@ class Prior:
         cls._traceable = cls.__dict__.get("_traceable", False)
         if "log_prob" in cls.__dict__:
             cls.log_prob = _on_thetas_device(cls.log_prob)  # type: ignore[method-assign]
+        if "sample" in cls.__dict__:
+            cls.sample = without_autocast(cls.sample)  # type: ignore[method-assign]
         if listed:
             FAMILIES[cls.family] = cls
 

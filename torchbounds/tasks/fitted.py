@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import entry_point, resolve_device
-from torchbounds.io.atomic import read_json
 from torchbounds.priors.base import Prior
-from torchbounds.runs import stored
+from torchbounds.runs import schema, stored
 from torchbounds.runs.readable import Readable
 from torchbounds.tasks.matching import past_without_rows
 from torchbounds.tasks.model import Model
@@ -132,7 +131,7 @@ class Fitted(Readable):
         model, path = read_model(saved), saved.folder / "result.json"
         if not path.exists():
             raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
-        result = read_json(path)
+        result = schema.read(path)
         try:
             facts = {name: result[name] for name in _SEARCH_FACTS}
             facts |= {name: tuple(result[name]) for name in ("choices", "warnings")}

@@ -16,6 +16,7 @@ from torchbounds.likelihoods import Likelihood
 from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
+from torchbounds.runs.lock import locked
 from torchbounds.tasks import columns, diagnostics, display
 from torchbounds.tasks.choice import Choice, choose, fit_choice, is_choice, other_reasons
 from torchbounds.tasks.dataset import Dataset
@@ -107,11 +108,12 @@ def fit(
     if run is not None:
         shape = {"tasks": len(tasks), "rows": tasks.rows, "features": dataset.encoding.features}
         settings["data"] = shape | {"checksum": dataset.checksum()}
-    folder = Run.start(run, settings, resume)
-    if folder is not None and folder.finished:
-        result = Fitted.load(folder.path)
-    else:
-        result = _Job(dataset, request, folder, progress or (lambda text: None)).run(max_steps)
+    with locked(run):
+        folder = Run.start(run, settings, resume)
+        if folder is not None and folder.finished:
+            result = Fitted.load(folder.path)
+        else:
+            result = _Job(dataset, request, folder, progress or (lambda text: None)).run(max_steps)
     warn_of(result.warnings, wrappers=2)
     return result
 

@@ -1,6 +1,6 @@
 """Hand-written numba loops over blocks of rows, for work that is not one formula."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +20,17 @@ _COPIED_BLOCK = 2**18
 _SMALLEST_PIECE = 2**16
 _READ_AHEAD = 4096  # bytes
 
-jit = functools.partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+
+def jit(fastmath: set[str]) -> Callable[[Callable[..., Any]], Any]:
+    def compiled(function: Callable[..., Any]) -> Any:
+        kernel = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath)
+        with contextlib.suppress(RuntimeError):  # A read-only install may have nowhere to cache.
+            kernel.enable_caching()
+        return kernel
+
+    return compiled
+
+
 loop = jit(fastmath=_FAST_MATH)
 ordered = jit(fastmath={"contract"})
 """For arithmetic whose order matters. It keeps that order when inlined into a `loop`."""
