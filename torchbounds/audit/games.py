@@ -34,7 +34,10 @@ class Games:
         z = weights.movedim(1, -2) @ self.inputs.mT  # (B, K, P, M)
         targets = self.targets.unsqueeze(-2)
         if self.likelihood._has_classes:
-            each = -(targets * z.log_softmax(1)).sum(1)
+            # Each class costs what the likeliest does, plus its distance below that one.
+            top, likeliest = z.max(1, keepdim=True)
+            least = -self.likelihood.log_prob(likeliest[:, 0], z.movedim(1, -1))
+            each = least + (targets * (top - z)).sum(1)
         else:
             each = -self.likelihood.log_prob(targets, z.unsqueeze(-1)).sum(1)
         return (each * self.counts.unsqueeze(1)).sum(-1)

@@ -1,5 +1,6 @@
 """The Bayesian learner for a prior: exact where the loss is quadratic, and integrated otherwise."""
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -8,16 +9,19 @@ from torch import Tensor
 
 from torchbounds.audit.games import Games
 from torchbounds.audit.integration import Grid
-from torchbounds.audit.linear import as_gaussians, linear_regret
+from torchbounds.inference.learner import Learner
+from torchbounds.inference.online.components import Resolution
+from torchbounds.inference.online.model import Model
 from torchbounds.likelihoods import Linear
 from torchbounds.priors import Mixture, Prior, base
 from torchbounds.priors.fields import Declaration
 
-Learner = Callable[[Games], Tensor]
+Regret = Callable[[Games], Tensor]
 """Gives the regret in each of a batch of games, differentiably in their inputs and targets."""
 
 ROUGH, FINE, FINEST = range(3)
 _STEPS = (0.5, 0.25, 0.18)
+_MOST_GAUSSIANS = 2**20
 _NODES = {1: (40, 200, 300), 2: (16, 100, 150), 3: (7, 30, 42)}  # by the number of weights
 MOST_INTEGRATED = max(_NODES)
 
@@ -43,8 +47,8 @@ def center_and_spread(prior: Prior, shape: tuple[int, ...]) -> tuple[Tensor, Ten
     return center.reshape(shape), spread.reshape(shape)
 
 
-def learner_for(prior: Prior, games: Games, accuracy: int) -> Learner:
-    """A learner for games with these θ."""
+def learner_for(prior: Prior, games: Games, accuracy: int) -> Regret:
+    """The Bayesian learner's regret in games with these θ. No approximate learner will do."""
     shape = tuple(games.theta.shape[1:])
     if isinstance(prior, Mixture):
         parts = [learner_for(part, games, accuracy) for part in prior.components]
@@ -52,9 +56,10 @@ def learner_for(prior: Prior, games: Games, accuracy: int) -> Learner:
         return lambda games: -(log_weights - torch.stack([p(games) for p in parts])).logsumexp(0)
     flat, size = flattened(prior, shape), math.prod(shape)
     if isinstance(games.likelihood, Linear):
-        mixture = as_gaussians(flat, shape if prior._event_axes == 2 else (size,), _STEPS[accuracy])
-        if mixture is not None:
-            return lambda games: linear_regret(games, mixture)
+        model = Model(flat, games.likelihood, shape[-1], classes=None)
+        learner = Learner._of(model, Resolution(_STEPS[accuracy], _MOST_GAUSSIANS, local=True))
+        if learner._is_bayesian:
+            return lambda games: _linear_regret(copy.copy(learner), games)
     if size > MOST_INTEGRATED:
         raise ValueError(
             f"this learner has to be integrated, which is limited to {MOST_INTEGRATED} weights; "
@@ -62,3 +67,13 @@ def learner_for(prior: Prior, games: Games, accuracy: int) -> Learner:
         )
     rule = *center_and_spread(prior, shape), _NODES[size][accuracy]
     return Grid(flat, games, *rule, settled=accuracy != ROUGH).regret
+
+
+def _linear_regret(learner: Learner, games: Games) -> Tensor:
+    """A row seen c times is one row √c times as large, but for a constant in both losses."""
+    stretch = games.counts.sqrt()[:, None]
+    inputs, targets = games.inputs * stretch.unsqueeze(-1), games.targets * stretch
+    for x, y in zip(inputs.unbind(2), targets.unbind(2), strict=True):
+        learner.update(x, y, check=False)
+    best = games.likelihood.log_prob(targets, inputs @ games.theta.unsqueeze(-1))
+    return (learner.log_loss + best.sum(-1)).sum(-1)

@@ -1,0 +1,174 @@
+"""What a learner was asked to learn, checked."""
+
+import dataclasses
+import json
+import math
+import numbers
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchbounds.bounds.plan import Layout, plan
+from torchbounds.design import Design
+from torchbounds.devices import HOST
+from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear, Softmax
+from torchbounds.numerics.tensors import as_tensor, widened
+from torchbounds.priors import MultivariateGaussian, Prior
+from torchbounds.runs import stored
+
+_MOST_JOINED = 2**13  # weights that are learned as one dense Gaussian
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    prior: Prior
+    likelihood: Likelihood
+    features: int
+    classes: int | None
+    noise_spread: float = 0.0
+    units: Tensor | None = None  # (n, n + 1): the table's weights are this times [w, 1]
+
+    @classmethod
+    def checked(cls, prior: Any, likelihood: Any, features: Any, classes: Any) -> Self:
+        for name, value, least in ("features", features, 1), ("classes", classes, 2):
+            if value is not None and not (
+                isinstance(value, numbers.Integral) and int(value) >= least
+            ):
+                raise ValueError(
+                    f"{name} must be a whole number, {least} or more; got {value!r:.80}"
+                )
+        if isinstance(prior, Prior):
+            if features is None:
+                raise ValueError("a Prior needs a likelihood and a number of features too")
+            model = cls(prior, _likelihood(likelihood), int(features), classes and int(classes))
+        elif hasattr(prior, "noise_spread"):
+            model = cls._of_fitted(prior, likelihood, features, classes and int(classes))
+        else:
+            raise ValueError(f"prior must be a Prior or a result of fit; got {prior!r:.80}")
+        if not model.likelihood._has_classes:
+            if classes is not None:
+                raise ValueError(
+                    f"classes is for a softmax, not the {model.likelihood.name} likelihood"
+                )
+            return model
+        if (classes := model.classes or model.rows_of_the_prior()) is None:
+            raise ValueError("this prior does not show how many classes there are; pass classes=K")
+        return dataclasses.replace(model, classes=classes)
+
+    @classmethod
+    def _of_fitted(
+        cls, fitted: Any, likelihood: Any, features: int | None, classes: int | None
+    ) -> Self:
+        prior, n, units = fitted.prior, len(fitted.features), None
+        if features not in (None, n):
+            raise ValueError(
+                f"the prior was fitted on {n} weights, {', '.join(fitted.features):.200}; "
+                f"got features={features}"
+            )
+        is_head = getattr(fitted, "exchangeable", False)
+        own = Softmax() if is_head else _likelihood(fitted._model.encoding.likelihood)
+        if likelihood is not None and _likelihood(likelihood).name != own.name:
+            raise ValueError(f"this prior was fitted for the {own.name} likelihood")
+        if fitted.noise is not None:
+            own = Linear(fitted.noise)
+        elif isinstance(own, Linear):
+            if not isinstance(likelihood, Linear):
+                raise ValueError("this prior was fitted without a noise, so pass Linear(noise)")
+            own = likelihood
+        if fitted.classes and classes not in (None, len(fitted.classes)):
+            raise ValueError(
+                f"the prior was fitted on {len(fitted.classes)} classes; got {classes}"
+            )
+        if is_head and classes:  # Its prior is that of each class.
+            _refuse_oversize(classes * n)
+            prior = MultivariateGaussian(torch.block_diag(*[prior.scale_tril] * classes))
+        if fitted.units != "table":
+            matrix, offset = map(torch.from_numpy, fitted._model.encoding.to_table())
+            units = torch.cat([matrix[:n, :n], offset[:n, None]], 1)
+        classes = len(fitted.classes) if fitted.classes else classes
+        return cls(prior, own, n, classes, fitted.noise_spread, units)
+
+    @property
+    def joins_tasks(self) -> bool:
+        """Whether the last axis of tasks shares weights. A softmax's tree is over its classes."""
+        return self.prior._event_axes == 2 and not self.likelihood._has_classes
+
+    @property
+    def noise(self) -> Tensor:
+        noise = self.likelihood.noise if isinstance(self.likelihood, Linear) else 1.0
+        return widened(as_tensor(noise, "noise"), HOST)
+
+    def rows_of_the_prior(self) -> int | None:
+        """K, if the prior shows that its weights are (K, n)."""
+        parts = getattr(self.prior, "components", [self.prior])
+        sizes = [len(level) for part in parts for level in getattr(part, "groups", ())]
+        for _, value, declared in self.prior._hyperparameters():
+            if declared.is_matrix:
+                sizes.append(value.shape[-2] // self.features)
+            else:
+                sizes += declared.weights_shape(value)[-2:-1]
+        return next((size for size in sizes if size > 1), None)
+
+    def layout(self, tasks: int) -> Layout:
+        """`tasks` counts those that share weights, if any do."""
+        rows = tasks if self.joins_tasks else self.classes
+        shape = (rows, self.features) if rows else (self.features,)
+        if self.prior._event_axes == 2:
+            _refuse_oversize(math.prod(shape))
+        design = Design.standardized(0, Softmax()) if self.classes else None
+        try:
+            return plan(self.prior, shape, design, "exact", None, torch.float64, HOST)[0]
+        except ValueError as error:
+            raise ValueError(f"the prior must cover weights of shape {shape}: {error}") from None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Enough to tell this model from another."""
+        found = {f"prior.{name}": value for name, value, _ in self.prior._hyperparameters()}
+        kinds = f"{self.prior.family} {self.likelihood.name} {self.features} {self.classes}"
+        found |= {"noise": self.noise, "noise_spread": as_tensor(self.noise_spread, "noise_spread")}
+        found |= {} if self.units is None else {"units": self.units}
+        return {name: widened(x.detach(), HOST) for name, x in found.items()} | {
+            "kinds": _bytes(kinds)
+        }
+
+    def described(self) -> Tensor:
+        """As the bytes of JSON, since a safetensors header is too small for a dense prior."""
+        fields = dataclasses.fields(self.likelihood)
+        own = {field.name: _plain(getattr(self.likelihood, field.name)) for field in fields}
+        facts = {name: _plain(value) for name, value in vars(self).items()}
+        facts |= {"prior": stored.describe(self.prior), "likelihood": [self.likelihood.name, own]}
+        return _bytes(json.dumps(facts))
+
+    @classmethod
+    def from_description(cls, description: Tensor) -> Self:
+        facts = json.loads(description.numpy().tobytes())
+        name, own = facts["likelihood"]
+        units = None if facts["units"] is None else as_tensor(facts["units"], "units")
+        built = {"prior": stored.build(facts["prior"]), "likelihood": LIKELIHOODS[name](**own)}
+        return cls(**facts | built | {"units": units})
+
+
+def _likelihood(given: Any) -> Likelihood:
+    known = [name for name, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
+    if isinstance(given, str) and given in known:
+        return LIKELIHOODS[given]()
+    if not isinstance(given, Likelihood) or type(given).log_prob is Likelihood.log_prob:
+        raise ValueError(f"likelihood must be one of {', '.join(known)}; got {given!r:.80}")
+    return given
+
+
+def _refuse_oversize(weights: int) -> None:
+    if weights > _MOST_JOINED:
+        raise ValueError(
+            f"these {weights:,} weights would be learned as one dense Gaussian; the limit is "
+            f"{_MOST_JOINED:,}"
+        )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def _bytes(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)

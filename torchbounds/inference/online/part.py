@@ -1,0 +1,134 @@
+"""One part of the learner's posterior: all that stems from a prior which is not a `Mixture`."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchbounds.inference.online.components import (
+    ROUGH_NOISE_NODES,
+    Resolution,
+    as_gaussians,
+    noise_rule,
+)
+from torchbounds.inference.online.gaussians import Gaussians
+from torchbounds.inference.online.observations import observe
+from torchbounds.inference.online.stand_ins import StandIns
+from torchbounds.likelihoods import Likelihood, Linear
+from torchbounds.numerics import records
+from torchbounds.priors import Mixture, Prior
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    gaussians: Gaussians
+    strain: Tensor  # (J,), as in `Components`
+    noise_factors: Tensor  # (J,) or (1,)
+    prior: Prior  # with an axis for J
+    stand_ins: StandIns | None
+
+    def likelihood(self, given: Likelihood, noise: Tensor) -> Likelihood:
+        """For each of the Gaussians, in tasks whose typical noise is this (…)."""
+        if not isinstance(given, Linear):
+            return given
+        return records.changed(given, noise=noise.unsqueeze(-1) * self.noise_factors)
+
+    def numbers_after(self, rank: int) -> int:
+        """How many it holds for a task, once an observation of this rank is in."""
+        size = self.gaussians.mean.shape[-1]
+        return len(self.strain) * (
+            size**2 if self.stand_ins else self.gaussians.numbers_after(rank)
+        )
+
+    def updated(
+        self,
+        likelihood: Likelihood,
+        x: Tensor,
+        y: Tensor,
+        offset: Tensor | None,
+        where: Tensor | None,
+    ) -> Self:
+        """For inputs (…, K, D), and the rest (…, 1)."""
+        mean, root = self.gaussians.project(x)
+        mean = mean if offset is None else mean + offset.unsqueeze(-1)
+        log_prob, axes, step, shrink = observe(likelihood, y, mean, root)
+        if where is not None:
+            log_prob, where = log_prob.where(where, 0.0), where.unsqueeze(-1)
+            step, shrink = step.where(where, 0.0), shrink.where(where, 0.0)
+        found, stand_ins = self.gaussians.observed(axes, step, shrink), self.stand_ins
+        found = dataclasses.replace(found, log_weights=found.log_weights + log_prob)
+        if stand_ins is not None:
+            stand_ins, found = stand_ins.refitted(self.prior, found, where)
+        return dataclasses.replace(self, gaussians=found, stand_ins=stand_ins)
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that rows change."""
+        return vars(self.gaussians) | (vars(self.stand_ins) if self.stand_ins else {})
+
+    def with_state(self, state: dict[str, Tensor]) -> Self:
+        gaussians = Gaussians(*(state[name] for name in vars(self.gaussians)))
+        stand_ins = self.stand_ins and StandIns(*(state[name] for name in vars(self.stand_ins)))
+        return dataclasses.replace(self, gaussians=gaussians, stand_ins=stand_ins)
+
+    def restored(self, state: dict[str, Tensor], tasks: tuple[int, ...]) -> Self:
+        """With a stored state, if each tensor has a shape that this part's could have come to."""
+        count, size = len(self.strain), self.gaussians.mean.shape[-1]
+        pending, width = state["right"].shape[-2:]
+        ends = {"log_weights": (), "mean": (size,), "precision": (size,), "shift": (size,)}
+        ends |= {"left": (pending, size), "right": (pending, width)}
+        own = size if state["scale"].shape[-1:] != (0,) else 0
+        ends |= {"scale": (own,), "factor": (size, width - own)}
+        for name, tensor in state.items():
+            lead = tensor.ndim - len(ends[name])
+            axes = zip(tensor.shape[:lead][::-1], (count, *tasks[::-1]), strict=False)
+            fits = 0 < lead <= len(tasks) + 1 and all(have in (1, want) for have, want in axes)
+            if not fits or tensor.shape[lead:] != ends[name] or tensor.dtype != torch.float64:
+                raise ValueError(
+                    f"the state's {name} is {tensor.dtype} of shape {tuple(tensor.shape)}"
+                )
+        return self.with_state(state)
+
+    def to(self, device: torch.device) -> Self:
+        moved = self.with_state({name: x.to(device) for name, x in self.state().items()})
+        fixed = {
+            name: getattr(self, name).to(device) for name in ("strain", "noise_factors", "prior")
+        }
+        return dataclasses.replace(moved, **fixed)
+
+
+def first_parts(
+    prior: Prior,
+    batch: tuple[int, ...],
+    shape: tuple[int, ...],
+    noise_spread: float,
+    resolution: Resolution,
+) -> Iterator[Part]:
+    """For a prior as `Layout.prior` leaves it, on weights of this shape for this batch of tasks."""
+    if type(prior) is Mixture:
+        for weight, component in zip(prior._log_weights(), prior.components, strict=True):
+            for part in first_parts(component, batch, shape, noise_spread, resolution):
+                log_weights = part.gaussians.log_weights + weight.flatten(-len(shape))
+                yield part.with_state(part.state() | {"log_weights": log_weights})
+        return
+    if noise_spread:
+        resolution = resolution._replace(most=resolution.most // ROUGH_NOISE_NODES)
+    zero, stand_ins = torch.zeros(1, dtype=torch.float64), None
+    if found := as_gaussians(prior, shape, resolution):
+        gaussians, strain = found
+    elif len(shape) > 1:
+        raise ValueError(f"a learner cannot share weights between tasks as {prior!r:.80} does")
+    else:
+        prior = prior._map(lambda name, x, declared: x.detach().unsqueeze(-2 - declared.is_matrix))
+        stand_ins = StandIns.first(prior, zero.new_empty(*batch, 1, *shape))
+        gaussians, strain = stand_ins.gaussians(), zero
+    count, factors = len(strain), 1 + zero
+    if noise_spread:
+        log_weights, factors, own = noise_rule(noise_spread, fine=count == 1 and not stand_ins)
+        each = torch.arange(count).repeat_interleave(len(factors))
+        scale = gaussians.scale[..., each, :] if count > 1 else gaussians.scale
+        log_weights = gaussians.log_weights[..., each] + log_weights.repeat(count)
+        gaussians = dataclasses.replace(gaussians, log_weights=log_weights, scale=scale)
+        strain, factors = strain[each] + own.repeat(count), factors.repeat(count)
+    yield Part(gaussians, strain, factors, prior, stand_ins)
