@@ -27,6 +27,10 @@ class Episodes:
     def of(cls, tasks: Tasks) -> Self:
         if tasks.target is None:
             raise ValueError("few-shot heads need rows with class labels, not coefficients")
+        if tasks._formula is not None:
+            raise ValueError(
+                "few-shot heads take no formula; name the features in Tasks.from_frame"
+            )
         labels = columns.labels(tasks._table, tasks.target)[tasks._order]
         return cls(embeddings(tasks), labels.remove_unused_categories(), tasks._lengths)
 

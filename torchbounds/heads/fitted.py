@@ -21,7 +21,6 @@ from torchbounds.runs import schema, stored
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
 from torchbounds.tasks.new_rows import read_like
-from torchbounds.tasks.prediction import Prediction
 
 FACTOR_FILE = "scale_tril.npy"
 ASSUMPTIONS = {"likelihood": "softmax", "exchangeable": True}
@@ -43,9 +42,10 @@ class Columns:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """The fields of `Fitted` that `result.json` holds."""
+    """The fields of `FittedHeads` that `result.json` holds."""
 
     log_loss: float
+    temperature: float
     tasks: int
     rows: int
     converged: bool
@@ -60,9 +60,12 @@ class FittedHeads(Fitted):
 
     `prior`, `loc` and `covariance` are of one class's 1 + n weights, and `classes` is None.
     `log_loss` is in nats a row, on the past tasks' later rows given their first. It is no bound.
+    `temperature` multiplies the covariance of Laplace's approximation when predictions average.
     """
 
+    exchangeable = True
     prior: MultivariateGaussian
+    temperature: float
     _columns: Columns
 
     def __init__(
@@ -79,6 +82,7 @@ class FittedHeads(Fitted):
             noise_spread=0.0,
             fallback=0.0,
             run=run,
+            coefficients={},
             _columns=columns,
         )
 
@@ -92,6 +96,10 @@ class FittedHeads(Fitted):
     @property
     def level_covariances(self) -> dict[str, Tensor]:
         return {self._columns.task[-1]: self.covariance}
+
+    @property
+    def spreads(self) -> dict[str, Any]:
+        return {}
 
     @property
     def _model(self) -> NoReturn:
@@ -136,7 +144,8 @@ class FittedHeads(Fitted):
         warn_of(tasks.warnings, wrappers=2)
         given = Episodes.of(tasks)
         found = prediction.modes(self.prior.scale_tril.to(resolve_device(device)), given)
-        return prediction.Modes(tasks.names, list(given.labels.categories), found)
+        columns = tasks._label_frame(), self.features
+        return prediction.Modes(tasks.names, list(given.labels.categories), found, columns)
 
     @entry_point
     @torch.inference_mode(False)
@@ -147,14 +156,14 @@ class FittedHeads(Fitted):
         *,
         point: bool = False,
         device: str | torch.device = "cpu",
-    ) -> Prediction:
+    ) -> prediction.Chances:
         """Each row's probability of each class of `given`, in sorted order.
 
         Args:
             rows, given: `Tasks`, frames or paths, matched by the task column. A class that is not
                 among a task's own given rows has probability 0 there.
             point: Use the posterior's mode, for which the prior was tuned. Otherwise average over
-                Laplace's approximation to the posterior, which is far too unsure on embeddings.
+                Laplace's approximation to the posterior, narrowed by `temperature`.
         """
         if given is None:
             raise ValueError("a head learns its classes from examples, so pass them as given=")
@@ -177,13 +186,17 @@ class FittedHeads(Fitted):
                 f"no rows are given for {listed(lacking)}, so there are no classes to predict; "
                 f"the given rows are of {listed(seen.names)}"
             )
-        factor, task = (
-            self.prior.scale_tril.to(resolve_device(device)),
-            match.repeat(asked._lengths),
+        factor, episodes = self.prior.scale_tril.to(resolve_device(device)), Episodes.of(seen)
+        x, temperature = embeddings(asked), 0.0 if point else self.temperature
+        found = prediction.chances(factor, episodes, x, match[asked._owners], temperature)
+        order = np.argsort(asked._order)
+        mean = found[torch.as_tensor(order, device=found.device)]
+        return prediction.Chances(
+            mean,
+            (mean * (1 - mean)).clamp(min=0).sqrt(),
+            classes=list(episodes.labels.categories),
+            _labels=asked._label_frame(asked._owners[order]),
         )
-        found = prediction.chances(factor, Episodes.of(seen), embeddings(asked), task, point)
-        mean = found[torch.as_tensor(np.argsort(asked._order), device=found.device)]
-        return Prediction(mean, (mean * (1 - mean)).clamp(min=0).sqrt())
 
 
 def write_prior(

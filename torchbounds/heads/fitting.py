@@ -24,6 +24,7 @@ from torchbounds.heads.search import (
     Tuner,
     centroid_logits,
     chosen,
+    warmest,
 )
 from torchbounds.heads.validation import Validation
 from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
@@ -102,6 +103,7 @@ class _Job:
         message = ending.format(plain.steps + shaped.steps)
         outcome = Outcome(
             best.score.log_loss,
+            warmest(self.validation, best.blend),
             len(tasks),
             tasks.rows,
             converged,

@@ -135,9 +135,10 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum((-2, -1))
 
 
-def laplace_covariances(inputs: Tensor, chances: Tensor) -> Callable[[Tensor], Tensor]:
-    """Maps new inputs (B, q, r) to their logits' covariances (B, q, K, K) about the mode.
+def laplace_covariances(inputs: Tensor, chances: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Maps new inputs to their logits' covariances (B, q, K, K) about the mode.
 
+    It takes their coordinates (B, q, r), and their squared norms (B, q), which may hold more.
     The Hessian is one r × r block a class, less one outer product a row, so Woodbury's identity
     inverts it without forming it.
     """
@@ -151,9 +152,10 @@ def laplace_covariances(inputs: Tensor, chances: Tensor) -> Callable[[Tensor], T
     across = torch.linalg.cholesky_ex(rest)[0].unsqueeze(1)
     coupled = torch.linalg.solve_triangular(across, coupled.mT, upper=False)
 
-    def covariances(new: Tensor) -> Tensor:
+    def covariances(new: Tensor, squares: Tensor) -> Tensor:
         own = torch.linalg.solve_triangular(roots, new.mT.unsqueeze(1), upper=False)
         shared = (coupled @ own).permute(0, 3, 1, 2)
-        return shared @ shared.mT + torch.diag_embed(own.square().sum(-2).mT)
+        beyond = (squares - new.square().sum(-1)).clamp(min=0).unsqueeze(-1)
+        return shared @ shared.mT + torch.diag_embed(own.square().sum(-2).mT + beyond)
 
     return covariances

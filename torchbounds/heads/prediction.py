@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchbounds.heads.episodes import Episodes, padded
 from torchbounds.heads.mode import Labels, find_mode, laplace_covariances
-from torchbounds.likelihoods import Softmax
-from torchbounds.numerics.algebra import DRAWS, diagonal
+from torchbounds.inference.online.observations import class_log_probs
+from torchbounds.tasks.prediction import Prediction
 
 _ENTRIES = 2**22  # in the largest array of one batch
 _MOST_AVERAGED = 2**27  # classes × given rows², in one task
@@ -31,6 +31,28 @@ class Modes:
     names: list[str] = dataclasses.field(repr=False)
     classes: list[str]
     mean: Tensor
+    _columns: tuple[pd.DataFrame, list[str]] = dataclasses.field(repr=False)  # tasks, weights
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each class of each task: its labels, its `class` and its weights."""
+        (labels, weights), mean = self._columns, self.mean.cpu().numpy()
+        task, column = np.nonzero(np.isfinite(mean[..., 0]))
+        classes = pd.DataFrame({"class": np.array(self.classes)[column]})
+        heads = pd.DataFrame(mean[task, column], columns=weights)
+        return pd.concat([labels.iloc[task].reset_index(drop=True), classes, heads], axis=1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Chances(Prediction):
+    """A prediction whose columns are these `classes`. It has no intervals."""
+
+    classes: list[str]
+    _labels: pd.DataFrame = dataclasses.field(repr=False)  # each row's task
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each row: its task's labels, then each class's probability."""
+        names = [f"{label}: mean" for label in self.classes]
+        return pd.concat([self._labels, pd.DataFrame(self.mean.cpu(), columns=names)], axis=1)
 
 
 class _Solved(NamedTuple):
@@ -53,9 +75,13 @@ def modes(scale_tril: Tensor, given: Episodes) -> Tensor:
 
 
 def chances(
-    scale_tril: Tensor, given: Episodes, x: np.ndarray, task: np.ndarray, point: bool
+    scale_tril: Tensor, given: Episodes, x: np.ndarray, task: np.ndarray, temperature: float
 ) -> Tensor:
-    """The probability (rows, K) of each class, for inputs that belong to these of the tasks."""
+    """The probability (rows, K) of each class, for inputs that belong to these of the tasks.
+
+    Laplace's covariance is multiplied by the temperature, so 0 gives the mode's prediction.
+    """
+    point = not temperature
     counts = np.bincount(task, minlength=len(given.lengths))
     spans = np.split(np.argsort(task, kind="stable"), np.cumsum(counts)[:-1])
     found = scale_tril.new_zeros(len(x) + 1, len(given.labels.categories))  # The last is padding.
@@ -65,7 +91,7 @@ def chances(
             solved.chances.shape,
         )
         spread = None if point else laplace_covariances(solved.inputs, solved.chances)
-        a_row = len(scale_tril) + (0 if point else classes * max(seen, classes, DRAWS))
+        a_row = len(scale_tril) + (0 if point else classes * max(seen, classes))
         for part in np.array_split(rows, 1 + count * rows.shape[1] * a_row // _ENTRIES, 1):
             mapped = _mapped(scale_tril, x, part)
             inside = mapped @ solved.basis
@@ -73,11 +99,10 @@ def chances(
             if spread is None:
                 each = logits.softmax(-1)
             else:
-                covariance, beyond = spread(inside), mapped - inside @ solved.basis.mT
-                diagonal(covariance).add_(beyond.square().sum(-1, keepdim=True))
-                each = Softmax()._predictive(logits.flatten(0, 1), covariance.flatten(0, 1))[0]
+                covariance = temperature * spread(inside, mapped.square().sum(-1))
+                each = class_log_probs(logits, covariance).exp()
             at = torch.as_tensor(part, device=found.device).unsqueeze(-1)
-            found[at, solved.columns.unsqueeze(1)] = each.view_as(logits)
+            found[at, solved.columns.unsqueeze(1)] = each
     return found[:-1]
 
 

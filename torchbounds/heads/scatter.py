@@ -47,16 +47,17 @@ class Scatter:
             return torch.ones_like(values)
         return 1 / (values + 10**log_shrinkage * self.typical)
 
-    def kernels(self, rows: np.ndarray, support: int) -> Tensor:
+    def kernels(self, rows: np.ndarray, support: int) -> tuple[Tensor, Tensor]:
         """x Σ x′ under each candidate Σ, had an episode's classes never been seen.
 
         `rows` (B, m) are the episodes' places in the pool, or −1. The result is between all of
         them and the first `support`: (2, shrinkages, B, m, support), for A and then A B A.
+        With it comes each row's own entry, (2, shrinkages, B, m).
         """
         index = torch.as_tensor(rows, device=self.rows.device)
         x = self.rows[index] * (index >= 0).unsqueeze(-1)
         removed, weights = self._removed_from_within(rows), self._kept_between(index)
-        between, found = self.means[self.largest], []
+        between, found, own = self.means[self.largest], [], []
         for log_shrinkage in LOG_SHRINKAGES:
             spectrum = self.spectrum(log_shrinkage, self.values)
             solved = x * spectrum
@@ -68,7 +69,8 @@ class Scatter:
             towards = solved @ between.T * weights.sqrt().unsqueeze(1)
             pair = solved @ x[:, :support].mT, towards @ towards[:, :support].mT
             found.append(torch.stack(pair))
-        return torch.stack(found, 1)
+            own.append(torch.stack([(solved * x).sum(-1), towards.square().sum(-1)]))
+        return torch.stack(found, 1), torch.stack(own, 1)
 
     def _removed_from_within(self, rows: np.ndarray) -> Tensor:
         """R (B, ·, n) such that W − RᵀR lacks each episode's rows, and then their classmates."""

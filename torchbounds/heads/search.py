@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.heads.mode import find_mode
+from torchbounds.heads.mode import find_mode, laplace_covariances
 from torchbounds.heads.scatter import LOG_SHRINKAGES
 from torchbounds.heads.validation import Validation
+from torchbounds.inference.online.observations import class_log_probs
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.optimize.lbfgs import Box, Function, Point
 from torchbounds.optimize.search import Block, Search
 from torchbounds.priors import Prior, hyperparameter
 
 CLEAR = 2.0  # standard errors
-_LEAST_GAIN = 0.01  # of the isotropic prior's log-loss
+_LEAST_GAIN = 0.01  # the share of a log-loss that is worth having
 _LEVEL = 0.01  # nats a row, added so that relative tolerances suit a loss near 0
-_TOLERANCE = 2e-3
+_TOLERANCE = 5e-4
+_MOST_ENTRIES = 2**22
 _SPACING = LOG_SHRINKAGES[1] - LOG_SHRINKAGES[0]
 # The coordinates are the logarithms of the four fields of `Blend`.
 _LOW = np.log([1e-2, 1e-2, 10 ** LOG_SHRINKAGES[0], 1e-3])
@@ -64,6 +66,11 @@ class Heads:
         self.episodes, self.last = episodes, torch.zeros_like(episodes.given.one_hot)
 
     def __call__(self, blend: Blend) -> Tensor:
+        _, mode, asked = self.solve(blend)
+        return mode @ asked.mT
+
+    def solve(self, blend: Blend) -> tuple[Tensor, Tensor, Tensor]:
+        """The given rows, the mode and the asked rows, in coordinates where w is N(0, I)."""
         kernels, given = self.episodes.kernels, self.episodes.given
         weights, intercept = (part.to(kernels.device) for part in blend.variances())
         kernel = (weights.flatten() @ kernels.flatten(0, 1).flatten(1)).view(kernels.shape[2:])
@@ -73,9 +80,29 @@ class Heads:
         inputs = torch.linalg.cholesky_ex((gram + gram.mT) / 2 + jitter.diag_embed())[0]
         scale = blend.scale.item()
         mode = find_mode(inputs, given, self.last @ inputs.detach() / scale**2)
-        dual = torch.linalg.solve_triangular(inputs, mode, upper=False, left=False)
-        self.last = dual.detach() * scale**2
-        return dual @ cross.mT
+        with torch.no_grad():
+            self.last = torch.linalg.solve_triangular(inputs, mode, upper=False, left=False)
+            self.last *= scale**2
+        return inputs, mode, torch.linalg.solve_triangular(inputs, cross.mT, upper=False).mT
+
+
+def warmest(episodes: Validation, blend: Blend) -> float:
+    """The highest temperature of Laplace's posterior, up to 1, that predicts about as well as any.
+
+    Embeddings are mostly separable. The mode is then far inside the posterior's bulk, and the
+    untempered average would be hardly better than a guess.
+    """
+    (rows, given), classes = episodes.kernels.shape[-2:], episodes.given.most
+    count = max(1, _MOST_ENTRIES // (classes * rows * given))
+    episodes = episodes.take(np.arange(min(count, len(episodes))))
+    inputs, mode, asked = Heads(episodes).solve(blend)
+    weights, intercept = (part.to(inputs.device) for part in blend.variances())
+    spread = laplace_covariances(inputs, episodes.given.chances(mode @ inputs.mT))
+    covariance = spread(asked, torch.tensordot(weights, episodes.own) + intercept)
+    logits, temperatures = (mode @ asked.mT + episodes.given.barrier).mT, 0.5 ** np.arange(48)
+    each = [episodes.asked.loss(class_log_probs(logits, t * covariance).mT) for t in temperatures]
+    losses = torch.stack(each).sum(-1).cpu().numpy()
+    return float(temperatures[np.argmax(losses <= (1 + _LEAST_GAIN) * losses.min())])
 
 
 def centroid_logits(episodes: Validation, blend: Blend) -> Tensor:
@@ -154,7 +181,7 @@ class Tuner:
 
         function = self.remembered(objective, "isotropic" if isotropic else "shaped")
         box = Box(_LOW, _HIGH, np.array([1.0, 1.0, 4.0, 1.0]), noise=1e-5)
-        search = Search(function, box, [Block("all", slice(None))], self.max_steps, _TOLERANCE / 4)
+        search = Search(function, box, [Block("all", slice(None))], self.max_steps, _TOLERANCE)
         search.on_step, start = on_step, function(_START)
         on_step(start)
         blend = Blend.at(torch.tensor(search.run(start).x), isotropic)

@@ -13,8 +13,9 @@ from torchbounds.heads.mode import Labels
 from torchbounds.heads.scatter import Scatter
 
 FEWEST_EPISODES = 3
+_USUAL_SHOTS = 4  # Half of a class's rows are given, or this many if one is then left to ask.
 _MOST_SHOTS, _MOST_GIVEN = 16, 256  # rows of a class, and of an episode
-_MOST_EPISODES, _MOST_ENTRIES = 256, 2**20  # in one kernel
+_MOST_EPISODES, _MOST_ENTRIES = 256, 2**19  # in one kernel
 _ENTRIES_AT_ONCE = 2**21
 
 
@@ -33,6 +34,7 @@ class Validation:
     """
 
     kernels: Tensor  # (2, shrinkages, B, given + asked, given)
+    own: Tensor  # (2, shrinkages, B, asked), each asked row's own entry
     gains: Tensor  # (2, shrinkages)
     given: Labels
     asked: Labels
@@ -45,12 +47,13 @@ class Validation:
         places, support = np.where(rows >= 0, scatter.pool.place[rows], -1), given.shape[1]
         step = max(1, _ENTRIES_AT_ONCE // (max(rows.shape[1], 256) * len(scatter.values)))
         parts = [scatter.kernels(places[i : i + step], support) for i in range(0, len(rows), step)]
-        kernels = torch.cat(parts, 2)
-        sizes = kernels.diagonal(dim1=-2, dim2=-1).sum((-2, -1)) / int((given >= 0).sum())
+        kernels, own = (torch.cat(part, 2) for part in zip(*parts, strict=True))
+        sizes = own[..., :support].sum((-2, -1)) / int((given >= 0).sum())
         gains = (1 / sizes).where(sizes > 0, 0.0)
         classes, most = torch.as_tensor(numbers[0].max(1) + 1, device=device), numbers[0].max() + 1
         labels = (Labels(torch.as_tensor(x, device=device), classes, int(most)) for x in numbers)
-        return cls(kernels.mul_(gains[..., None, None, None]), gains, *labels)
+        own = own[..., support:] * gains[..., None, None]
+        return cls(kernels.mul_(gains[..., None, None, None]), own, gains, *labels)
 
     @staticmethod
     def require_enough(episodes: Episodes) -> None:
@@ -64,7 +67,11 @@ class Validation:
     def take(self, chosen: np.ndarray) -> "Validation":
         at = torch.as_tensor(chosen, device=self.kernels.device)
         return Validation(
-            self.kernels[:, :, at], self.gains, self.given.take(at), self.asked.take(at)
+            self.kernels[:, :, at],
+            self.own[:, :, at],
+            self.gains,
+            self.given.take(at),
+            self.asked.take(at),
         )
 
     @property
@@ -82,7 +89,8 @@ def _splits(episodes: Episodes) -> list[_Split]:
         number = group[rows] - group[rows[0]]
         classes = min(number.max() + 1, _MOST_GIVEN)
         most = min(_MOST_SHOTS, _MOST_GIVEN // classes)
-        shots = np.minimum((sizes[rows] + 1) // 2, most)
+        few = np.minimum(sizes[rows] - 1, _USUAL_SHOTS)
+        shots = np.maximum((sizes[rows] + 1) // 2, few).clip(max=most)
         given = (rank[rows] < shots) & (number < classes)
         asked = (rank[rows] < shots + most) & (number < classes) & ~given
         if classes > 1 and asked.any():
