@@ -223,7 +223,7 @@ def test_pandas_objects_are_weights_and_hyperparameters():
     prior = tb.Gaussian(2.0, loc=loc)
     mean = (BOUNDS + (((THETA - loc.to_numpy()) ** 2).sum(1) - (THETA**2).sum(1)) / 8).mean()
     rows = [row if at % 2 else row[::-1] for at, (_, row) in enumerate(FRAME.iterrows(), 1)]
-    for source in frame, [frame[:9], turned], iter([frame[:9], turned]), rows:
+    for source in frame, [frame[:9], turned], iter([frame[:9], turned]), rows, pd.Series([*THETA]):
         assert float(tb.evaluate(prior, source, DESIGN).mean) == pytest.approx(mean)
     with pytest.raises(ValueError, match="put them in one order"):
         tb.regret_bound(prior, rows, DESIGN)

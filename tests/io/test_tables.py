@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from torchbounds.io import limits
 from torchbounds.io.tables import match_column, read_table
+from torchbounds.io.tables.labels import meant_as_numbers
+from torchbounds.io.tables.numerals import Notation
 
 EXPECTED = {
     "site": ["Zürich", "Zürich", "NA", "São Paulo"],
@@ -326,3 +328,10 @@ def test_limits(monkeypatch):
     for name in saved(CLEAN), "table.parquet":
         with pytest.raises(ValueError, match="the limit is 11 cells"):
             read_table(name)
+
+
+@pytest.mark.parametrize(
+    "cells", [["$ -", "$ 1,000.00"], ["R$ 5,00", "R$ 6,00"], ["$1.2M", "$800k"], ["5 EUR", "6 EUR"]]
+)
+def test_money_that_is_not_read_is_no_category(cells):
+    assert meant_as_numbers(cells, np.array([9, 1]), Notation(".", grouped=False))

@@ -24,7 +24,7 @@ _MODEL_FILES = (r"(?!optimizer).*\.safetensors", r"(.*_)?model(\W.*)?\.bin")
 
 
 def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], list[str]]:
-    """The files `of` weights or of a table in natural order, and notes on those passed over."""
+    """The files `of` "weights" or "rows" in natural order, and notes on those passed over."""
     path = Path(location)
     if is_index(path):
         return _indexed(path), []

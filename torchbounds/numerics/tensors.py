@@ -69,6 +69,9 @@ def _plain_array(value: Any, name: str) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind != "O" or isinstance(value, np.ndarray):
         return array
+    if array.ndim == 1 and len(array) and isinstance(array[0], np.ndarray | list):
+        with contextlib.suppress(TypeError, ValueError):  # a column that holds a vector a row
+            return np.array(array.tolist(), np.float64)
     # Nullable or mixed columns come as objects.
     for label, column in value.items() if array.ndim == 2 and hasattr(value, "items") else ():
         if column.dtype.kind not in "fiub":

@@ -30,8 +30,10 @@ _DAYS = (
     rf"(\pL+,? )?{_MONTH}([- /][0-9]{{1,2}}(st|nd|rd|th)?,?[- /]|[- /]?(19|20)|-)[0-9]{{2,4}}",
 )
 _DATE = rf"({'|'.join(_DAYS)})(,?[ t]{_CLOCK})?|([0-9]+ days?,? )?{_CLOCK}"
-# A quantity in any spelling, read or not: (1.5), 5-, ="5", or a date.
-_UNREAD = rf"""[-+−–('="]*(\p{{Sc}} ?)?[-−(]?{_DIGITS}[\s\pZ]?[%‰\p{{Sc}}]?[-)"*]*|{_DATE}"""
+_CURRENCY = r"([a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|kr\.?|rs\.?)"
+_AMOUNT = rf"{_CURRENCY}[\s\pZ]*([-−(]?{_DIGITS}(k|m|bn?)?|-)|{_DIGITS}[\s\pZ]?([%‰]|{_CURRENCY})?"
+# A quantity in any spelling, read or not: (1.5), 5-, ="5", USD 5, or a date.
+_UNREAD = rf"""[-+−–('="]*({_AMOUNT})[-)"*]*|{_DATE}"""
 # As str() writes a list, an array or a tensor, or as numbers are joined into one cell.
 SPELT_VECTOR = (
     r"([\w.]+\()?[\[({]+\s*[-+]?[0-9]+[.,](?s:.*)|([-+]?[0-9]*\.[0-9]+(e[-+]?[0-9]+)?[\s,;|]*){3,}"
@@ -39,10 +41,7 @@ SPELT_VECTOR = (
 # Numbers that no table of weights has as names: (1.5), tensor(1.5) or [0.5, 1.5].
 DISGUISED = rf"([^\pL\pN]*|[\w.]+\(-?)[0-9][0-9.,' ]*(e[-+]?[0-9]+)?[^\pL\pN]*|{SPELT_VECTOR}"
 _MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.(\d*?)0*)?")
-_MEASURE = re.compile(
-    r"(?:[<>≤≥~≈]=?|[A-Z]{0,2}\$|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|Rs\.?)?\s?"
-    r"([-+−]?\d[\d.,']*)\s?(?:[^\d\s]{1,8}[23]?|±.*|\(.*\))?"
-)
+_MEASURE = re.compile(r"(?:[<>≤≥~≈]=?)?\s?([-+−]?\d[\d.,']*)\s?(?:[^\d\s]{1,8}[23]?|±.*|\(.*\))?")
 _MOST_STEPS = 12  # as in 5 mg, 10 mg and 20 mg, or 1st to 12th
 
 

@@ -33,6 +33,7 @@ class Table:
         spelling: A column's cells as they were written, if the file is text and any were read as
             numbers or gaps. What looks like a number or a missing value may be a label.
         unread: The columns that were left out because they hold lists or records.
+        index: The column that pandas stored as its index, if that differs in every row.
     """
 
     frame: pd.DataFrame
@@ -43,6 +44,7 @@ class Table:
     has_header: bool = True
     spelling: Callable[[str], np.ndarray | None] = lambda name: None
     unread: tuple[str, ...] = ()
+    index: str | None = None
 
     def column(self, name: str) -> str:
         """The real name of a column, ignoring letter case, spaces and underscores."""
@@ -86,7 +88,7 @@ def read_table(
     path, notes = Path(path), list[str]()
     files = [path]
     if path.is_dir():
-        files, notes = find_files(path, "table")
+        files, notes = find_files(path, "rows")
     kind = formats.identify(files[0])
     if kind == "parquet":
         return _from_parquet(path, files, notes, decimal)
@@ -121,7 +123,8 @@ def _from_body(body: Body, more_notes: list[str]) -> Table:
 
 def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str | None) -> Table:
     stored, place = parquet.read_whole(path, files)
-    about = (stored.schema.pandas_metadata or {}).get("columns", [])
+    saved = stored.schema.pandas_metadata or {}
+    about, levels = saved.get("columns", []), saved.get("index_columns", [])
     categories = {x.get("field_name") for x in about if x.get("pandas_type") == "categorical"}
     names, columns, unread = [], [], []
     for name, column in zip(stored.column_names, stored.columns, strict=True):
@@ -138,7 +141,8 @@ def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str 
     source = f" ({len(files):,} files)" * (len(files) > 1)
     notes.insert(0, f"{path}: read {_size(frame)}{source}")
     notation = numerals.Notation(decimal or ".", grouped=decimal is not None)
-    return Table(frame, str(path), notes, place, notation, unread=tuple(unread))
+    index = next((x for x in names if [x] == levels and frame[x].is_unique), None)
+    return Table(frame, str(path), notes, place, notation, unread=tuple(unread), index=index)
 
 
 def _stored(column: pa.ChunkedArray, kind: pa.DataType, category: bool) -> Any:
