@@ -1,59 +1,56 @@
-"""Optimise a risk certificate for a linear classifier of scikit-learn's breast cancer data.
+"""Train a small network on scikit-learn's handwritten digits, and certify its error.
 
-The prior, and the scaling of the features, come from one part of the data. The certificate is
-computed on another part, which the prior must never have seen. A third part checks it.
+The prior is centred on a network trained on one part of the data. The certificate is computed on
+another part, which that network must never have seen. A third part checks it.
 """
 
 import json
+from collections.abc import Callable
 
 import torch
-from sklearn.datasets import load_breast_cancer
-from torch import Tensor
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 import torchbounds as tb
 
-DELTA = 0.05
 
-
-def error_rate(mean: Tensor, phi: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The exact expected 0–1 loss of sign(w·x) for w ~ N(mean, diag φ²), with no sampling."""
-    return torch.special.ndtr(-y * (x @ mean) / (x * phi).norm(dim=-1)).mean()
-
-
-def certificate(prior: tb.Prior, mean: Tensor, phi: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    kl = tb.kl_divergence(prior, mean, phi)
-    return tb.risk_bound(error_rate(mean, phi, x, y), kl, len(y), delta=DELTA)
-
-
-def optimize(prior: tb.Gaussian, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The certificate holds for every posterior at once, so it may be minimised on these rows."""
-    mean, log_phi = prior.loc.clone().requires_grad_(), torch.zeros_like(prior.loc).requires_grad_()
-    optimizer = torch.optim.Adam([mean, log_phi], lr=0.02)
-    for _ in range(400):
+def minimize(loss: Callable[[], Tensor], model: nn.Module, rate: float, steps: int) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    for _ in range(steps):
         optimizer.zero_grad()
-        certificate(prior, mean, log_phi.exp(), x, y).backward()
+        loss().backward()
         optimizer.step()
-    return mean.detach(), log_phi.detach().exp()
+
+
+def smooth_certificate(model: tb.nn.Stochastic, x: Tensor, y: Tensor) -> Tensor:
+    """The 0–1 error has no gradient, so the probability given to wrong classes stands for it."""
+    error = 1 - model(x).softmax(1).gather(1, y[:, None]).mean()
+    return tb.risk_bound(error, model.kl(), len(y))
 
 
 def main() -> None:
-    features, labels = map(torch.from_numpy, load_breast_cancer(return_X_y=True))
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    for_prior, certified, test = order.split([150, 300, len(labels) - 450])
-    x = (features - features[for_prior].mean(0)) / features[for_prior].std(0)
-    x, y = torch.nn.functional.pad(x, (1, 0), value=1.0), 2.0 * labels - 1
-    uninformed = tb.Gaussian(1.0, torch.zeros_like(x[0]))
-    informed = tb.Gaussian(1.0, optimize(uninformed, x[for_prior], y[for_prior])[0])
-    mean, phi = optimize(informed, x[certified], y[certified])
-    rows = x[certified], y[certified]
+    torch.manual_seed(0)
+    pixels, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    x = pixels.float() / 16  # the format's largest value, and nothing learned from the rows
+    held_apart, certified, test = torch.randperm(len(y)).split([600, 900, len(y) - 1500])
+
+    network = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
+    minimize(lambda: cross_entropy(network(x[held_apart]), y[held_apart]), network, 0.02, 300)
+
+    # From here on the certified rows may be used: the bound holds for every posterior at once.
+    model, rows = tb.nn.Stochastic(network, tb.Gaussian(0.04)).eval(), (x[certified], y[certified])
+    before = tb.nn.certify_risk(model, rows)
+    minimize(lambda: smooth_certificate(model, *rows), model, 0.001, 300)
+    found = tb.nn.certify_risk(model, rows)
     results = {
-        "certificate_before": certificate(informed, informed.loc, torch.ones_like(phi), *rows),
-        "certificate": certificate(informed, mean, phi, *rows),
-        "empirical_error": error_rate(mean, phi, *rows),
-        "kl": tb.kl_divergence(informed, mean, phi),
-        "test_error": error_rate(mean, phi, x[test], y[test]),
+        "certificate_before": before.risk,
+        "certificate": found.risk,
+        "empirical_error": found.empirical,
+        "kl": found.kl,
+        "test_error": tb.nn.certify_risk(model, (x[test], y[test]), passes=100).empirical,
     }
-    print(json.dumps({name: value.item() for name, value in results.items()}, indent=2))
+    print(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ _HOMES = {
     "tuning.tunable": ["Tunable"],
     "tuning.tune": ["Tuned", "tune"],
 }
-_MODULES = ["paper", "testing"]
+_MODULES = ["nn", "paper", "testing"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted([*_HOME_OF, *_MODULES])
 

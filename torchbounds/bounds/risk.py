@@ -32,13 +32,22 @@ def kl_inverse(q: TensorLike, epsilon: TensorLike) -> Tensor:
 
 
 def risk_bound(
-    empirical_risk: TensorLike, kl: TensorLike, sample_size: TensorLike, *, delta: TensorLike = 0.05
+    empirical_risk: TensorLike,
+    kl: TensorLike,
+    sample_size: TensorLike,
+    *,
+    delta: TensorLike = 0.05,
+    samples: TensorLike | None = None,
 ) -> Tensor:
     """Maurer's bound: with probability 1 − δ, risk ≤ kl⁻¹(empirical risk, (KL + ln(2√T/δ))/T).
 
     It assumes a loss in [0, 1], T = sample_size i.i.d. examples, and a prior chosen without
     seeing them. Both risks are averages over the posterior Q, and `kl` is KL(Q‖prior) or more.
     The arguments broadcast together, and the result is differentiable in them.
+
+    If the empirical risk was estimated, pass `samples`: the number N of independent draws from Q
+    whose mean r it is. A draw that examples shared counts once. Then kl⁻¹(r, ln(1/δ₁)/N) stands
+    for the empirical risk and δ − δ₁ for δ. δ₁/δ is T/(100 N), kept between 1/100 and 1/2.
     """
     dtype, device = _common(empirical_risk, kl)
     given = {
@@ -47,8 +56,14 @@ def risk_bound(
         "sample_size": checked(sample_size, "sample_size", _AT_LEAST_ONE),
         "delta": checked(delta, "delta", probability),
     }
+    if samples is not None:
+        given["samples"] = checked(samples, "samples", _AT_LEAST_ONE)
     broadcast_shape({name: value.shape for name, value in given.items()})
-    risk, divergence, size, chance = (widened(value, device) for value in given.values())
+    risk, divergence, size, chance, *draws = (widened(value, device) for value in given.values())
+    if draws:
+        # The split may depend on the counts, which are fixed beforehand, but on no outcome.
+        spent = chance * (size / (100 * draws[0])).clamp(0.01, 0.5)
+        risk, chance = _inverse(risk, -spent.log() / draws[0]), chance - spent
     return _rounded_up(
         _inverse(risk, (divergence + (2 * size.sqrt() / chance).log()) / size), dtype
     )
