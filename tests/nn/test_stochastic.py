@@ -28,7 +28,7 @@ def moved(prior, module=None):
     before, model = copy.deepcopy(module), Stochastic(module, prior, width=0.1)
     with torch.no_grad():
         for parameter in (*module.parameters(), *model.log_widths):
-            parameter.add_(0.2 * torch.randn_like(parameter))
+            parameter.add_(0.2 * torch.randn_like(parameter) * parameter.requires_grad)
     moves = {name: x - before.get_parameter(name) for name, x in module.named_parameters()}
     return model, {name: (moves[name], width) for name, width in model.widths().items()}
 
