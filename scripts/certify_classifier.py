@@ -39,9 +39,9 @@ def main() -> None:
     minimize(lambda: cross_entropy(network(x[held_apart]), y[held_apart]), network, 0.02, 300)
 
     # From here on the certified rows may be used: the bound holds for every posterior at once.
-    model, rows = tb.nn.Stochastic(network, tb.Gaussian(0.04)).eval(), (x[certified], y[certified])
+    model, rows = tb.nn.Stochastic(network, tb.Gaussian(0.1)).eval(), (x[certified], y[certified])
     before = tb.nn.certify_risk(model, rows)
-    minimize(lambda: smooth_certificate(model, *rows), model, 0.001, 300)
+    minimize(lambda: smooth_certificate(model, *rows), model, 0.003, 150)
     found = tb.nn.certify_risk(model, rows)
     results = {
         "certificate_before": before.risk,
