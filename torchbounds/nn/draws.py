@@ -73,7 +73,7 @@ class Draws:
         self.is_batched = True
 
     def __call__(self, x: Tensor, first: int, stop: int) -> Tensor:
-        """The outputs for x[i % len(x)] from i = first, for as many before `stop` as fit at once."""
+        """The outputs for x[i % len(x)] from i = first, as far towards `stop` as fits at once."""
 
         def some() -> Tensor:
             last = min(stop, first + self._room(x))

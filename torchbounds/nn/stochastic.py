@@ -46,7 +46,8 @@ class Stochastic(nn.Module):
     ) -> None:
         super().__init__()
         means = _trainable(module)
-        priors, widths = _by_parameter(prior, means, "prior"), _by_parameter(width, means, "width")
+        priors: dict[str, Any] = _by_parameter(prior, means, "prior")
+        widths = _by_parameter(width, means, "width")
         for name in means:
             if not isinstance(priors.get(name), Prior | Tunable):
                 raise ValueError(
