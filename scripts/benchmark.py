@@ -26,6 +26,7 @@ SECTIONS = {
     "small-tuning": tuning.small,
     "correlated": fitting.correlated,
     "fitting": fitting.fits,
+    "coverage": fitting.coverage,
     "memory": scale.memory,
     "grid": scale.grid,
     "growth": scale.growth,

@@ -52,6 +52,43 @@ def fits(bench: Bench) -> None:
             bench.target(f"{name}, in reads", seconds / read, 1000)
 
 
+def coverage(bench: Bench) -> None:
+    """How often 95% intervals hold the tasks' true weights, when the tasks are few."""
+    random, errors = np.random.default_rng(0), np.array([[15.0, 10, 16, 11, 9, 11, 10, 18]]).T
+
+    def estimates() -> tuple[tb.Tasks, np.ndarray]:
+        truth = random.normal(8, 5, (8, 1))
+        seen = random.normal(truth, errors)
+        return tb.Tasks.from_coefficients(seen, standard_errors=errors), truth
+
+    def slopes(likelihood: str) -> tuple[tb.Tasks, np.ndarray]:
+        task, x, truth = (
+            np.arange(150) // 15,
+            random.normal(1, 1, 150),
+            random.normal(0, 0.3, (10, 2)),
+        )
+        eta = truth[task, 0] + truth[task, 1] * x
+        y = random.normal(eta) if likelihood == "linear" else random.logistic(eta) > 0
+        return tb.Tasks.from_formula("y ~ x + (x | g)", {"y": y * 1.0, "x": x, "g": task}), truth
+
+    cases = {
+        "eight estimates": (estimates, "linear"),
+        "ten linear tasks with slopes": (functools.partial(slopes, "linear"), "linear"),
+        "ten logistic tasks with slopes": (functools.partial(slopes, "logistic"), "logistic"),
+    }
+    for name, (simulate, likelihood) in cases.items():
+        held, widths = [], []
+        for _ in range(max(2, (200 if simulate is estimates else 40) // bench.shrink)):
+            tasks, truth = simulate()
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                low, high = tb.fit(tasks, likelihood, fallback=0).posterior(tasks).interval()
+            held.append((low.numpy() < truth) & (truth < high.numpy()))
+            widths.append((high - low).numpy())
+        bench.target(f"coverage, {name}", np.mean(held), at_least=0.9)
+        if simulate is estimates:
+            bench.target("their width / each task's own", np.mean(widths / (3.92 * errors)), 0.8)
+
+
 def correlated(bench: Bench) -> None:
     theta, wide = bench.weights(ROWS, FEATURES), bench.weights(256, 20_000)
     low_rank = tb.LowRankGaussian(torch.randn(20_000, 16), 1.0).to(bench.device)

@@ -119,7 +119,7 @@ def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
         theirs |= {"prior": fitted.family, "exchangeable": False}
         theirs["formula"] = fitted.encoding.formula and fitted.encoding.formula.text
     for name, value in ({"formula": None} | model).items():
-        other = theirs.get(name)
+        other: Any = theirs.get(name)
         if sorted(value) != sorted(other) if name == "features" else value != other:
             raise ValueError(
                 f"{folder} was fitted with {name} {other!r:.200}, and this comparison has "

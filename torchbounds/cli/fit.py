@@ -107,7 +107,7 @@ def _show(result: "Fitted", family: str, likelihood: str) -> None:
     output.show_facts(
         [
             ("Prior", f"{family}, {result.covariance_model} covariance, for {likelihood} tasks"),
-            ("Formula", formula and formula.text),
+            ("Formula", formula.text if formula else None),
             ("Noise", noise),
             ("Log-loss", f"{result.log_loss:.8g} nats on the past {size}"),
             *(("Choice", choice) for choice in result.choices),

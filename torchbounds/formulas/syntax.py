@@ -46,7 +46,7 @@ def parse(text: str) -> Syntax:
         if len(counts := _split(both[1], ",")) != 2:
             raise ValueError(f"cbind takes successes and failures; got {left!r:.200}")
         left, failures = counts[0], Expression(counts[1])
-    reader, shared, varying = _Reader(), [], []
+    reader, shared, varying = _Reader(), list[str](), []
     for part in _split(reader.hide(sides[1]), "+"):
         # What is taken away, as in (1 | g) - 1, belongs to the shared terms.
         first, *removed = _split(part, "-")

@@ -24,6 +24,10 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
     if fit.get("classes"):
         names = [f"{label}: {name}" for label in fit["classes"] for name in names]
     text, table = wording.prior_in_words(stored.prior), []
+    if fit.get("formula"):  # The table below says the rest.
+        text = [f"The model is {fit['formula']['text']}"] + text * (
+            stored.prior.family != "multivariate-gaussian"
+        )
     if fit["units"] == "standardized":
         text.append("These values are for centred, standardised features.")
     if fit.get("noise") is not None:
@@ -34,8 +38,6 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
             else ""
         )
         text.append(f"The noise has standard deviation {number(fit['noise'])}{varies}.")
-    if fit.get("formula"):
-        text.insert(0, f"The model is {fit['formula']['text']}")
     if result.get("coefficients") is not None:
         table = words.coefficient_rows(result)
     elif result:

@@ -24,6 +24,8 @@ _SENTENCES = {
     "noise. From the root to the single task, the standard deviations are {scales}.",
     "multivariate-gaussian": "The weights are jointly Gaussian around {loc}, with standard "
     "deviation {scale_tril} and a full covariance matrix.",
+    "low-rank-gaussian": "The weights are jointly Gaussian around {loc}. Each has standard "
+    "deviation {scale} of its own, and {factor} from a few directions that all share.",
     "wrapped": "Each weight is {loc} plus {scale} times an independent draw from {distribution}.",
 }
 
@@ -54,7 +56,9 @@ def prior_in_words(prior: Prior) -> list[str]:
     values = {"loc": "0", "distribution": str(getattr(prior, "distribution", ""))}
     for name, value, field in prior._hyperparameters():
         if field.is_matrix:
-            value = torch.linalg.vector_norm(value.tril(), dim=-1)
+            value = torch.linalg.vector_norm(
+                value.tril() if name == "scale_tril" else value, dim=-1
+            )
         values[name] = ", ".join(map(_amount, value)) if field.stacked else _amount(value)
     if values["loc"].startswith("between"):
         values["loc"] = f"means {values['loc']}"

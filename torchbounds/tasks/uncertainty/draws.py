@@ -61,7 +61,7 @@ class Draws(NamedTuple):
 class _Axis(NamedTuple):
     spread: float  # as fitted
     unit: float  # the deviation of a node's own estimate along it, spread and error together
-    count: float  # of such estimates
+    estimates: float  # how many there are
 
 
 def only_the_fitted(model: Model) -> Draws:
@@ -116,7 +116,7 @@ def drawn(
         if solved is None:
             axis = axes[at]
             variance = max(1 + (spread**2 - axis.spread**2) / axis.unit**2, 1e-12)
-            return ((axis.count - 1) * math.log(variance) + axis.count / variance) / 2
+            return ((axis.estimates - 1) * math.log(variance) + axis.estimates / variance) / 2
         other, mean = given(fitted.index_fill(0, torch.tensor(at), spread))
         loss = Objective(solved, lambda _: other.population, 1e-3)(np.zeros(1)).parts["objective"]
         return loss + mean.gain * (evidence.root is not None)
@@ -179,7 +179,7 @@ def _quantiles(energy: Callable[[float], float], axis: _Axis, levels: np.ndarray
     """Of one spread's posterior, by steps outwards in the variance of a node's own estimate."""
     grid: dict[float, float] = {}
     for side in 1, -1:
-        reach, step = 0.0, min(math.sqrt(2 / axis.count), 1.0) / 2
+        reach, step = 0.0, min(math.sqrt(2 / axis.estimates), 1.0) / 2
         for _ in range(_RUNGS):
             square = axis.spread**2 + axis.unit**2 * math.expm1(side * reach)
             spread = max(math.sqrt(max(square, 0)), _LEAST * min(axis.unit, axis.spread or 1))
@@ -202,7 +202,7 @@ def _noise(model: Model, evidence: Evidence, axes: list[_Axis], levels: Tensor) 
     if not model.encoding.has_noise:
         return torch.ones_like(levels)
     shared = evidence.held.root.shape[1]
-    used = shared + sum(axis.count * min(axis.spread / axis.unit, 1) ** 2 for axis in axes)
+    used = shared + sum(axis.estimates * min(axis.spread / axis.unit, 1) ** 2 for axis in axes)
     spare = max(evidence.rows - used, 2.0)
     variance = 0.5 / spare + model.population.noise.spread**2 / evidence.node_counts[-1]
     return (1 / spare + math.sqrt(variance) * torch.special.ndtri(levels)).exp()
