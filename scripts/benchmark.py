@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 
 import torch
-from benchmarks import bounds, calls, fitting, scale, tuning
+from benchmarks import bounds, calls, fitting, heads, learner, networks, scale, tables, tuning
 from benchmarks.timing import Bench
 
 from torchbounds.devices import resolve_device
@@ -22,15 +22,20 @@ SECTIONS = {
     "operations": calls.operations,
     "compiled": calls.compiled,
     "layer": calls.layer_kl,
+    "network-step": networks.step,
+    "network-certificate": networks.certificate,
     "tuning": tuning.large,
     "small-tuning": tuning.small,
     "correlated": fitting.correlated,
     "fitting": fitting.fits,
     "coverage": fitting.coverage,
+    "learner": learner.linear,
+    "heads": heads.synthetic,
     "memory": scale.memory,
     "grid": scale.grid,
     "growth": scale.growth,
     "file": scale.large_file,
+    "csv": tables.csv,
     "bandwidth": scale.bandwidth,
     "wide": scale.wide_rows,
     "billion": scale.billion,

@@ -11,6 +11,7 @@ _HOMES = {
     "design": ["Design"],
     "engine.evaluate": ["Evaluation", "evaluate"],
     "engine.sampler": ["Sampler"],
+    "inference.learner": ["Learner"],
     "likelihoods": ["Linear", "Logistic", "Poisson", "Smooth", "Softmax"],
     "priors": [
         "Gaussian",

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import torchbounds as tb
 from tests.io.test_weights import FRAME, TENSOR, THETA, assert_holds
+from torchbounds.cli import main
 from torchbounds.io.weights import open_weights
 
 DESIGN = tb.Design.ball(100, tb.Linear())
@@ -238,3 +239,11 @@ def test_masked_weights_are_refused():
             tb.evaluate(tb.Gaussian(2.0), source, DESIGN)
     unmasked = np.ma.array(THETA, mask=False)
     np.testing.assert_allclose(tb.regret_bound(tb.Gaussian(2.0), unmasked, DESIGN).value, BOUNDS)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "tune"])
+def test_commands_flatten(command, capsys):
+    torch.save({"conv.weight": TENSOR[:, None, :, None]}, "w.pt")
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "w.pt", "--flatten", "--horizon", "100", "--likelihood", "linear"])
+    assert "read 23 rows of 5 weights" in capsys.readouterr().err

@@ -51,6 +51,7 @@ def command(
     shape: options.Shape = None,
     seed: options.Seed = 0,
     key: reading.Key = None,
+    flatten: reading.Flatten = False,
     delimiter: reading.Delimiter = None,
     decimal: reading.Decimal = None,
     encoding: reading.Encoding = None,
@@ -83,7 +84,7 @@ def command(
     chosen, method = building.design_from(origin, defaults, design=design, method=method, **flags)
     tail = criterion.tail or (1.0 if criterion.name.startswith("cvar") else 0.05)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    parts = {"key": key, "header": header, "index": index, "sheet": sheet}
+    parts = {"key": key, "flatten": flatten, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     place = options.take_device(device, source, run if resume else None)
     with torchrun_job(place) as distributed, output.status() as say:

@@ -60,6 +60,7 @@ def command(
     shape: options.Shape = None,
     seed: options.Seed = 0,
     key: reading.Key = None,
+    flatten: reading.Flatten = False,
     delimiter: reading.Delimiter = None,
     decimal: reading.Decimal = None,
     encoding: reading.Encoding = None,
@@ -95,7 +96,7 @@ def command(
     if resume and run is None:
         raise ValueError("--resume needs --run DIR, the folder to continue")
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    parts = {"key": key, "header": header, "index": index, "sheet": sheet}
+    parts = {"key": key, "flatten": flatten, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     values = building.settings_from(set_, groups)
     frozen = options.names_in(freeze)
