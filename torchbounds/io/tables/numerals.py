@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+T = TypeVar("T")
 Text: TypeAlias = "pa.Array | pa.ChunkedArray"
 BLANK, MISSING, NUMBER, TEXT = range(4)
 
@@ -78,6 +79,14 @@ def _numbers_with(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
     return found.filter(matches(found, _number(mark)))
 
 
+def mapped(function: Callable[..., T], cells: int, *arguments: Iterable[Any]) -> list[T]:
+    """As `map`, but on Arrow's count of threads if there are enough cells to repay them."""
+    if cells <= _PIECE or pa.cpu_count() == 1:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return list(pool.map(function, *arguments))
+
+
 def parse(text: Text, notation: Notation, columns: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """The kind of each cell of columns that lie end to end, and its value or NaN."""
     kinds, values = np.full(len(text), NUMBER, np.uint8), np.empty(len(text))
@@ -86,25 +95,28 @@ def parse(text: Text, notation: Notation, columns: int = 1) -> tuple[np.ndarray,
     ends = itertools.accumulate(map(len, pieces), initial=0)
     places = list(itertools.starmap(slice, itertools.pairwise(ends)))
 
-    def is_left(piece: pa.Array, place: slice) -> bool:
-        return not _cast(piece, notation.decimal, kinds[place], values[place])
+    def cast_or_encode(piece: pa.Array, place: slice) -> pa.DictionaryArray | None:
+        plain = _cast(piece, notation.decimal, kinds[place], values[place])
+        return None if plain else piece.dictionary_encode()
 
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        left = list((pool.map if len(text) > _PIECE else map)(is_left, pieces, places))
-    others, places = (list(itertools.compress(x, left)) for x in (pieces, places))
-    if not others:
+    encoded = mapped(cast_or_encode, len(text), pieces, places)
+    left = [
+        (piece, place) for piece, place in zip(encoded, places, strict=True) if piece is not None
+    ]
+    if not left:
         return kinds, values
-    encoded = pa.chunked_array(others).dictionary_encode().chunks
-    distinct = pc.utf8_trim_whitespace(encoded[-1].dictionary)
+    distinct = pc.utf8_trim_whitespace(pa.concat_arrays([piece.dictionary for piece, _ in left]))
     its_kinds, its_values = _read_each(distinct, notation.decimal)
     styles = _styles(distinct, its_kinds == NUMBER, notation)
-    style, styled = np.zeros(len(text), styles.dtype), styles.any()
-    for place, piece in zip(places, encoded, strict=True):
-        codes = piece.indices.to_numpy().astype(np.intp)
-        kinds[place], values[place] = its_kinds[codes], its_values[codes]
-        if styled:
-            style[place] = styles[codes]
-    if styled:
+    style, start = np.zeros(len(text), styles.dtype), 0
+    for piece, place in left:
+        own, start = slice(start, start + len(piece.dictionary)), start + len(piece.dictionary)
+        if (its_kinds[own] == TEXT).all():
+            kinds[place], values[place] = TEXT, np.nan
+            continue
+        for into, found in (kinds, its_kinds), (values, its_values), (style, styles):
+            into[place] = found[own].take(piece.indices)
+    if styles.any():
         shape = columns, -1
         numeric, whole = kinds.reshape(shape) == NUMBER, ~(np.floor(values) < values).reshape(shape)
         odd = _out_of_style(style.reshape(shape), numeric, whole, notation).ravel()

@@ -101,8 +101,9 @@ def read_table(
 
 def _from_body(body: Body, more_notes: list[str]) -> Table:
     names, columns, skipped, changed = [], [], [], {}
-    for at in range(body.kinds.shape[1]):
-        column = _typed(body.text(at), body.kinds[:, at], body.values[:, at])
+    texts = map(body.text, range(len(body.columns)))
+    typed = numerals.mapped(_typed, len(body.rows), texts, body.kinds.T, body.values.T)
+    for at, column in enumerate(typed):
         if body.header and names_an_index(body.header[at]) and column.dtype.kind == "i":
             skipped.append(f"column {at + 1}, a row index")
         else:
