@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs exported code in Pyro, NumPyro, PyMC, Stan and brms, as well as torch and scikit-learn.
+# Runs exported code in Pyro, NumPyro, PyMC, Bambi, Stan and brms, as well as torch and
+# scikit-learn. Each samples the exports of several fits, and must reproduce our posterior.
 #
 #   scripts/test_exports.sh [FOLDER [PYTEST ARGUMENTS]]
 #
@@ -14,16 +15,21 @@ folder=$(cd "$folder" && pwd)
 cd "$project"
 
 [ -d "$folder/py" ] || python3 -m venv "$folder/py"
-"$folder/py/bin/pip" install --quiet torch==2.13.0 --editable . \
-    pyro-ppl numpyro pymc scikit-learn scipy pytest hypothesis
-suite=("$folder/py/bin/python" -m pytest -rs tests/export "$@")
+# The ArviZ that Bambi brings does not load with matplotlib 3.11.
+"$folder/py/bin/pip" install --quiet --constraint scripts/constraints.txt --editable . \
+    pyro-ppl numpyro pymc bambi scikit-learn scipy "numpy>=2" "matplotlib<3.11" pytest hypothesis
+# -rP prints how far each sampler's draws were from our posterior.
+suite=("$folder/py/bin/python" -m pytest -rfsP tests/export "$@")
 
 if ! command -v micromamba >/dev/null; then
     echo "micromamba was not found, so Stan and brms are not tested" >&2
     exec "${suite[@]}"
 fi
-[ -d "$folder/stan" ] || micromamba create --yes --quiet -p "$folder/stan" -c conda-forge cmdstan
-[ -d "$folder/brms" ] || micromamba create --yes --quiet -p "$folder/brms" -c conda-forge r-brms r-jsonlite
+create=(micromamba create --yes --quiet -c conda-forge)
+[ -d "$folder/stan" ] || "${create[@]}" -p "$folder/stan" cmdstan
+# conda-forge's rstan does not load with a later RcppParallel.
+[ -d "$folder/r" ] || "${create[@]}" -p "$folder/r" \
+    r-brms r-jsonlite r-bh r-rcppeigen "r-rcppparallel<5.1.10"
 # Activating the first environment sets CMDSTAN and its compilers, whose -O2 would only slow us.
-PATH="$folder/brms/bin:$PATH" exec micromamba run -p "$folder/stan" \
+BRMS_ENVIRONMENT="$folder/r" exec micromamba run -p "$folder/stan" \
     env -u CXXFLAGS -u CPPFLAGS "${suite[@]}"

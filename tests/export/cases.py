@@ -114,6 +114,14 @@ CASES = {
         tb.Mixture([0.7, 0.3], [tb.Laplace(0.5, LOC), tb.Gaussian(2.0)]),
         mixed([0.7, 0.3], independent(stats.laplace(LOC, 0.5)), independent(stats.norm(0, 2))),
     ),
+    "mixture with low rank": Case(
+        tb.Mixture([0.7, 0.3], [tb.LowRankGaussian(TRIL[:, :1], 0.5), tb.Laplace(2.0)]),
+        mixed(
+            [0.7, 0.3],
+            stats.multivariate_normal(cov=TRIL[:, :1] @ TRIL[:, :1].T + np.eye(3) / 4).logpdf,
+            independent(stats.laplace(0, 2)),
+        ),
+    ),
     "mixture of trees": Case(
         tb.Mixture(
             [0.8, 0.2],
@@ -124,6 +132,18 @@ CASES = {
         ),
         mixed([0.8, 0.2], tree(1, 0, 0, SCALE), tree(0.1, 0.2, 0, 2)),
         (4, 3),
+    ),
+}
+LOW_RANK = Case(
+    tb.LowRankGaussian(TRIL[:, :2], SCALE, LOC),
+    stats.multivariate_normal(LOC, TRIL[:, :2] @ TRIL[:, :2].T + np.diag(SCALE**2)).logpdf,
+)
+NON_CENTERED = {
+    "low rank": LOW_RANK,
+    "thin low rank": Case(tb.LowRankGaussian(TRIL[:, [0, 0]], 1e-9), None),
+    "singular": Case(tb.MultivariateGaussian(TRIL * [1, 1e-9, 1], LOC), None),
+    "collapsed tree": Case(
+        tb.HierarchicalGaussian([1.0, SCALE, 1e-9], GROUPS[:1], LOC), None, (4, 3)
     ),
 }
 WRAPPED = Case(

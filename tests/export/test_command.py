@@ -1,5 +1,7 @@
 import ast
+import itertools
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -9,8 +11,10 @@ from scipy import stats
 
 import torchbounds as tb
 from tests.export.cases import CASES, HORSESHOE, SCALE, SPIKE_AND_SLAB, WRAPPED, Case
+from tests.tasks import samples
 from torchbounds.cli import main
-from torchbounds.export.targets import TARGETS
+from torchbounds.export.targets import TARGETS, export
+from torchbounds.runs.stored import Stored
 from torchbounds.tasks.fitting import fit
 from torchbounds.tasks.grouped import Tasks
 
@@ -53,7 +57,8 @@ def test_a_fitted_run_is_in_the_tables_units(capsys):
     expected = stats.multivariate_normal(fitted.loc, fitted.covariance).logpdf([0.5, 0.25])
     found = prior_in(code).log_prob(torch.tensor([0.5, 0.25]).double())
     assert float(found) == pytest.approx(expected, rel=1e-8)
-    assert repr(fitted.noise) in code
+    assert f"noise = torch.tensor({fitted.noise!r}," in code
+    assert "normal_lpdf(y[i]" in torchbounds(capsys, "export", "run", "--to", "stan", "--model")[1]
 
 
 def test_the_shape_is_asked_for_when_the_run_lacks_it(capsys):
@@ -69,6 +74,9 @@ def test_the_shape_is_asked_for_when_the_run_lacks_it(capsys):
         ([".", "--to", "jags"], "one of torch, pyro"),
         ([".", "--to", "stan", "--shape", "4"], "scale has shape (3,)"),
         ([".", "--to", "stan", "--shape", "0"], "--shape must be"),
+        ([".", "--to", "stan", "--model"], "only a run of `fit`"),
+        ([".", "--to", "bambi"], "prior alone to pymc"),
+        ([".", "--to", "torch", "--model"], "--model is for pyro"),
         (["nowhere", "--to", "stan"], "not a run folder"),
     ],
 )
@@ -117,14 +125,19 @@ def test_the_optional_targets_code_is_well_formed(name):
     assert [stan.count(mark) for mark in "([{"] == [stan.count(mark) for mark in ")]}"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_names_stay_in_comments(target):
-    name = "x\"'\nquit()\r\u2028*/ } \\" + " long" * 40 + "\x00"
-    facts = {"features": ["intercept", name, "é"], "target": name, "task": [name], "classes": None}
-    plain, named = CASES["gaussian"].code(target), CASES["gaussian"].code(target, fit=facts)
-    added = [line for line in named.splitlines() if line not in plain.splitlines()]
-    assert "quit()" in "".join(added)
-    assert all(line.startswith("// " if target == "stan" else "# ") for line in added)
-    assert all(line.isprintable() for line in added)
-    if target not in ("stan", "brms"):
-        assert ast.dump(ast.parse(named)) == ast.dump(ast.parse(plain))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_names_stay_text():
+    """Outside its strings and comments, the code has nothing of the table's names."""
+    odd = "x\"'`\nquit()\r\u2028*/ } {0} \\" + " long" * 40 + "\x00"
+    frame = samples.table(tasks=6).assign(c=lambda rows: np.where(rows.b > 0, "é", "é" + odd))
+    frame = frame[["shop", "y", "c"]].set_axis([odd + "t", odd + "y", odd], axis=1)
+    tasks = Tasks.from_frame(frame, task=[odd + "t"], target=odd + "y")
+    fit(tasks, "linear", covariance="diagonal", noise="pooled", fallback=0, run="run")
+    for target, model in itertools.product(TARGETS[:-1], [False, True]):
+        code = export(Stored.read("run"), target, model=model and target != "torch")
+        assert "quit()" in code
+        assert all(line.isprintable() for line in code.split("\n"))
+        if target in ("stan", "brms"):
+            assert "quit(" not in re.sub(r'"(\\.|[^"\\])*"|(#|//).*', "", code)
+        else:
+            assert "quit" not in {getattr(node, "id", "") for node in ast.walk(ast.parse(code))}

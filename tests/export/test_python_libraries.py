@@ -5,18 +5,18 @@ import pytest
 import torch
 from scipy import stats
 
-from tests.export.cases import CASES, HORSESHOE, SPIKE_AND_SLAB, WRAPPED, assert_same_law
+from tests.export.cases import (
+    CASES,
+    HORSESHOE,
+    LOW_RANK,
+    NON_CENTERED,
+    SPIKE_AND_SLAB,
+    WRAPPED,
+    assert_same_law,
+)
 
 LATENT = {"horseshoe": HORSESHOE, "spike-and-slab": SPIKE_AND_SLAB}
-
-
-@pytest.fixture
-def numpyro():
-    module = pytest.importorskip("numpyro")
-    import jax
-
-    with jax.enable_x64():
-        yield module
+WITH_DENSITY = CASES | {"low rank": LOW_RANK}
 
 
 def latent_density(values):
@@ -26,9 +26,9 @@ def latent_density(values):
     return unit + stats.bernoulli(0.3).logpmf(values["kept"]).sum()
 
 
-@pytest.mark.parametrize("name", [*CASES, "wrapped"])
+@pytest.mark.parametrize("name", [*WITH_DENSITY, "wrapped"])
 def test_pyro(name):
-    pyro, case = pytest.importorskip("pyro"), CASES.get(name, WRAPPED)
+    pyro, case = pytest.importorskip("pyro"), WITH_DENSITY.get(name, WRAPPED)
     prior = case.run("pyro")["prior"]
     found = prior.log_prob(torch.from_numpy(case.points()))
     np.testing.assert_allclose(found, case.expected(), rtol=1e-12)
@@ -50,11 +50,11 @@ def test_pyro_with_latent_variables(name):
         assert_same_law(prior(), LATENT[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", WITH_DENSITY)
 def test_numpyro(name, numpyro):
     from jax import random
 
-    case = CASES[name]
+    case = WITH_DENSITY[name]
     prior = case.run("numpyro")["prior"]
     np.testing.assert_allclose(prior.log_prob(case.points()), case.expected(), rtol=1e-12)
     assert_same_law(prior.sample(random.key(0), (4000,)), case)
@@ -90,3 +90,20 @@ def test_pymc_with_latent_variables(name):
     pymc = pytest.importorskip("pymc")
     prior = LATENT[name].run("pymc")["prior"]
     assert_same_law(pymc.draw(prior, 4000, random_seed=0, mode="FAST_COMPILE"), LATENT[name])
+
+
+@pytest.mark.parametrize("name", NON_CENTERED)
+def test_pymc_non_centered(name):
+    pymc, case = pytest.importorskip("pymc"), NON_CENTERED[name]
+    names = case.run("pymc")
+    assert all(variable.name.startswith("unit") for variable in names["model"].free_RVs)
+    assert_same_law(pymc.draw(names["prior"], 4000, random_seed=0, mode="FAST_COMPILE"), case)
+
+
+@pytest.mark.parametrize("name", NON_CENTERED)
+def test_numpyro_non_centered(name, numpyro):
+    from jax import random
+
+    model = NON_CENTERED[name].run("numpyro")["sample_theta"]
+    draws = numpyro.infer.Predictive(model, num_samples=4000)(random.key(0))
+    assert_same_law(draws["theta"], NON_CENTERED[name])

@@ -1,9 +1,6 @@
 """Optional: scripts/test_exports.sh installs CmdStan and brms. Each test compiles a program."""
 
 import json
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,31 +8,22 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from tests.export.cases import CASES, GROUPS, HORSESHOE, LOC, SAME_AREA, SAME_SCHOOL
+from tests.export import cmdstan
+from tests.export.cases import (
+    CASES,
+    GROUPS,
+    HORSESHOE,
+    LOC,
+    NON_CENTERED,
+    SAME_AREA,
+    SAME_SCHOOL,
+    assert_same_law,
+)
+from tests.export.cmdstan import call, log_density, needs_r
 
-pytestmark = pytest.mark.skipif("CMDSTAN" not in os.environ, reason="needs CmdStan")
-needs_r = pytest.mark.skipif(not shutil.which("Rscript"), reason="needs R and brms")
+pytestmark = cmdstan.needs_stan
 FLAT = [name for name, case in CASES.items() if len(case.shape) == 1]
 LOCAL, UNIT = np.array([0.3, 1.0, 7.0]), np.array([0.5, -1.0, 0.1])
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-
-
-def call(*arguments):
-    """Run model.stan on data.json, and read what it writes."""
-    quickly = "O=0", "PRECOMPILED_HEADERS=true"
-    run("make", "-C", os.environ["CMDSTAN"], *quickly, str(Path("model").resolve()))
-    data = ["data", "file=data.json"] if Path("data.json").exists() else []
-    run("./model", *arguments, *data, "output", "file=out.csv", "sig_figs=17")
-    return pd.read_csv("out.csv", comment="#")
-
-
-def log_density(**values):
-    Path("at.json").write_text(json.dumps({k: v.tolist() for k, v in values.items()}))
-    return call("log_prob", "constrained_params=at.json", "jacobian=0")["lp__"].item()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,16 +48,8 @@ def through_brms(case):
     formula = code.split("brm(")[1].split(", data,")[0]
     frame = {"y": [0, 1, 1, 0], "x1": [1, 2, 3, 5], "x2": [2, 0, 1, 1], "task": range(4)}
     pd.DataFrame(frame | {"level1": GROUPS[0], "level2": GROUPS[1]}).to_csv("rows.csv")
-    Path("model.R").write_text(
-        f"""{code}
-        given <- list({formula}, read.csv("rows.csv"), bernoulli(), prior = prior,
-                      stanvars = stanvars, sample_prior = "only")
-        writeLines(do.call(make_stancode, given), "model.stan")
-        data <- unclass(do.call(make_standata, given))
-        jsonlite::write_json(data, "data.json", auto_unbox = TRUE, digits = NA)
-        """
-    )
-    run("Rscript", "model.R")
+    rows = 'read.csv("rows.csv"), bernoulli(), sample_prior = "only"'
+    cmdstan.through_brms(code, f"{formula}, {rows}")
 
 
 @needs_r
@@ -84,8 +64,16 @@ def test_brms(name):
 @needs_r
 def test_brms_horseshoe():
     through_brms(HORSESHOE)
-    expected = stats.halfcauchy.logpdf(LOCAL) + stats.norm(0, 0.4 * LOCAL).logpdf(UNIT)
-    assert log_density(b=UNIT, tuned_local=LOCAL) == pytest.approx(expected.sum(), rel=1e-12)
+    expected = stats.halfcauchy.logpdf(LOCAL) + stats.norm.logpdf(UNIT)
+    found = log_density(tuned_unit=UNIT, tuned_local=LOCAL)
+    assert found == pytest.approx(expected.sum(), rel=1e-12)
+    assert_same_law(cmdstan.variable(cmdstan.sample(12_000), "b")[::6], HORSESHOE)
+
+
+@pytest.mark.parametrize("name", NON_CENTERED)
+def test_stan_non_centered(name):
+    Path("model.stan").write_text(NON_CENTERED[name].code("stan"))
+    assert_same_law(cmdstan.variable(cmdstan.sample(12_000), "theta")[::6], NON_CENTERED[name])
 
 
 @needs_r

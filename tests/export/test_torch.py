@@ -3,9 +3,18 @@ import pytest
 import torch
 
 import torchbounds as tb
-from tests.export.cases import CASES, GROUPS, SPIKE_AND_SLAB, WRAPPED, Case, assert_same_law
+from tests.export.cases import (
+    CASES,
+    GROUPS,
+    LOW_RANK,
+    NON_CENTERED,
+    SPIKE_AND_SLAB,
+    WRAPPED,
+    Case,
+    assert_same_law,
+)
 
-EVERY = CASES | {"wrapped": WRAPPED, "spike-and-slab": SPIKE_AND_SLAB}
+EVERY = CASES | {"wrapped": WRAPPED, "spike-and-slab": SPIKE_AND_SLAB, "low rank": LOW_RANK}
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -16,6 +25,19 @@ def test_densities_and_draws(name):
     found = prior.log_prob(torch.from_numpy(case.points()))
     np.testing.assert_allclose(found, case.expected(), rtol=1e-12)
     assert_same_law(prior.sample((4000,)), case)
+
+
+@pytest.mark.parametrize("name", NON_CENTERED)
+def test_draws_where_a_spread_is_nearly_zero(name):
+    assert_same_law(NON_CENTERED[name].run("torch")["prior"].sample((4000,)), NON_CENTERED[name])
+
+
+def test_a_low_rank_prior_needs_no_square_matrix():
+    case = Case(tb.LowRankGaussian(torch.randn(5000, 2).double(), 0.5), None, (5000,))
+    theta = torch.randn(5000).double()
+    found = case.run("torch")["prior"].log_prob(theta)
+    assert float(found) == pytest.approx(float(case.prior.log_prob(theta)), rel=1e-10)
+    assert all(len(case.code(target)) < 400_000 for target in ("torch", "pymc", "stan", "brms"))
 
 
 def test_the_spike_has_its_mass():

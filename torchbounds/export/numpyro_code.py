@@ -1,10 +1,10 @@
 """NumPyro."""
 
-from torchbounds.export.parts import LATENT, Part, per_weight
+from torchbounds.export.noncentered import NonCentered, is_thin
+from torchbounds.export.parts import LARGEST_DENSE, Part, as_dense, per_weight, with_density
+from torchbounds.export.pyro_model import PyroLike
+from torchbounds.export.regression import Noise, Regression
 from torchbounds.export.source import Source, numpy_array, task_factor
-from torchbounds.export.torch_code import latent_function
-
-_IMPORTS = "import jax.numpy as jnp\nimport numpyro\nimport numpyro.distributions as dist"
 
 _TRANSPOSE = '''\
 class Transpose(dist.transforms.ParameterFreeTransform):
@@ -24,16 +24,27 @@ class Transpose(dist.transforms.ParameterFreeTransform):
     _inverse, inverse_shape = __call__, forward_shape'''
 
 
-def for_numpyro(part: Part) -> str:
+class _NumPyro(PyroLike):
+    module, math, array = "numpyro", "jnp", "jnp.asarray({})"
+    imports = "import jax.numpy as jnp\nimport numpyro\nimport numpyro.distributions as dist"
+    summed = "jnp.zeros({count}).at[{groups}].add({values})"
+
+
+def for_numpyro(part: Part, form: NonCentered | None, noise: Noise | None) -> str:
+    source, law = _source(), None
+    if part.has_density or not form:
+        law = _distribution(with_density(part), source)
+    return _NumPyro.functions(source, law, form, noise)
+
+
+def numpyro_model(regression: Regression) -> str:
+    return _NumPyro.whole(_source(), regression)
+
+
+def _source() -> Source:
     source = Source(numpy_array("jnp"))
     source.lines.append("# JAX rounds to float32 unless numpyro.enable_x64() was called first.")
-    if part.family in LATENT:
-        for name in sorted(part.values.keys() - {"loc"}):
-            source.constant(name, part.values[name])
-        source.derived("zeros", f"jnp.zeros({part.size})")
-        return source.python(_IMPORTS, latent_function(part, "numpyro"))
-    usage = '# In a model: theta = numpyro.sample("theta", prior)'
-    return source.python(_IMPORTS, f"prior = {_distribution(part, source)}\n{usage}")
+    return source
 
 
 def _distribution(part: Part, source: Source) -> str:
@@ -53,6 +64,12 @@ def _distribution(part: Part, source: Source) -> str:
             return f"dist.MultivariateStudentT({value('df')}, {full('loc')}, {factor})"
         case "multivariate-gaussian":
             return f"dist.MultivariateNormal({full('loc')}, scale_tril={value('scale_tril')})"
+        case "low-rank-gaussian" if is_thin(part) and part.size <= LARGEST_DENSE:
+            # The library's own form divides by the scale.
+            return _distribution(as_dense(part), source)
+        case "low-rank-gaussian":
+            arguments = f"{full('loc')}, {value('factor')}, {full('scale')} ** 2"
+            return f"dist.LowRankMultivariateNormal({arguments})"
         case "scale-mixture":
             weights, scales = (
                 f"jnp.ones(({part.size}, 1)) * {source.constant(name, per_weight(part, name))}"

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from torchbounds.bounds.plan import flattened
-from torchbounds.priors import LowRankGaussian, MultivariateGaussian, Prior
+from torchbounds.numerics import algebra
+from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
 
 # Their densities have no closed form, or a point mass, so they are written with latent variables.
-LATENT = ("horseshoe", "spike-and-slab")
-_LARGEST_DENSE = 1024
+_LATENT = ("horseshoe", "spike-and-slab")
+LARGEST_DENSE = 1024
 
 
 class CannotExpress(ValueError):
@@ -38,6 +39,14 @@ class Part:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_latent(self) -> bool:
+        return self.family in _LATENT
+
+    @property
+    def has_density(self) -> bool:
+        return not self.is_latent and all(part.has_density for part in self.components)
+
     def full(self, name: str) -> np.ndarray:
         return np.broadcast_to(self.values[name], self.shape)
 
@@ -61,17 +70,16 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
     shape = tuple(row) if prior._event_axes == 2 else (math.prod(row),)
     if len(shape) != prior._event_axes:
         raise ValueError(f"a hierarchical prior needs a shape K,n; got {tuple(row)}")
-    if isinstance(prior, LowRankGaussian):
-        prior = _as_dense(prior, row)
     values = {"loc": np.zeros(())}
     for name, declared in prior._declared.items():
         if (tensor := getattr(prior, name)) is None:
             continue
         value = tensor.detach().cpu().double().numpy()
         if declared.is_matrix:
-            if value.size != shape[0] ** 2:
+            if value.size != shape[0] * value.shape[-1] or value.shape[-2] != shape[0]:
                 raise _misfit(name, value, row)
-            values[name] = np.tril(value.reshape(shape[0], shape[0]))
+            matrix = value.reshape(shape[0], -1)
+            values[name] = np.tril(matrix) if name == "scale_tril" else matrix
         elif declared.stacked:
             levels = [_fitted(name, level, row, shape) for level in value]
             values[name] = np.stack(np.broadcast_arrays(*levels))
@@ -85,15 +93,29 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
     components = tuple(
         part_of(part, row) for name in prior._nested for part in getattr(prior, name)
     )
-    if any(part.family in LATENT for part in components):
-        raise CannotExpress("a component of the mixture has no density in closed form")
     return Part(prior.family, shape, values, components, prior._described().get("distribution"))
 
 
-def _as_dense(prior: LowRankGaussian, row: Sequence[int]) -> Prior:
-    if math.prod(row) > _LARGEST_DENSE:
-        raise CannotExpress(f"it is written as a full matrix, for up to {_LARGEST_DENSE:,} weights")
-    return MultivariateGaussian(flattened(prior, row)._covariance().root(), prior.loc)
+def with_density(part: Part) -> Part:
+    """The prior, for code that writes out its density."""
+    if any(not component.has_density for component in part.components):
+        raise CannotExpress("a component of the mixture has no density in closed form")
+    return part
+
+
+def triangular(factor: np.ndarray) -> np.ndarray:
+    """The Cholesky factor of factor · factorᵀ, even where that product rounds to a singular one."""
+    return algebra.triangular(torch.from_numpy(factor)).numpy()
+
+
+def as_dense(part: Part) -> Part:
+    """A low-rank Gaussian with a Cholesky factor."""
+    if part.size > LARGEST_DENSE:
+        raise CannotExpress(f"it is written as a full matrix, for up to {LARGEST_DENSE:,} weights")
+    lower = triangular(np.c_[part.values["factor"], np.diag(part.full("scale"))])
+    return Part(
+        "multivariate-gaussian", part.shape, {"loc": part.values["loc"], "scale_tril": lower}
+    )
 
 
 def _fitted(name: str, value: np.ndarray, row: Sequence[int], shape: tuple[int, ...]) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from torchbounds.export.parts import LATENT, Part, gaussian_components, per_weight
-from torchbounds.export.source import Source, numpy_array, task_factor
+from torchbounds.export.noncentered import NonCentered
+from torchbounds.export.parts import Part, as_dense, gaussian_components, per_weight, with_density
+from torchbounds.export.pymc_model import PyMC, declare
+from torchbounds.export.regression import Noise
+from torchbounds.export.source import Source, task_factor
 
 
 class _Law(NamedTuple):
@@ -20,32 +21,21 @@ class _Law(NamedTuple):
         return f"pm.{self.kind}.dist({self.arguments})"
 
 
-def for_pymc(part: Part) -> str:
-    source = Source(_declare)
-    lines = [*_variables(part, source), "# Add the likelihood here."]
-    block = "\nwith pm.Model() as model:\n" + "\n".join(f"    {line}" for line in lines)
+def for_pymc(part: Part, form: NonCentered | None, noise: Noise | None) -> str:
+    source = Source(declare)
+    model = PyMC(source)
+    if form:
+        model.let("prior", model.record("theta", model.theta(form)))
+    else:
+        model.lines += _centered(with_density(part), source)
+    if noise and (level := model.noise(noise)) != "noise":
+        model.let("noise", level)
+    model.lines.append("# Add the likelihood here.")
+    block = f"\nwith pm.Model() as model:\n{model.body()}"
     return source.python("import numpy as np\nimport pymc as pm", block)
 
 
-def _declare(name: str, value: np.ndarray) -> str:
-    # PyTensor would narrow a plain float such as 3.5 to float32, and compute in that.
-    return (
-        numpy_array("np")(name, value) if value.ndim else f"{name} = np.float64({value.item()!r})"
-    )
-
-
-def _variables(part: Part, source: Source) -> list[str]:
-    if part.family in LATENT:
-        scale = source.constant("scale", part.values["scale"])
-        name, law = "local", _Law("HalfCauchy", f"beta=1, shape={part.size}")
-        if part.family == "spike-and-slab":
-            spike = source.constant("spike", part.values["spike"])
-            name, law = "kept", _Law("Bernoulli", f"p=1 - {spike}, shape={part.size}")
-        return [
-            f"{name} = {law.named(name)}",
-            f'unit = pm.Normal("unit", shape={part.size})',
-            f'prior = pm.Deterministic("theta", {scale} * {name} * unit)',
-        ]
+def _centered(part: Part, source: Source) -> list[str]:
     if part.family == "mixture" and not gaussian_components(part):
         # pm.Mixture would let each weight of a univariate component choose for itself.
         return [
@@ -91,6 +81,8 @@ def _law(part: Part, source: Source) -> _Law:
             return _Law("MvStudentT", f"nu={value('df')}, mu={full('loc')}, scale={matrix}")
         case "multivariate-gaussian":
             return _Law("MvNormal", f"mu={full('loc')}, chol={value('scale_tril')}")
+        case "low-rank-gaussian":
+            return _law(as_dense(part), source)
         case "scale-mixture":
             weights, scales = (
                 source.constant(x, per_weight(part, x)) for x in ("weights", "scales")

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from torchbounds.export.parts import CannotExpress, Part
+from torchbounds.export.parts import CannotExpress, Part, as_dense
+from torchbounds.export.regression import Noise
 from torchbounds.export.source import Source, numpy_array
 
 _WARNING = """\
@@ -23,15 +24,23 @@ class LaplaceRegression(Lasso):
             self.alpha = total'''
 
 
-def for_sklearn(part: Part, row: tuple[int, ...], assumptions: dict[str, Any]) -> str:
+def for_sklearn(
+    part: Part, row: tuple[int, ...], assumptions: dict[str, Any], fitted: Noise | None
+) -> str:
     likelihood, noise = assumptions["likelihood"], np.asarray(assumptions.get("noise", 1.0))
+    noise = np.asarray(fitted.median) if fitted else noise
+    part = as_dense(part) if part.family == "low-rank-gaussian" else part
     if part.family not in ("gaussian", "laplace", "multivariate-gaussian"):
         raise CannotExpress(
             "its penalties are L2 and L1, which are the Gaussian and Laplace priors"
         )
     if part.values["loc"].any():
         raise CannotExpress("its penalties are centred on 0, and this prior has a mean")
-    if likelihood not in ("linear", "logistic", "softmax") or noise.size > 1:
+    if (
+        likelihood not in ("linear", "logistic", "softmax")
+        or noise.size > 1
+        or (fitted and fitted.spread)
+    ):
         raise CannotExpress("its estimators here are linear with one noise, logistic and softmax")
     source, sparse = Source(numpy_array("np")), part.family == "laplace"
     scale, rescaling = _scale(part, row, source)

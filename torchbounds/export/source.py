@@ -1,7 +1,7 @@
 """Building a program's text: named constants, with every digit, above the lines that use them."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -39,6 +39,10 @@ def wrapped(line: str, indent: str = "    ") -> str:
         line[cut:], WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
     )
     return "\n".join([line[:cut], *lines])
+
+
+def indented(lines: Iterable[str], indent: str) -> str:
+    return "\n".join(indent + line for text in lines for line in text.split("\n"))
 
 
 class Source:

@@ -1,10 +1,8 @@
-"""Stan: a whole program, to which the user adds data and a likelihood."""
-
-import textwrap
+"""Stan's constants and log densities."""
 
 import numpy as np
 
-from torchbounds.export.parts import CannotExpress, Part, per_weight
+from torchbounds.export.parts import CannotExpress, Part, as_dense, per_weight
 from torchbounds.export.source import Source, nested, wrapped
 
 _SCALE_MIXTURE = """\
@@ -38,38 +36,11 @@ real tree_lpdf(matrix theta, matrix loc, array[] matrix factors) {
 }"""
 
 
-def for_stan(part: Part) -> str:
-    source = Source(_declare)
-    if part.family == "horseshoe":
-        source.constant("scale", part.values["scale"])
-        vector = f"[{part.size}]"
-        blocks = {
-            "parameters": [f"vector<lower=0>{vector} local;", f"vector{vector} unit;"],
-            "transformed parameters": [f"vector{vector} theta = scale .* local .* unit;"],
-            "model": [
-                f"target += cauchy_lpdf(local | 0, 1) + {part.size} * log(2);",
-                "target += std_normal_lpdf(unit);",
-            ],
-        }
-    else:
-        blocks = {
-            "parameters": [f"{type_of(part.shape)} theta;"],
-            "model": [f"target += {log_density(part, source, 'theta')};"],
-        }
-    blocks["model"].append("// Add the likelihood here.")
-    blocks = {"functions": source.definitions, "transformed data": source.lines} | blocks
-    return "\n".join(
-        f"{name} {{\n{textwrap.indent(chr(10).join(lines), '  ')}\n}}"
-        for name, lines in blocks.items()
-        if lines
-    )
-
-
 def type_of(shape: tuple[int, ...]) -> str:
     return f"{('vector', 'matrix')[len(shape) - 1]}{list(shape)}" if shape else "real"
 
 
-def _declare(name: str, value: np.ndarray) -> str:
+def declare(name: str, value: np.ndarray) -> str:
     if value.dtype.kind == "i":
         return wrapped(f"array{list(value.shape)} int {name} = {nested(value, '{', '}')};", "  ")
     column = "'" * (value.ndim == 1)
@@ -107,6 +78,8 @@ def distribution(part: Part, source: Source) -> tuple[str, str]:
             return "multi_student_t", f"{value('df')}, {full('loc')}, {matrix}"
         case "multivariate-gaussian":
             return "multi_normal_cholesky", f"{full('loc')}, {value('scale_tril')}"
+        case "low-rank-gaussian":
+            return distribution(as_dense(part), source)
         case "scale-mixture":
             source.define(_SCALE_MIXTURE)
             arguments = []

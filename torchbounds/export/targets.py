@@ -4,53 +4,112 @@ import textwrap
 from collections.abc import Callable, Sequence
 
 from torchbounds.devices import entry_point
-from torchbounds.export.brms_code import for_brms
-from torchbounds.export.numpyro_code import for_numpyro
-from torchbounds.export.parts import CannotExpress, Part, part_of, row_shape
+from torchbounds.export.bambi_model import bambi_model
+from torchbounds.export.brms_code import for_brms, refuse_joint_priors
+from torchbounds.export.brms_model import brms_model, for_one_task
+from torchbounds.export.noncentered import form_to_sample, is_thin
+from torchbounds.export.numpyro_code import for_numpyro, numpyro_model
+from torchbounds.export.parts import CannotExpress, part_of, row_shape
 from torchbounds.export.pymc_code import for_pymc
+from torchbounds.export.pymc_model import pymc_model
+from torchbounds.export.regression import Regression
 from torchbounds.export.sklearn_code import for_sklearn
 from torchbounds.export.source import WIDTH
-from torchbounds.export.stan_code import for_stan
-from torchbounds.export.torch_code import for_pyro, for_torch
+from torchbounds.export.stan_model import for_stan, stan_model
+from torchbounds.export.torch_code import for_pyro, for_torch, pyro_model
 from torchbounds.runs.stored import Stored
 from torchbounds.runs.words import assumptions_in_words, levels_in_words
 
-TARGETS = ("torch", "pyro", "numpyro", "pymc", "stan", "brms", "sklearn")
+TARGETS = ("torch", "pyro", "numpyro", "pymc", "bambi", "stan", "brms", "sklearn")
+_MODELS: dict[str, Callable[[Regression], str]] = {
+    "pyro": pyro_model,
+    "numpyro": numpyro_model,
+    "pymc": pymc_model,
+    "bambi": bambi_model,
+    "stan": stan_model,
+    "brms": brms_model,
+}
 
 
 @entry_point
-def export(run: Stored, target: str, shape: Sequence[int] | None = None) -> str:
-    """Code for the run's prior. `shape` is one θ's, where the run does not record it."""
+def export(
+    run: Stored, target: str, shape: Sequence[int] | None = None, model: bool = False
+) -> str:
+    """Code for the run's prior, or with `model` for a fit's whole model of a table of new tasks.
+
+    `shape` is one θ's, where the run does not record it.
+    """
     if target not in TARGETS:
         raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {target!r}")
-    if "heads" in run.document:
-        from torchbounds.export.heads import export_heads
-
-        return export_heads(run, target)
-    writers: dict[str, Callable[[Part], str]] = {
-        "torch": for_torch,
-        "pyro": for_pyro,
-        "numpyro": for_numpyro,
-        "pymc": for_pymc,
-        "stan": for_stan,
-        "brms": lambda part: for_brms(part, run.assumptions["likelihood"] == "softmax"),
-        "sklearn": lambda part: for_sklearn(part, row, run.assumptions),
-    }
+    if model and target not in _MODELS:
+        raise ValueError(f"--model is for {', '.join(_MODELS)}; got {target!r}")
+    regression = Regression.of(run)
     try:
-        row = _row_shape(run, shape)
-        code = writers[target](part_of(run.prior, row))
-        remarks = _remarks(run, row, merged=target != "sklearn")
+        if model or target == "bambi":
+            code, remarks = _whole_model(regression, target, shape)
+        else:
+            code, remarks = _prior(run, regression, target, _row_shape(run, shape))
     except CannotExpress as reason:
-        raise ValueError(
-            f"{target} cannot express this {run.prior.family} prior: {reason}"
-        ) from None
+        family = regression.model.family if regression else run.prior.family
+        raise ValueError(f"{target} cannot express this {family} prior: {reason}") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"{run.folder / 'prior.json'} is incomplete: {error}") from error
+    if run.document.get("converged") is False:
+        remarks.append("The search for it did not converge.")
     mark = "// " if target == "stan" else "# "
     lines = [
         line for remark in remarks for line in textwrap.wrap(remark, WIDTH, break_on_hyphens=False)
     ]
     return "".join(f"{mark}{line}\n" for line in lines) + code + "\n"
+
+
+def _prior(
+    run: Stored, regression: Regression | None, target: str, row: tuple[int, ...]
+) -> tuple[str, list[str]]:
+    if regression and run.prior._event_axes > len(row):
+        raise CannotExpress("it covers any number of tasks, so pass --model, or --shape K,n")
+    part = part_of(run.prior, row)
+    noise = regression.noise(regression.model.units) if regression else None
+    remarks = _remarks(run, row, merged=target != "sklearn")
+    if len(part.shape) > 1 and noise and noise.spread:
+        remarks.append("`--model` gives each task its own noise. This code has no noise.")
+        noise = None
+    if target == "torch":
+        return for_torch(part, noise), remarks
+    if target == "sklearn":
+        return for_sklearn(part, row, run.assumptions, noise), remarks
+    form = form_to_sample(part, regression.width if regression else None)
+    if is_thin(form.unit if form else part) and (not form or part.family == "scale-mixture"):
+        remarks.append("A component is so narrow that NUTS may miss it, or never leave it.")
+    if target == "brms":
+        refuse_joint_priors(part, run.assumptions["likelihood"] == "softmax")
+        if regression and regression.has_rows and part.shape == regression.encoding.shape:
+            return for_one_task(part, form, regression), remarks
+    writers = {"pyro": for_pyro, "numpyro": for_numpyro, "pymc": for_pymc, "stan": for_stan}
+    return writers.get(target, for_brms)(part, form, noise), remarks
+
+
+def _whole_model(
+    regression: Regression | None, target: str, shape: Sequence[int] | None
+) -> tuple[str, list[str]]:
+    if regression is None:
+        raise CannotExpress(
+            "a whole model needs the columns of a table, which only a run of `fit` has; "
+            "export the prior alone" + " to pymc" * (target == "bambi")
+        )
+    if shape:
+        raise ValueError("a whole model has the shape of its fit, so leave out --shape")
+    encoding, code = regression.encoding, _MODELS[target](regression)
+    remarks = [
+        f"A {regression.model.family} prior from torchbounds, in a {encoding.likelihood} "
+        f"regression of {encoding.target!r} for new tasks of {encoding.task!r}.",
+        f"Everything is in the table's own units. The features: {encoding.features!r}.",
+    ]
+    if encoding.classes:
+        remarks.append(f"A task's weights run class by class: {encoding.classes!r}.")
+    if regression.prior.depth:
+        remarks.append(f"The levels, outermost first: {encoding.levels!r}.")
+    return code, remarks
 
 
 def _row_shape(run: Stored, given: Sequence[int] | None) -> tuple[int, ...]:
@@ -70,8 +129,6 @@ def _remarks(run: Stored, row: tuple[int, ...], merged: bool) -> list[str]:
         remarks.append(f"They are one vector here, class by class: reshape it to {row}.")
     if "design" in run.assumptions:
         remarks.append(f"Its bound assumes {assumptions_in_words(run.assumptions)}.")
-    if run.document.get("converged") is False:
-        remarks.append("The search for it did not converge.")
     if fit := run.document.get("fit"):
         remarks.append(
             f"It was fitted for {run.assumptions['likelihood']!r} regression of {fit['target']!r} "
@@ -82,14 +139,12 @@ def _remarks(run: Stored, row: tuple[int, ...], merged: bool) -> list[str]:
             remarks.append(f"The classes, in order: {list(fit['classes'])!r}.")
         if fit.get("units") == "standardized":
             remarks.append(
-                "The weights apply to (x - center) / scale and, if linear, predict "
+                "The weights apply to (x - center) / scale. If linear, they and the code's noise "
+                "are for "
                 f"(y - target_center) / target_scale, with {dict(fit['standardization'])!r}."
             )
         if noise := fit.get("noise"):
             remarks.append(f"The noise has standard deviation {noise!r}, in the table's units.")
         if fit.get("noise_spread"):
-            remarks.append(
-                f"It varies between tasks, with noise_spread {float(fit['noise_spread'])!r}, "
-                "which this code does not model."
-            )
+            remarks.append("That is the median task's. It is log-normal between tasks.")
     return remarks

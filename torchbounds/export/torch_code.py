@@ -4,7 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from torchbounds.export.parts import LATENT, CannotExpress, Part, gaussian_components, per_weight
+from torchbounds.export.noncentered import NonCentered, is_thin
+from torchbounds.export.parts import (
+    LARGEST_DENSE,
+    CannotExpress,
+    Part,
+    as_dense,
+    gaussian_components,
+    per_weight,
+    with_density,
+)
+from torchbounds.export.pyro_model import PyroLike
+from torchbounds.export.regression import Noise, Regression
 from torchbounds.export.source import Source, nested, task_factor, wrapped
 
 _STUDENT_T = '''\
@@ -99,52 +110,44 @@ class RealMixture(dist.MixtureSameFamily):
         return self.component_distribution.support'''
 
 
-def for_torch(part: Part) -> str:
-    if part.family == "horseshoe":
+def for_torch(part: Part, noise: Noise | None) -> str:
+    if "horseshoe" in [x.family for x in (part, *part.components)]:
         raise CannotExpress(
             "its density needs the exponential integral, which torch lacks; pyro, numpyro, pymc, "
             "stan and brms write it exactly, with a latent scale for each weight"
         )
     source = Source(_tensor)
-    prior = _distribution(part, source, pyro=False)
-    return source.python(
-        "import torch\nfrom torch import distributions as dist", f"prior = {prior}"
-    )
+    lines = [f"prior = {_distribution(with_density(part), source, pyro=False)}"]
+    if noise and noise.spread:
+        median = source.constant("median_noise", np.array(noise.median))
+        spread = source.constant("noise_spread", np.array(noise.spread))
+        lines.append(f"noise_prior = dist.LogNormal({median}.log(), {spread})")
+    elif noise:
+        source.constant("noise", np.array(noise.median))
+    return source.python("import torch\nfrom torch import distributions as dist", "\n".join(lines))
 
 
-def for_pyro(part: Part) -> str:
-    source, imports = (
-        Source(_tensor),
-        "import pyro\nimport pyro.distributions as dist\nimport torch",
-    )
-    if part.family in LATENT:
-        source.constant("scale", part.values["scale"])
-        source.derived("zeros", f"torch.zeros({part.size}, dtype=torch.float64)")
-        if part.family == "spike-and-slab":
-            source.constant("spike", part.values["spike"])
-        return source.python(imports, latent_function(part, "pyro"))
-    prior = _distribution(part, source, pyro=True)
-    return source.python(
-        imports, f'prior = {prior}\n# In a model: theta = pyro.sample("theta", prior)'
-    )
+class _Pyro(PyroLike):
+    module, math, array = "pyro", "torch", "torch.tensor({})"
+    imports = "import pyro\nimport pyro.distributions as dist\nimport torch"
+    summed = "{values}.new_zeros({count}).index_add(0, {groups}, {values})"
+    mixture = "RealMixture"
+
+    def unit_law(self, unit: Part) -> str:
+        if unit.family == "scale-mixture":
+            self.source.define(_REAL_MIXTURE)
+        return super().unit_law(unit)
 
 
-def latent_function(part: Part, module: str) -> str:
-    """The same text serves Pyro and NumPyro."""
-    name, law, remark = {
-        "horseshoe": ("local", "HalfCauchy(zeros + 1)", ""),
-        "spike-and-slab": (
-            "kept",
-            "Bernoulli(zeros + 1 - spike)",
-            " `kept` is discrete, so NUTS alone cannot sample it.",
-        ),
-    }[part.family]
-    return f'''\
-def prior():
-    """In a model: theta = prior().{remark}"""
-    {name} = {module}.sample("{name}", dist.{law}.to_event(1))
-    unit = {module}.sample("unit", dist.Normal(zeros, 1).to_event(1))
-    return {module}.deterministic("theta", scale * {name} * unit)'''
+def for_pyro(part: Part, form: NonCentered | None, noise: Noise | None) -> str:
+    source, law = Source(_tensor), None
+    if part.has_density or not form:
+        law = _distribution(with_density(part), source, pyro=True)
+    return _Pyro.functions(source, law, form, noise)
+
+
+def pyro_model(regression: Regression) -> str:
+    return _Pyro.whole(Source(_tensor), regression)
 
 
 def _tensor(name: str, value: np.ndarray) -> str:
@@ -184,6 +187,12 @@ def _distribution(part: Part, source: Source, pyro: bool) -> str:
             return f"MultivariateStudentT({value('df')}, {full('loc')}, {value('scale')})"
         case "multivariate-gaussian":
             return f"dist.MultivariateNormal({full('loc')}, scale_tril={value('scale_tril')})"
+        case "low-rank-gaussian" if is_thin(part) and part.size <= LARGEST_DENSE:
+            # The library's own form divides by the scale.
+            return _distribution(as_dense(part), source, pyro)
+        case "low-rank-gaussian":
+            arguments = f"{full('loc')}, {value('factor')}, {full('scale')} ** 2"
+            return f"dist.LowRankMultivariateNormal({arguments})"
         case "spike-and-slab":
             define(_SPIKE_AND_SLAB)
             return f"SpikeAndSlab({value('spike')}, {full('scale')})"

@@ -1,0 +1,108 @@
+"""Python that reads a table of new rows as the fit read its own. Users' text goes through repr."""
+
+from collections.abc import Callable
+
+from torchbounds.export.python_model import Statements
+from torchbounds.export.regression import Product, Regression
+from torchbounds.export.source import indented
+
+IMPORTS = "from types import SimpleNamespace\n\nimport numpy as np\nimport pandas as pd"
+
+_NUMBERS = '''\
+def numbers(column):
+    """Yes and no are 1 and 0."""
+    if not pd.api.types.is_numeric_dtype(column):
+        words = {"yes": "1", "true": "1", "no": "0", "false": "0"}
+        column = column.astype(str).str.strip().str.lower().replace(words)
+    return column.to_numpy(dtype=float)'''
+
+_CODES = '''\
+def codes(column, levels):
+    """Each value's position among the fitted levels, whatever order the table gives them."""
+    whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in column]
+    labels = pd.Index([str(x) for x in whole])
+    if unseen := sorted(set(labels) - set(levels)):
+        raise ValueError(f"{column.name!r} has {unseen}, but the fit knows only {levels}")
+    return pd.Index(levels).get_indexer(labels)'''
+
+_NUMBER_TASKS = '''\
+def number_tasks(table, levels):
+    """Tasks are numbered in order of first appearance, and a label is read within its parent."""
+    if len(levels) == 1 and levels[0][-1] not in table:
+        return {"task": np.zeros(len(table), int), "names": ["task"], "nodes": [], "counts": []}
+    *outer, task = (
+        table.groupby(columns, sort=False, observed=True).ngroup().to_numpy(copy=True)
+        if columns
+        else np.zeros(len(table), int)
+        for columns in levels
+    )
+    first = np.unique(task, return_index=True)[1]
+    names = ["/".join(row) for row in table[levels[-1]].iloc[first].astype(str).to_numpy()]
+    counts = [int(nodes.max()) + 1 for nodes in outer]
+    return {"task": task, "names": names, "nodes": [x[first] for x in outer], "counts": counts}'''
+
+
+def reader(regression: Regression) -> list[str]:
+    """The definitions that end in `read(table)`."""
+    encoding, levels = regression.encoding, regression.levels
+    used = [*encoding.task, encoding.target, *encoding.categories]
+    columns = [f"{_column(regression, product)}," for product in regression.products]
+    target = f"numbers(table[{encoding.target!r}])"
+    if encoding.classes:
+        target = f"codes(table[{encoding.target!r}], {encoding.classes!r})"
+    lines = [
+        '"""A DataFrame\'s rows as arrays. Rows with a missing value are left out."""',
+        f"used = {used!r}",
+        "table = table.dropna(subset=[name for name in used if name in table])",
+        "features = [",
+        *(f"    {column}" for column in columns),
+        "]",
+        f"y = {target}",
+        f"tasks = number_tasks(table, {levels!r})",
+        "return SimpleNamespace(x=np.column_stack(features).astype(float), y=y, **tasks)",
+    ]
+    text = "def read(table):\n" + indented(lines, "    ")
+    return [_NUMBERS, *[_CODES] * ("codes(" in text), _NUMBER_TASKS, text]
+
+
+def _column(regression: Regression, product: Product) -> str:
+    factors = []
+    for variable, level in product:
+        if (levels := regression.encoding.categories.get(variable)) and level is not None:
+            factors.append(f"(codes(table[{variable!r}], {levels!r}) == {levels.index(level)})")
+        else:
+            factors.append(f"numbers(table[{variable!r}])")
+    return " * ".join(factors) or "np.ones(len(table))"
+
+
+def sizes(regression: Regression, convert: str = "{}") -> list[str]:
+    """From `rows`, what `Statements` uses for many tasks."""
+    lines = ["tasks = len(rows.names)"]
+    if regression.prior.depth:
+        nodes = "rows.nodes" if convert == "{}" else f"[{convert.format('x')} for x in rows.nodes]"
+        lines.append(f"counts, nodes = rows.counts, {nodes}")
+    return lines
+
+
+def opening(regression: Regression, convert: str = "{}") -> list[str]:
+    """The first lines of `regression(table)`. `convert` turns NumPy's array into the library's."""
+    arrays = [f"{name} = {convert.format('rows.' + name)}" for name in ("x", "y", "task")]
+    return ["rows = read(table)", *arrays, *sizes(regression, convert)]
+
+
+def outcome(regression: Regression, model: Statements) -> Callable[[str], str]:
+    """Adds any lines that draw the noise, and gives the distribution of y under named weights."""
+    shape, level = regression.encoding.shape, ""
+    if noise := regression.noise():
+        level = model.noise(noise, many=True)
+        level = model.let("noise", level) + "[task]" if noise.spread else level
+
+    def law(theta: str) -> str:
+        eta = f"({theta}[task] * x).sum(-1)"
+        if len(shape) > 1:
+            eta = f"({theta}[task].reshape((-1, {shape[0]}, {shape[1]})) * x[:, None]).sum(-1)"
+        if regression.likelihood == "poisson":
+            eta = f"{model.math}.exp({eta})"
+        return model.law(regression.likelihood, eta, level)
+
+    return law
