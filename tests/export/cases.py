@@ -41,6 +41,7 @@ class Case(NamedTuple):
 
     def code(self, target, **facts):
         assumptions = {"design": "ball", "horizon": 100, "likelihood": self.likelihood}
+        assumptions |= {"method": "exact"}
         assumptions |= {"noise": 0.7} if self.likelihood == "linear" else {}
         Run(Path()).save_prior(self.prior, assumptions, **{"row_shape": self.shape} | facts)
         return export(Stored.read("."), target)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import re
 import tempfile
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -50,7 +52,14 @@ class Fit:
     @functools.cached_property
     def fitted(self):
         run = tempfile.mkdtemp(dir=_RUNS.name)
-        return samples.fitted(self.table(), self.likelihood, run=run, **self.options)
+        if "formula" not in self.options:
+            return samples.fitted(self.table(), self.likelihood, run=run, **self.options)
+        options = dict(self.options)
+        columns = {name: options.pop(name, None) for name in ("standard_error", "weights")}
+        tasks = tb.Tasks.from_formula(options.pop("formula"), self.table(), **columns)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            return tb.fit(tasks, self.likelihood, run=run, **options)
 
     @functools.cached_property
     def new(self):
@@ -62,6 +71,10 @@ class Fit:
     def one(self):
         """The rows of the second new task."""
         return self.new[self.new.shop == self.new.shop.unique()[1]]
+
+    @property
+    def last(self):
+        return self.new[self.new.shop == self.new.shop.unique()[-1]]
 
     def code(self, target, model=False):
         return export(Stored.read(self.fitted.run), target, model=model)
@@ -76,7 +89,8 @@ class Fit:
 
         def column(name):
             variable, _, level = name.partition("=")
-            return frame[variable] == level if level else frame.eval(variable)
+            values = frame.eval(re.sub(r"^(I|factor)\(", "(", variable).replace("^", "**"))
+            return values.astype(str) == level if level else values
 
         columns = [np.prod([*map(column, x.split(":"))], 0) for x in self.fitted.features[1:]]
         return np.column_stack([np.ones(len(frame)), *columns]).astype(float)
@@ -111,10 +125,10 @@ class Fit:
     def assert_sampled(self, draws, frame):
         """Draws (…, tasks, D) in the table's units have the posterior's centre and spread.
 
-        Where ours is exact, those are its mean and deviation. Otherwise they are the median and
-        half the central 68%, since a horseshoe has no moments.
+        Where ours is exact, or has hundreds of counts, those are its mean and deviation. Otherwise
+        they are the median and half the central 68%, since a horseshoe has no moments.
         """
-        if tb.certify(self.fitted, frame).exact:
+        if "formula" in self.options or tb.certify(self.fitted, frame).exact:
             ours = self.fitted.posterior(frame)
             center, spread = ours.mean.numpy(), ours.covariance.diagonal(0, 1, 2).sqrt().numpy()
             draws = np.asarray(draws).reshape(-1, *center.shape)
@@ -142,6 +156,22 @@ def _middle(draws, weights=None):
 
 def _table(likelihood="linear", **options):
     return lambda: samples.table(likelihood, **{"tasks": 24, "rows": (8, 14)} | options)
+
+
+def study():
+    """With a column for each thing that a formula can ask for."""
+    frame, random = with_sector(samples.table(tasks=16, rows=(8, 14))), np.random.default_rng(1)
+    eta, size = (frame.y - 20) / 6, len(frame)
+    n, w = random.integers(30, 60, size), random.integers(1, 4, size)
+    counts = {
+        "wins": random.binomial(n, special.expit(eta)),
+        "deaths": random.poisson(n * np.exp(eta)),
+    }
+    return frame.assign(n=n, w=w, se=w / 2, period=random.integers(1, 4, size), **counts)
+
+
+def _formula(text, likelihood="linear", pick=few_rows, **options):
+    return Fit(study, {"formula": text} | options, pick, likelihood)
 
 
 def _named(family, **options):
@@ -179,5 +209,14 @@ FITS = {
     "softmax": Fit(
         _table("softmax"), _named("low-rank-gaussian", fallback=0), likelihood="softmax"
     ),
+    "formula": _formula(
+        "y ~ a * sector + I(b^2) + offset(-2 * b) + (1 + b:a + a | shop) + (1 | region)",
+        pick=_regions,
+        weights="w",
+    ),
+    "meta-analysis": _formula("y ~ log(a)", standard_error="se"),
+    "binomial": _formula("cbind(wins, n - wins) ~ factor(period) + (1 | shop)", "logistic"),
+    "rates": _formula("deaths ~ a + offset(log(n)) + (1 + b || shop)", "poisson", weights="w"),
 }
 CONTINUOUS = [name for name in FITS if name != "spike-and-slab"]
+FORMULAS = [name for name, fit in FITS.items() if "formula" in fit.options]

@@ -11,7 +11,7 @@ import torch
 from torch import distributions
 
 import torchbounds as tb
-from tests.export.fits import FITS, Fit, flat_slopes, tilted
+from tests.export.fits import FITS, Fit, flat_slopes, study, tilted
 from tests.tasks import samples
 from torchbounds.export.targets import TARGETS, export
 from torchbounds.runs.stored import Stored
@@ -86,9 +86,49 @@ def assert_gaussian_posterior(trace, fit):
     assert float(-evidence) == pytest.approx(tb.certify(fit.fitted, fit.new).log_loss, rel=1e-8)
 
 
-@pytest.mark.parametrize("name", ["singular", "nested", "rooted"])
+@pytest.mark.parametrize("name", ["singular", "nested", "rooted", "formula", "meta-analysis"])
 def test_gaussian_models(name, trace):
     assert_gaussian_posterior(trace, FITS[name])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "log(y) ~ 0 + sector + scale(a):I(b > 0) + I(-a^2 / 2^-1) + (0 + b | region:shop)",
+        "y ~ sqrt(abs(b)) + (1 + sector || region/shop)",
+    ],
+)
+def test_formulas_are_computed_as_the_fit_computed_them(text, trace):
+    assert_gaussian_posterior(trace, Fit(study, {"formula": text}))
+
+
+def test_a_task_covariate_is_shared(trace):
+    fit = Fit(
+        lambda: flat_slopes().assign(b=lambda rows: rows.shop % 3),
+        {"covariance": None, "features": ["b"]},
+    )
+    assert_gaussian_posterior(trace, fit)
+    assert "Every task has the fitted value, for ['b']" in fit.code("stan")
+    assert "(1 || shop)" in fit.code("brms", model=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "likelihood", "weights"),
+    [
+        ("cbind(wins, n - wins) ~ a + (1 | shop)", "logistic", "w"),
+        ("I(wins / n) ~ a + (1 | shop)", "logistic", "n"),
+        ("I(wins > 25) ~ a + (1 | shop)", "logistic", "w"),
+        ("deaths ~ a + offset(log(n)) + (1 | shop)", "poisson", "w"),
+    ],
+)
+def test_counts_with_their_trials_offsets_and_weights(text, likelihood, weights, trace):
+    """The certificate's Gaussian Q is nearly the posterior, so it is only just above the truth."""
+    fit = Fit(study, {"formula": text, "weights": weights}, likelihood=likelihood)
+    model = fit.run("pyro", True)["regression"](fit.one)
+    points = axis(6, 1001)
+    heights = torch.vmap(lambda point: trace(model, point)[0])(points[:, None])
+    evidence = float(heights.logsumexp(0) + (points[1] - points[0]).log())
+    assert 0 < tb.certify(fit.fitted, fit.one).log_loss + evidence < 0.01
 
 
 ONE_SLOPE = {"features": ["a"], "fallback": 0.1}
@@ -174,7 +214,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(
-    "name", ["horseshoe", "spike-and-slab", "softmax", "rooted", "scale-mixture"]
+    "name", ["horseshoe", "spike-and-slab", "softmax", "rooted"]
 )
 def test_every_family_is_exported_or_refused(name):
     for target in TARGETS[:-1]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from tests.export.fits import CONTINUOUS, FITS
+from tests.export.fits import CONTINUOUS, FITS, FORMULAS
 
 ONE_TASK = ["singular", "fallback", "wide fallback", "student-t"]
 QUIET = {"random_seed": 0, "chains": 2, "cores": 1, "progressbar": False, "draws": 2000}
@@ -21,7 +21,7 @@ def numpyro_draws(numpyro, model):
     from jax import random
 
     chain = numpyro.infer.MCMC(
-        numpyro.infer.NUTS(model), num_warmup=1000, num_samples=8000, progress_bar=False
+        numpyro.infer.NUTS(model), num_warmup=1000, num_samples=20_000, progress_bar=False
     )
     chain.run(random.key(0))
     return np.asarray(chain.get_samples()["theta"])
@@ -77,7 +77,7 @@ def test_numpyro_prior(name, numpyro):
     fit.assert_sampled(to_table(numpyro_draws(numpyro, model)), fit.one)
 
 
-@pytest.mark.parametrize("name", ["nested fallback", "student-t", "scale-mixture"])
+@pytest.mark.parametrize("name", ["nested fallback", "student-t", "rates"])
 def test_pyro_model(name):
     pyro, fit = pytest.importorskip("pyro"), FITS[name]
     fit.assert_sampled(pyro_draws(pyro, fit.run("pyro", True)["regression"](fit.new)), fit.new)
@@ -96,7 +96,7 @@ def test_pyro_prior():
 
 
 @pytest.mark.parametrize(
-    "name", ["singular", "noise", "nested fallback", "given laplace", "poisson"]
+    "name", ["singular", "noise", "nested fallback", "given laplace", *FORMULAS]
 )
 def test_bambi(name):
     """The weights are put together from Bambi's own terms, as its predictions are."""
@@ -104,12 +104,10 @@ def test_bambi(name):
     fit = FITS[name]
     names = fit.run("bambi")
     draws = names["regression"](fit.new).fit(**QUIET).posterior
-    weights = []
+    weights, tasks = [], np.zeros(len(fit.fitted.posterior(fit.new).names))
     for term in names["terms"]:
-        by_task = draws.get(
-            f"{term.replace('Intercept', '1')}|{names['group']}", 0 * draws.theta[..., 0]
-        )
-        weights.append(draws[term].to_numpy()[..., None] + by_task.to_numpy())
+        by_task = draws.get(f"{term.replace('Intercept', '1')}|{names['group']}", tasks)
+        weights.append(draws[term].to_numpy()[..., None] + np.asarray(by_task))
     fit.assert_sampled(np.stack(weights, -1), fit.new)
 
 

@@ -9,19 +9,27 @@ import pytest
 
 from tests.export import cmdstan
 from tests.export.cmdstan import needs_r, variable
-from tests.export.fits import CONTINUOUS, FITS
+from tests.export.fits import CONTINUOUS, FITS, FORMULAS
 
 pytestmark = cmdstan.needs_stan
+COLUMNS = {
+    "formula": {"offsets": "-2 * b", "weight": "w"},
+    "meta-analysis": {"standard_error": "se"},
+    "binomial": {"y": "wins", "trials": "n"},
+    "rates": {"y": "deaths", "offsets": "log(n)", "weight": "w"},
+}
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_stan_model(name):
     fit = FITS[name]
     Path("model.stan").write_text(fit.code("stan", model=True))
-    task, rows = pd.factorize(fit.new.shop)[0], fit.new
-    group = pd.factorize(rows.region)[0] if name.startswith("nested") else 0 * task
+    rows = fit.new
+    task = np.arange(len(rows)) if name == "meta-analysis" else pd.factorize(rows.shop)[0]
+    group = 0 * task if name == "rooted" else pd.factorize(rows.region)[0]
     nodes = pd.Series(group).groupby(task).first() + 1
     data = {"x": fit.inputs(rows), "y": rows.y + (fit.likelihood == "softmax"), "task": task + 1}
+    data |= {key: rows.eval(value) for key, value in COLUMNS.get(name, {}).items()}
     sizes = {"N": len(rows), "tasks": len(nodes), "counts": [nodes.max()], "nodes": [nodes]}
     cmdstan.write("data.json", **data, **sizes)
     fit.assert_sampled(variable(cmdstan.sample(), "theta"), rows)
@@ -30,27 +38,27 @@ def test_stan_model(name):
 @pytest.mark.parametrize("name", ["fallback", "student-t"])
 def test_stan_prior(name):
     fit = FITS[name]
-    x, y, to_table = fit.in_its_units(fit.one)
+    x, y, to_table = fit.in_its_units(fit.last)
     code = fit.code("stan").replace("// Add the likelihood here.", "y ~ normal(x * theta, noise);")
     Path("model.stan").write_text(
         f"data {{ matrix{list(x.shape)} x; vector[{len(y)}] y; }}\n{code}"
     )
     cmdstan.write("data.json", x=x, y=y)
-    fit.assert_sampled(to_table(variable(cmdstan.sample(10_000), "theta")), fit.one)
+    fit.assert_sampled(to_table(variable(cmdstan.sample(), "theta")), fit.last)
 
 
 @needs_r
-@pytest.mark.parametrize("name", ["fallback", "student-t", "horseshoe"])
+@pytest.mark.parametrize("name", ["fallback", "student-t", "horseshoe", "binomial"])
 def test_brms_prior(name):
     fit = FITS[name]
-    fit.one.to_csv("rows.csv")
+    fit.last.to_csv("rows.csv")
     cmdstan.through_brms(fit.code("brms"), 'formula, prepare(read.csv("rows.csv"))')
-    draws = variable(cmdstan.sample(10_000), "b")
-    fit.assert_sampled(fit.in_its_units(fit.one)[2](draws), fit.one)
+    draws = variable(cmdstan.sample(), "b")
+    fit.assert_sampled(fit.in_its_units(fit.last)[2](draws), fit.last)
 
 
 @needs_r
-@pytest.mark.parametrize("name", ["singular", "noise", "nested", "rooted", "poisson"])
+@pytest.mark.parametrize("name", ["singular", "noise", "nested", "rooted", *FORMULAS])
 def test_brms_model(name):
     """CmdStan only saves compiling through rstan: brms writes the program and reads the draws."""
     fit = FITS[name]
@@ -58,19 +66,29 @@ def test_brms_model(name):
     code = fit.code("brms", model=True) + '\nrows <- prepare(read.csv("rows.csv"))'
     cmdstan.through_brms(code, "formula, rows")
     cmdstan.sample()
+    # rstan knows only the older spelling of CmdStan's settings.
+    Path("out.csv").write_text(
+        Path("out.csv").read_text().replace("= false", "= 0").replace("= true", "= 1")
+    )
     cmdstan.r(
         f"""{code}
         fit <- brm(formula, rows, prior = prior, stanvars = stanvars, empty = TRUE)
         fit$fit <- rstan::read_stan_csv("out.csv")
         fit <- rename_pars(fit)
-        # The predictor with one feature at 1 and the others at 0 gives that weight.
-        tasks <- rows[!duplicated(rows$shop), ]
-        features <- setdiff(rownames(fixef(fit)), c("Intercept", "sigma_Intercept"))
-        at <- function(feature) {{
-          for (name in features) tasks[[name]] <- as.numeric(name == feature)
-          posterior_linpred(fit, newdata = tasks)
+        parts <- function(name) sort(strsplit(name, ":")[[1]])
+        first <- rows[!duplicated(rows[intersect(c("shop", "row"), names(rows))]), ]
+        weight <- function(name) {{
+          total <- matrix(fixef(fit, summary = FALSE)[, name], ndraws(fit), nrow(first))
+          effects <- ranef(fit, summary = FALSE)
+          for (group in names(effects)) {{
+            labels <- do.call(paste, c(first[strsplit(group, ":")[[1]]], sep = "_"))
+            for (own in dimnames(effects[[group]])[[3]])
+              if (identical(parts(own), parts(name)))
+                total <- total + effects[[group]][, labels, own]
+          }}
+          total
         }}
-        weights <- c(list(at("")), lapply(features, function(name) at(name) - at("")))
+        weights <- lapply(prior$coef[prior$class == "b" & prior$dpar == ""], weight)
         jsonlite::write_json(weights, "weights.json", digits = I(17))
         """
     )

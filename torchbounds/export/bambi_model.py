@@ -7,10 +7,11 @@ import numpy as np
 from torchbounds.export import table_code
 from torchbounds.export.parts import CannotExpress
 from torchbounds.export.pymc_model import PyMC, declare
-from torchbounds.export.regression import Product, Regression
-from torchbounds.export.source import Source
+from torchbounds.export.regression import Regression
+from torchbounds.export.source import Source, indented
+from torchbounds.formulas.coding import Product
 
-_FAMILIES = {"linear": "gaussian", "logistic": "bernoulli", "poisson": "poisson"}
+_FAMILIES = {"linear": "gaussian", "logistic": "bernoulli"}  # where the name is not ours
 
 _VIEW = '''\
 def view(rows, pick, by_task=False):
@@ -35,7 +36,7 @@ def regression(table):
     """
     rows = read(table)
     data = pd.DataFrame(rows.x[:, 1:], columns=terms[1:])
-    data[response], data["known"] = rows.y, 0.0
+    data[response], data["known"] = rows.y, {offsets}
     data[group] = pd.Categorical.from_codes(rows.task, rows.names, ordered=True)
     right, priors = ["1", "offset(known)"], {{}}
     for at, term in enumerate(terms):
@@ -53,49 +54,66 @@ def regression(table):
         right += [written] * bool(at)
         own = (lambda model, at=at: mean[at]) if by_task else (lambda m, at=at: m["theta"][0, at])
         priors[term] = view(rows, own)
-    formulas = [f"`{{response}}` ~ {{' + '.join(right)}}"]
-{noise}    return bmb.Model(
+{outcome}
+    return bmb.Model(
         bmb.Formula(*formulas), data, "{family}", priors, auto_scale=False, center_predictors=False
     )'''
-
-_NOISE_BY_TASK = """\
-    formulas.append(f"sigma ~ 0 + (1 | `{group}`)")
-    priors["sigma"] = {
-        f"1|{group}": view(rows, lambda model: pm.math.log(model["task_noise"]), by_task=True)
-    }
-"""
 
 
 def bambi_model(regression: Regression) -> str:
     encoding, form, source = regression.encoding, regression.prior, Source(declare)
     if encoding.classes:
         raise CannotExpress("Bambi fixes a reference class at 0; export to pymc")
-    model, noise = PyMC(source), regression.noise()
+    if regression.is_tempered and regression.law == "binomial":
+        raise CannotExpress("Bambi cannot weight a binomial's rows; export to pymc")
+    model = PyMC(source)
     model.lines += ['"""All the tasks\' weights, in the current PyMC model."""']
     model.lines += table_code.sizes(regression)
     model.lines.append(model.record("theta", model.theta(form, many=True)))
-    about_noise = ""
-    if noise and noise.spread:
-        model.lines.append(model.noise(noise, many=True))
-        about_noise = _NOISE_BY_TASK
-    elif noise:
-        about_noise = f'    priors["sigma"] = view(rows, lambda model: {model.noise(noise)})\n'
-    wanted = [*map(_term, regression.products), encoding.target or "", ":".join(encoding.task)]
-    *terms, response, group = _distinct(wanted)
+    outcome = _outcome(regression, model)
+    wanted = [*map(_term, encoding.products), regression.target, ":".join(encoding.task)]
+    *terms, response, group = _distinct(wanted, regression)
     source.lines += [f"terms = {terms!r}", f"response, group = {response!r}, {group!r}"]
     source.constant("mean", np.broadcast_to(form.loc, form.size))
-    varies = np.any([factor.any(1) for factor in form.factors()], 0) | bool(form.fallback)
+    varies = regression.model.varies.any(0) | bool(form.fallback)
     source.lines.append(f"varies = {varies.tolist()}")
     source.definitions += [
         *table_code.reader(regression),
         f"def draw(rows):\n{model.body()}",
         _VIEW,
     ]
-    family = _FAMILIES[regression.likelihood]
-    return source.python(
-        f"{table_code.IMPORTS}\nimport bambi as bmb\nimport pymc as pm",
-        _REGRESSION.format(noise=about_noise, family=family),
+    text = _REGRESSION.format(
+        offsets="rows.offsets" if "offsets" in regression.exposure else "0.0",
+        outcome=indented(outcome, "    "),
+        family=_FAMILIES.get(regression.law, regression.law),
     )
+    return source.python(f"{table_code.IMPORTS}\nimport bambi as bmb\nimport pymc as pm", text)
+
+
+def _outcome(regression: Regression, model: PyMC) -> list[str]:
+    """The lines that define `formulas`, and any prior of the noise."""
+    exposure, noise, lines, left = regression.exposure, regression.noise(), [], "`{response}`"
+    if "trials" in exposure:
+        lines, left = ['data["trials"] = rows.trials'], f"p({left}, trials)"
+    elif regression.is_tempered:
+        lines, left = ['data["weight"] = rows.weight'], f"weighted({left}, weight)"
+    lines.append(f"formulas = [f\"{left} ~ {{' + '.join(right)}}\"]")
+    if regression.likelihood != "linear":
+        return lines
+    if noise and not noise.spread and "weight" not in exposure:
+        return [*lines, f'priors["sigma"] = view(rows, lambda model: {model.noise(noise)})']
+    scale = "-np.log(rows.weight) / 2" if "weight" in exposure else "0.0"
+    lines.append(f'data["log_scale"] = {scale if noise else "np.log(rows.standard_error)"}')
+    if noise and noise.spread:
+        model.lines.append(model.noise(noise, many=True))
+        term, name, value = "0 + (1 | `{group}`)", "1|{group}", 'model["task_noise"]), by_task=True'
+    else:
+        term, name, value = "1", "Intercept", f"{model.noise(noise) if noise else 1})"
+    return [
+        *lines,
+        f'formulas.append(f"sigma ~ {term} + offset(log_scale)")',
+        f'priors["sigma"] = {{f"{name}": view(rows, lambda model: pm.math.log({value})}}',
+    ]
 
 
 def _term(product: Product) -> str:
@@ -105,7 +123,7 @@ def _term(product: Product) -> str:
     return f"{name}[{levels}]" if levels else name
 
 
-def _distinct(wanted: list[str]) -> list[str]:
+def _distinct(wanted: list[str], regression: Regression) -> list[str]:
     """Names that a formula can quote, that ArviZ can store, and that the model does not use."""
     taken = {
         "theta",
@@ -120,6 +138,7 @@ def _distinct(wanted: list[str]) -> list[str]:
         "falls_back",
     }
     taken |= {"with_fallback", "chain", "draw", "common", "group_specific", "1"}
+    taken |= {"log_scale", *regression.exposure}
     names = []
     for name in wanted:
         name = "".join(x if x.isprintable() else "_" for x in re.sub(r"[`|/]", "_", name))

@@ -9,12 +9,13 @@ from torchbounds.export.brms_code import (
     script,
     set_prior,
 )
-from torchbounds.export.brms_names import Columns
+from torchbounds.export.brms_names import Columns, coefficient_names
 from torchbounds.export.noncentered import NonCentered
 from torchbounds.export.parts import CannotExpress, Part, triangular
 from torchbounds.export.regression import Regression
 
-_FAMILIES = {"linear": "gaussian()", "logistic": "bernoulli()", "poisson": "poisson()"}
+_FAMILIES = {"linear": "gaussian", "logistic": "bernoulli"}  # where the name is not ours
+_ADDITIONS = {"trials": "trials", "weight": "weights", "standard_error": "se"}
 _USAGE = """\
 # {rows}:
 #   brm(formula, prepare(data), prior = prior, stanvars = stanvars)"""
@@ -24,7 +25,7 @@ def for_one_task(part: Part, form: NonCentered | None, regression: Regression) -
     """The coefficients `b` are the task's weights."""
     columns, source = Columns(regression), Stanvars()
     units = regression.model.units
-    terms = columns.terms(units == "standardized")
+    terms = coefficient_names(columns.terms(units == "standardized"))
     priors = coefficient_priors(part, form, source, terms)
     right = " + ".join(["0", *terms])
     return _script(columns, source, right, priors, units, None)
@@ -41,14 +42,13 @@ def brms_model(regression: Regression) -> str:
             "--fallback 0, leave out --model for one task at a time, or export to stan or pymc"
         )
     terms, loc = columns.terms(False), np.broadcast_to(form.loc, form.size).tolist()
-    priors = [_constant(mean, "b", coef=term) for term, mean in zip(terms, loc, strict=True)]
-    right, group = ["0", *terms], ""
+    right, group = ["0", *coefficient_names(terms)], ""
+    priors = [_constant(mean, "b", coef=name) for name, mean in zip(right[1:], loc, strict=True)]
     for names, factor in zip(regression.levels, form.factors(), strict=True):
-        group = ":".join(map(columns.label, names)) or columns.add("all_tasks", "1")
+        group = columns.group(names)
         # R puts main effects before interactions, and the correlations must follow.
-        varying = sorted(np.flatnonzero(factor.any(1)), key=lambda at: terms[at].count(":"))
-        if varying:
-            own = [terms[at] for at in varying]
+        if varying := sorted(np.flatnonzero(factor.any(1)), key=lambda at: len(terms[at])):
+            own = coefficient_names([terms[at] for at in varying])
             right.append(_group_term(own, factor[varying], group, source, priors))
     return _script(columns, source, " + ".join(right), priors, "table", group)
 
@@ -73,21 +73,33 @@ def _script(
     columns: Columns, source: Stanvars, right: str, priors: list[str], units: str, task: str | None
 ) -> str:
     regression = columns.regression
-    encoding, noise = regression.encoding, regression.noise(units)
-    assert encoding.target is not None
-    target = columns.number(encoding.target)
-    if noise and units == "standardized":
-        target = f"({target} - {encoding.target_center!r}) / {encoding.target_scale!r}"
-    formulas = [f"{columns.add(encoding.target, target)} ~ {right}"]
+    values, noise = columns.rows.outcome(), regression.noise(units)
+    if regression.likelihood == "linear" and units == "standardized":
+        values["y"] = f"({values['y']} - {regression.encoding.target_center!r})"
+        for name in values.keys() - {"weight"}:
+            values[name] = f"({values[name]}) / {regression.encoding.target_scale!r}"
+    noises = []
+    if noise and "weight" in values:
+        log_scale = columns.add("log_noise_scale", f"-log({values.pop('weight')}) / 2")
+        noises.append(f"offset({log_scale})")
     if noise and noise.spread and task:
-        formulas.append(f"sigma ~ 0 + Intercept + (1 | {task})")
-        priors += [
-            _constant(float(np.log(noise.median)), "b", dpar="sigma"),
-            _constant(noise.spread, "sd", dpar="sigma"),
-        ]
+        noises.append(f"(1 | {task})")
+        priors.append(_constant(noise.spread, "sd", dpar="sigma"))
+    if noise and noises:
+        center = float(np.log(noise.median))
+        law = f"normal({center!r}, {noise.spread!r})"
+        law = law if noise.spread and not task else f"constant({center!r})"
+        priors.append(set_prior(law, "b", dpar="sigma"))
     elif noise:
         priors.append(noise_prior(noise))
-    formulas.append(f"family = {_FAMILIES[regression.likelihood]}")
+    left = columns.add(regression.target, values.pop("y"))
+    if "offsets" in values:
+        right += f" + offset({columns.add('offsets', values.pop('offsets'))})"
+    if additions := [f"{_ADDITIONS[x]}({columns.add(x, value)})" for x, value in values.items()]:
+        left += " | " + " + ".join(additions)
+    formulas = [f"{left} ~ {right}"]
+    formulas += ["sigma ~ " + " + ".join(["0", "Intercept", *noises])] * bool(noises)
+    formulas.append(f"family = {_FAMILIES.get(regression.law, regression.law)}()")
     rows = "For the rows of any new tasks" if task else "For the rows of one new task"
     formula = "formula <- bf(\n  " + ",\n  ".join(formulas) + "\n)"
     return script(

@@ -9,6 +9,7 @@ import json
 import re
 
 from torchbounds.export.regression import Regression
+from torchbounds.export.row_terms import RowTerms
 
 # What brms makes of the characters in a column of the model matrix.
 _RENAMED = str.maketrans(
@@ -18,6 +19,7 @@ _RENAMED = str.maketrans(
 _RESERVED = {
     *("if", "else", "repeat", "while", "function", "for", "in", "next", "break", "TRUE", "FALSE"),
     *("NULL", "Inf", "NaN", "NA", "Intercept", "intercept", "sigma", "mu"),
+    *("row.names", "check.rows", "check.names", "fix.empty.names", "stringsAsFactors"),
 }
 
 _NUMBERS = """\
@@ -25,7 +27,9 @@ numbers <- function(name) {
   column <- data[[name]]
   if (is.numeric(column)) return(column)
   text <- tolower(trimws(column))
-  as.numeric(replace(replace(text, text %in% c("yes", "true"), 1), text %in% c("no", "false"), 0))
+  text[text %in% c("yes", "y", "true")] <- "1"
+  text[text %in% c("no", "n", "false")] <- "0"
+  as.numeric(text)
 }"""
 
 _CODES = """\
@@ -45,6 +49,20 @@ def quoted(text: str) -> str:
     return "".join(x if x.isprintable() else f"\\U{{{ord(x):x}}}" for x in escaped)
 
 
+def _numbers(column: str) -> str:
+    return f"numbers({quoted(column)})"
+
+
+def _codes(column: str, levels: list[str]) -> str:
+    return f"codes({quoted(column)}, c({', '.join(map(quoted, levels))}))"
+
+
+def coefficient_names(terms: list[list[str]]) -> list[str]:
+    """R writes a product's variables in the order in which the formula first has them."""
+    order = [name for term in terms for name in term]
+    return [":".join(sorted(term, key=order.index)) or "Intercept" for term in terms]
+
+
 @dataclasses.dataclass
 class Columns:
     """The columns of the frame that `prepare(data)` returns, as R expressions by name."""
@@ -62,36 +80,33 @@ class Columns:
         self.values[name] = value
         return name
 
-    def number(self, column: str) -> str:
-        return f"numbers({quoted(column)})"
+    @property
+    def rows(self) -> RowTerms:
+        return RowTerms(self.regression, _numbers, _codes, 1, "", "ifelse")
 
-    def label(self, column: str) -> str:
-        return self.add(column, f"data[[{quoted(column)}]]")
+    def group(self, names: list[str] | None) -> str:
+        if names is None:
+            return self.add("row", "seq_len(nrow(data))")
+        labels = [self.add(name, f"data[[{quoted(name)}]]") for name in names]
+        return ":".join(labels) or self.add("all_tasks", "1")
 
-    def _factor(self, variable: str, level: str | None) -> tuple[str, str]:
-        """A name as R would write it, and the value."""
-        if level is None:
-            return variable, self.number(variable)
-        levels = self.regression.encoding.categories[variable] or []
-        codes = f"codes({quoted(variable)}, c({', '.join(map(quoted, levels))}))"
-        return variable + level, f"as.numeric({codes} == {levels.index(level) + 1})"
-
-    def terms(self, standardized: bool) -> list[str]:
-        """Each feature's term in a formula, which is also its coefficient's name."""
-        encoding, terms = self.regression.encoding, ["Intercept"]
-        for at, product in enumerate(self.regression.products[1:], 1):
-            factors = [self._factor(*pair) for pair in product]
+    def terms(self, standardized: bool) -> list[list[str]]:
+        """The columns that each feature multiplies."""
+        encoding, terms = self.regression.encoding, [list[str]()]
+        for at, product in enumerate(encoding.products[1:], 1):
+            factors = [(x + (level or ""), self.rows.variable(x, level)) for x, level in product]
             if standardized:
                 names, values = zip(*factors, strict=True)
                 center, scale = float(encoding.center[at]), float(encoding.scale[at])
                 factors = [(".".join(names), f"({' * '.join(values)} - {center!r}) / {scale!r}")]
-            named = [self.add(*factor) for factor in factors]
-            # R writes a product's variables in the order in which the formula first has them.
-            terms.append(":".join(sorted(named, key=list(self.values).index)))
+            terms.append([self.add(*factor) for factor in factors])
         return terms
 
     def function(self) -> str:
         rows = ",\n".join(f"  {name} = {value}" for name, value in self.values.items())
         helpers = [_NUMBERS, *[_CODES] * ("codes(" in rows)]
+        formula = self.regression.encoding.formula
+        if formula and formula.weights:
+            helpers.append(f"data <- data[which({_numbers(formula.weights)} > 0), ]")
         body = "\n".join([*helpers, f"data.frame(\n{rows}\n)"]).replace("\n", "\n  ")
         return f"prepare <- function(data) {{\n  {body}\n}}"

@@ -20,7 +20,7 @@ _WORTH_WIDENING = 0.1  # of the stand-in's least spread
 _USUAL_WIDTH = 0.1  # that spread, as a share of the fallback's, where no data suggests one
 # Without the likelihood, the component cannot be summed out. It is then the sign of a variable
 # with unit normal modes at ± this: further apart, NUTS seldom crosses; nearer, its step collapses.
-SWITCH_MODE = 1.6
+SWITCH_MODE = 2.0
 
 
 class Step(NamedTuple):

@@ -16,6 +16,7 @@ _LAWS = {
     "bernoulli": "Bernoulli(p={})",
     "linear": "Normal(mu={}, sigma={})",
     "logistic": "Bernoulli(logit_p={})",
+    "binomial": "Binomial(n=trials, logit_p={})",
     "poisson": "Poisson(mu={})",
     "softmax": "Categorical(logit_p={})",
 }
@@ -109,13 +110,16 @@ def pymc_model(regression: Regression) -> str:
     model = _Labelled(source)
     law = table_code.outcome(regression, model)
     model.let("theta", model.record("theta", model.theta(regression.prior, many=True)))
-    model.lines.append(model.variable("y", law("theta"), "observed=y"))
+    if regression.is_tempered:
+        model.lines.append(model.factor("y", f"weight * {model.log_prob(law('theta'), 'y')}"))
+    else:
+        model.lines.append(model.variable("y", law("theta"), "observed=y"))
     source.definitions += table_code.reader(regression)
     lines = [
         '"""The model of a DataFrame\'s rows: pm.sample(model=regression(table))."""',
         *table_code.opening(regression),
-        f"weights = {regression.weight_names!r}",
-        'with pm.Model(coords={"task": rows.names, "weight": weights}) as model:',
+        f"names = {regression.encoding.weight_names!r}",
+        'with pm.Model(coords={"task": rows.names, "weight": names}) as model:',
         model.body(),
         "return model",
     ]

@@ -20,6 +20,7 @@ _LAWS = {
     "bernoulli": "Bernoulli({})",
     "linear": "Normal({}, {})",
     "logistic": "Bernoulli(logits={})",
+    "binomial": "Binomial(total_count=trials, logits={})",
     "poisson": "Poisson({})",
     "softmax": "Categorical(logits={})",
 }
@@ -134,9 +135,12 @@ class PyroLike(Statements):
     def whole(cls, source: Source, regression: Regression) -> str:
         model = cls(source)
         law = table_code.outcome(regression, model)
-        model.log_likelihood = lambda theta: model.log_prob(law(theta), "y")
+        weighted = "weight * " * regression.is_tempered
+        model.log_likelihood = lambda theta: weighted + model.log_prob(law(theta), "y")
         model.let("theta", model.record("theta", model.theta(regression.prior, many=True)))
-        if not regression.prior.is_widened:
+        if weighted and not regression.prior.is_widened:
+            model.lines.append(model.factor("y", f"({model.log_likelihood('theta')}).sum()"))
+        elif not regression.prior.is_widened:
             model.lines.append(f'{cls.module}.sample("y", {law("theta")}.to_event(1), obs=y)')
         source.definitions += table_code.reader(regression)
         lines = [

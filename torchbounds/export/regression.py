@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from torchbounds.export.noncentered import NonCentered
-from torchbounds.export.parts import CannotExpress, part_of
+from torchbounds.export.parts import CannotExpress, part_of, triangular
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io.atomic import read_json
 from torchbounds.priors import HierarchicalGaussian
@@ -19,9 +20,6 @@ from torchbounds.tasks.model import Model
 from torchbounds.tasks.storing import read_model
 
 _USUAL_ROWS = 20
-
-Product = tuple[tuple[str, str | None], ...]
-"""A feature, as the variables that it multiplies, each with its level if it has levels."""
 
 
 class Noise(NamedTuple):
@@ -58,16 +56,43 @@ class Regression:
         return self.encoding.target is not None
 
     @property
-    def products(self) -> list[Product]:
-        found: list[Product] = [()]
-        for name, levels in self.encoding.categories.items():
-            found += [((name, level),) for level in (levels[1:] if levels else [None])]
-        return found
+    def exposure(self) -> list[str]:
+        """What each row has beside its features and its target."""
+        if not (formula := self.encoding.formula):
+            return []
+        trials = formula.failures or (formula.weights and self.likelihood == "logistic")
+        given = {"offsets": formula.offsets, "trials": trials, "weight": formula.weights}
+        given["standard_error"] = formula.standard_error
+        return [name for name in given if given[name]]
 
     @property
-    def weight_names(self) -> list[str]:
-        features, classes = self.encoding.features, self.encoding.classes or ()
-        return [f"{label}: {name}" for label in classes for name in features] or features
+    def law(self) -> str:
+        return "binomial" if "trials" in self.exposure else self.likelihood
+
+    @property
+    def is_tempered(self) -> bool:
+        """Whether `weight` multiplies the log-likelihood. A linear one divides the variance."""
+        return "weight" in self.exposure and self.likelihood != "linear"
+
+    @property
+    def columns(self) -> list[str]:
+        """All those of the table that are read."""
+        encoding, formula = self.encoding, self.encoding.formula
+        if formula is None:
+            return [*encoding.task, encoding.target or "", *encoding.categories]
+        syntax = formula.syntax
+        parts = [syntax.target, syntax.failures, *syntax.offsets, *syntax.variables.values()]
+        names = [name for part in parts if part for name in part.columns]
+        names += [
+            *itertools.chain(*formula.groups),
+            formula.weights or formula.standard_error or "",
+        ]
+        return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def target(self) -> str:
+        formula = self.encoding.formula
+        return formula.syntax.target.name if formula else self.encoding.target or ""
 
     @property
     def width(self) -> float:
@@ -82,14 +107,16 @@ class Regression:
     def noise(self, units: str = "table") -> Noise | None:
         if self.model.noise is None:
             return None
-        own = self.model.population.noise
-        return Noise(self.model.noise if units == "table" else own.level, own.spread)
+        unit = 1.0 if units == "table" else self.encoding.target_scale
+        return Noise(self.model.noise / unit, self.model.population.noise.spread)
 
     @property
-    def levels(self) -> list[list[str]]:
-        """The columns that name the nodes of each level, down to the tasks. A root has none."""
-        task, depth = self.encoding.task, len(self.encoding.levels)
-        return [task[:end] for end in range(len(task) + 1 - depth, len(task) + 1)]
+    def levels(self) -> list[list[str] | None]:
+        """The columns that name each level's nodes. A root has none. With None, rows are tasks."""
+        formula = self.encoding.formula
+        groups = formula.groups if formula else [[name] for name in self.encoding.task]
+        paths = [list(dict.fromkeys(path)) for path in itertools.accumulate(groups)]
+        return [[], *(paths or [None])][-len(self.encoding.levels) :]
 
     @functools.cached_property
     def prior(self) -> NonCentered:
@@ -100,7 +127,8 @@ class Regression:
             )
         encoding, prior = self.encoding, self.model.population.prior
         if isinstance(prior, NestedGaussian):
-            form = NonCentered.gaussian(prior.loc.numpy(), list(prior.factors.numpy()))
+            levels = map(self._by_block, prior.factors.numpy(), encoding.effects.blocks)
+            form = NonCentered.gaussian(prior.loc.numpy(), list(levels))
         elif isinstance(prior, HierarchicalGaussian):
             form = NonCentered.gaussian(
                 self.model.moments[0],
@@ -116,3 +144,10 @@ class Regression:
                 self.model.fallback, wide.loc.numpy(), wide.factors[0].numpy(), self.width
             )
         return form.mapped(*encoding.to_table())
+
+    def _by_block(self, factor: np.ndarray, blocks: list[list[int]]) -> np.ndarray:
+        """The factor without the trace of spread that a shared effect is stored with."""
+        found = np.zeros_like(factor)
+        for own in map(self.encoding.positions, blocks):
+            found[np.ix_(own, own)] = triangular(factor[own])
+        return found

@@ -19,8 +19,15 @@ _BLOCKS = (
 _LIKELIHOODS = {
     "linear": ("real", "normal_lpdf(y[i] | {eta}, {noise})"),
     "logistic": ("int<lower=0, upper=1>", "bernoulli_logit_lpmf(y[i] | {eta})"),
+    "binomial": ("int<lower=0>", "binomial_logit_lpmf(y[i] | trials[i], {eta})"),
     "poisson": ("int<lower=0>", "poisson_log_lpmf(y[i] | {eta})"),
     "softmax": ("int<lower=1>", "categorical_logit_lpmf(y[i] | ({eta})')"),
+}
+_EXPOSURE = {
+    "offsets": "vector[N] offsets;  // their sum",
+    "trials": "array[N] int<lower=0> trials;  // of which y are successes",
+    "weight": "vector<lower=0>[N] weight;  // leave out the rows where it is 0",
+    "standard_error": "vector<lower=0>[N] standard_error;",
 }
 
 
@@ -227,7 +234,8 @@ def _data(regression: Regression) -> list[str]:
     lines = [
         "int<lower=0> N;  // rows",
         f"matrix[N, {regression.encoding.shape[-1]}] x;  // the features above, the first all 1",
-        f"array[N] {_LIKELIHOODS[regression.likelihood][0]} y;",
+        f"array[N] {_LIKELIHOODS[regression.law][0]} y;",
+        *(_EXPOSURE[name] for name in regression.exposure),
         "int<lower=1> tasks;",
         "array[N] int<lower=1, upper=tasks> task;",
     ]
@@ -243,5 +251,10 @@ def _row(regression: Regression, weights: str) -> str:
     """The log-likelihood of row i."""
     own, noise, shape = f"{weights}[task[i]]", regression.noise(), regression.encoding.shape
     eta = f"x[i] * {own}" if len(shape) == 1 else f"x[i] * to_matrix({own}, {shape[1]}, {shape[0]})"
-    level = "noise[task[i]]" if noise and noise.spread else "noise"
-    return _LIKELIHOODS[regression.likelihood][1].format(eta=eta, noise=level)
+    eta += " + offsets[i]" * ("offsets" in regression.exposure)
+    level = "standard_error[i]"
+    if noise:
+        level = "noise[task[i]]" if noise.spread else "noise"
+        level += " / sqrt(weight[i])" * ("weight" in regression.exposure)
+    density = _LIKELIHOODS[regression.law][1].format(eta=eta, noise=level)
+    return "weight[i] * " * regression.is_tempered + density

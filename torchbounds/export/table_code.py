@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from torchbounds.export.python_model import Statements
-from torchbounds.export.regression import Product, Regression
+from torchbounds.export.regression import Regression
+from torchbounds.export.row_terms import RowTerms
 from torchbounds.export.source import indented
 
 IMPORTS = "from types import SimpleNamespace\n\nimport numpy as np\nimport pandas as pd"
@@ -12,7 +13,7 @@ _NUMBERS = '''\
 def numbers(column):
     """Yes and no are 1 and 0."""
     if not pd.api.types.is_numeric_dtype(column):
-        words = {"yes": "1", "true": "1", "no": "0", "false": "0"}
+        words = {"yes": "1", "y": "1", "true": "1", "no": "0", "n": "0", "false": "0"}
         column = column.astype(str).str.strip().str.lower().replace(words)
     return column.to_numpy(dtype=float)'''
 
@@ -45,34 +46,42 @@ def number_tasks(table, levels):
 def reader(regression: Regression) -> list[str]:
     """The definitions that end in `read(table)`."""
     encoding, levels = regression.encoding, regression.levels
-    used = [*encoding.task, encoding.target, *encoding.categories]
-    columns = [f"{_column(regression, product)}," for product in regression.products]
-    target = f"numbers(table[{encoding.target!r}])"
-    if encoding.classes:
-        target = f"codes(table[{encoding.target!r}], {encoding.classes!r})"
+    terms = RowTerms(regression, _numbers, _codes, 0, "np.", "np.where")
     lines = [
         '"""A DataFrame\'s rows as arrays. Rows with a missing value are left out."""',
-        f"used = {used!r}",
+        f"used = {regression.columns!r}",
         "table = table.dropna(subset=[name for name in used if name in table])",
+    ]
+    if encoding.formula and encoding.formula.weights:
+        lines.append(f"table = table[{_numbers(encoding.formula.weights)} > 0]")
+    if levels[-1] is None:
+        row = "_".join([*regression.columns, "row"])
+        lines.append(f"table = table.assign(**{{{row!r}: range(1, len(table) + 1)}})")
+        levels = [*levels[:-1], [row]]
+    features = [
+        " * ".join(terms.variable(*pair) for pair in product) or "np.ones(len(table))"
+        for product in encoding.products
+    ]
+    lines += [
         "features = [",
-        *(f"    {column}" for column in columns),
+        *(f"    {feature}," for feature in features),
         "]",
-        f"y = {target}",
-        f"tasks = number_tasks(table, {levels!r})",
-        "return SimpleNamespace(x=np.column_stack(features).astype(float), y=y, **tasks)",
+        "return SimpleNamespace(",
+        "    x=np.column_stack(features),",
+        *(f"    {name}={value}," for name, value in terms.outcome().items()),
+        f"    **number_tasks(table, {levels!r}),",
+        ")",
     ]
     text = "def read(table):\n" + indented(lines, "    ")
     return [_NUMBERS, *[_CODES] * ("codes(" in text), _NUMBER_TASKS, text]
 
 
-def _column(regression: Regression, product: Product) -> str:
-    factors = []
-    for variable, level in product:
-        if (levels := regression.encoding.categories.get(variable)) and level is not None:
-            factors.append(f"(codes(table[{variable!r}], {levels!r}) == {levels.index(level)})")
-        else:
-            factors.append(f"numbers(table[{variable!r}])")
-    return " * ".join(factors) or "np.ones(len(table))"
+def _numbers(column: str) -> str:
+    return f"numbers(table[{column!r}])"
+
+
+def _codes(column: str, levels: list[str]) -> str:
+    return f"codes(table[{column!r}], {levels!r})"
 
 
 def sizes(regression: Regression, convert: str = "{}") -> list[str]:
@@ -86,23 +95,25 @@ def sizes(regression: Regression, convert: str = "{}") -> list[str]:
 
 def opening(regression: Regression, convert: str = "{}") -> list[str]:
     """The first lines of `regression(table)`. `convert` turns NumPy's array into the library's."""
-    arrays = [f"{name} = {convert.format('rows.' + name)}" for name in ("x", "y", "task")]
+    names = ["x", "y", *regression.exposure, "task"]
+    arrays = [f"{name} = {convert.format('rows.' + name)}" for name in names]
     return ["rows = read(table)", *arrays, *sizes(regression, convert)]
 
 
 def outcome(regression: Regression, model: Statements) -> Callable[[str], str]:
     """Adds any lines that draw the noise, and gives the distribution of y under named weights."""
-    shape, level = regression.encoding.shape, ""
+    shape, exposure, level = regression.encoding.shape, regression.exposure, "standard_error"
     if noise := regression.noise():
         level = model.noise(noise, many=True)
         level = model.let("noise", level) + "[task]" if noise.spread else level
+        level += " / weight**0.5" * ("weight" in exposure)
 
     def law(theta: str) -> str:
-        eta = f"({theta}[task] * x).sum(-1)"
+        eta = f"({theta}[task] * x).sum(-1)" + " + offsets" * ("offsets" in exposure)
         if len(shape) > 1:
             eta = f"({theta}[task].reshape((-1, {shape[0]}, {shape[1]})) * x[:, None]).sum(-1)"
         if regression.likelihood == "poisson":
             eta = f"{model.math}.exp({eta})"
-        return model.law(regression.likelihood, eta, level)
+        return model.law(regression.law, eta, level)
 
     return law

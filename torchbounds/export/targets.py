@@ -41,6 +41,10 @@ def export(
     """
     if target not in TARGETS:
         raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {target!r}")
+    if "heads" in run.document:
+        from torchbounds.export.heads import export_heads
+
+        return export_heads(run, target)
     if model and target not in _MODELS:
         raise ValueError(f"--model is for {', '.join(_MODELS)}; got {target!r}")
     regression = Regression.of(run)
@@ -54,6 +58,7 @@ def export(
         raise ValueError(f"{target} cannot express this {family} prior: {reason}") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"{run.folder / 'prior.json'} is incomplete: {error}") from error
+    remarks += _effects(regression) if regression and regression.has_rows else []
     if run.document.get("converged") is False:
         remarks.append("The search for it did not converge.")
     mark = "// " if target == "stan" else "# "
@@ -112,6 +117,26 @@ def _whole_model(
     return code, remarks
 
 
+def _effects(regression: Regression) -> list[str]:
+    encoding, remarks = regression.encoding, []
+    if formula := encoding.formula:
+        remarks.append(f"The formula: {formula.text!r}.")
+        if formula.standard_error:
+            remarks.append(f"Each row's noise is its {formula.standard_error!r}.")
+        if formula.weights:
+            role = (
+                "multiplies the log-likelihood"
+                if regression.is_tempered
+                else "divides the variance"
+            )
+            remarks.append(f"A row's {formula.weights!r} {role}.")
+    varies = regression.model.varies.any(0)
+    if shared := [x for x, own in zip(encoding.weight_names, varies, strict=True) if not own]:
+        unless = ", unless it falls back" * bool(regression.model.fallback)
+        remarks.append(f"Every task has the fitted value{unless}, for {shared!r}.")
+    return remarks
+
+
 def _row_shape(run: Stored, given: Sequence[int] | None) -> tuple[int, ...]:
     shape = given or row_shape(run)
     if not shape:
@@ -140,8 +165,8 @@ def _remarks(run: Stored, row: tuple[int, ...], merged: bool) -> list[str]:
         if fit.get("units") == "standardized":
             remarks.append(
                 "The weights apply to (x - center) / scale. If linear, they and the code's noise "
-                "are for "
-                f"(y - target_center) / target_scale, with {dict(fit['standardization'])!r}."
+                "are for (y - target_center) / target_scale, with "
+                f"{dict(fit['standardization'])!r}."
             )
         if noise := fit.get("noise"):
             remarks.append(f"The noise has standard deviation {noise!r}, in the table's units.")
