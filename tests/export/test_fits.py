@@ -117,7 +117,6 @@ def test_a_task_covariate_is_shared(trace):
     [
         ("cbind(wins, n - wins) ~ a + (1 | shop)", "logistic", "w"),
         ("I(wins / n) ~ a + (1 | shop)", "logistic", "n"),
-        ("I(wins > 25) ~ a + (1 | shop)", "logistic", "w"),
         ("deaths ~ a + offset(log(n)) + (1 | shop)", "poisson", "w"),
     ],
 )
@@ -129,6 +128,15 @@ def test_counts_with_their_trials_offsets_and_weights(text, likelihood, weights,
     heights = torch.vmap(lambda point: trace(model, point)[0])(points[:, None])
     evidence = float(heights.logsumexp(0) + (points[1] - points[0]).log())
     assert 0 < tb.certify(fit.fitted, fit.one).log_loss + evidence < 0.01
+
+
+def test_a_weighted_target_of_0_or_1_is_no_share(trace):
+    options = {"formula": "I(wins / n) ~ 1 + (1 | shop)", "weights": "w"}
+    fit = Fit(lambda: study().assign(w=lambda rows: rows.n), options, likelihood="logistic")
+    rows = fit.run("pyro", True)["read"](
+        pd.DataFrame({"wins": [0, 4, 3, 1], "n": 4, "w": [0.5, 2.5, 4, 0]})
+    )
+    assert np.c_[rows.y, rows.trials, rows.weight].tolist() == [[0, 1, 0.5], [1, 1, 2.5], [3, 4, 1]]
 
 
 ONE_SLOPE = {"features": ["a"], "fallback": 0.1}
@@ -213,9 +221,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["horseshoe", "spike-and-slab", "softmax", "rooted"]
-)
+@pytest.mark.parametrize("name", ["horseshoe", "spike-and-slab", "softmax", "rooted"])
 def test_every_family_is_exported_or_refused(name):
     for target in TARGETS[:-1]:
         if reason := REFUSED.get(name, {}).get(target):
