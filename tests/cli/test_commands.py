@@ -9,6 +9,7 @@ import pytest
 import torchbounds as tb
 from tests.cli.running import run, run_json
 from tests.events import series
+from torchbounds.cli import COMMANDS
 
 DESIGN = ["--horizon", "100", "--likelihood", "logistic"]
 BALL = tb.Design.ball(100, tb.Logistic())
@@ -29,7 +30,7 @@ def test_help_does_not_import_torch():
         [sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], capture_output=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(b"Usage:") == 8
+    assert done.stdout.count(b"Usage:") == len(COMMANDS)
 
 
 def test_the_example_and_its_summary(capsys):

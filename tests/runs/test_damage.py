@@ -62,6 +62,22 @@ def test_the_fault_is_located(runs, capsys):
     assert_named(capsys, f"{path} is damaged: boundary[0] cannot be 7", "report", "r")
 
 
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("tune", {"prior": {"family": "gaussian", "parameters": {}}}),
+        ("rank", {"ranking": []}),
+        ("grid", {"max": [1.0]}),
+        ("fit", {"coefficients": {"intercept": {}}}),
+    ],
+)
+def test_a_result_that_only_looks_whole(runs, capsys, kind, change):
+    shutil.copytree(runs / kind, "r")
+    path = Path("r/result.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert_named(capsys, path, COMMANDS[kind][0], "--run", "r", "--resume")
+
+
 def rewritten(data, change):
     """As a version that kept no digest would have written it."""
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])

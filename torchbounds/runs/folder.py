@@ -131,9 +131,20 @@ class Run:
             saved = stored.Stored.read(self.path)
             if settings.get("command") in ("tune", "rank", "evaluate") and saved.design() is None:
                 raise ValueError(f"{self.path / 'prior.json'} is damaged: it has no design")
+        if settings.get("command") in ("tune", "rank") and self.finished:
+            self._require_tuned(found["result.json"], settings.get("priors", []))
         if settings.get("command") == "rank":
             for inner in self.path.glob("*/settings.json"):
                 Run(inner.parent).require_whole()
+
+    def _require_tuned(self, result: dict[str, Any], families: list[str]) -> None:
+        damaged = f"{self.path / 'result.json'} is damaged"
+        if sorted(entry["name"] for entry in result.get("ranking", [])) != sorted(families):
+            raise ValueError(f"{damaged}: its ranking is not of {', '.join(families)}")
+        try:
+            stored.build(result["prior"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{damaged}: {error}") from error
 
     def events(self) -> Events:
         return Events.replacing(self.path)

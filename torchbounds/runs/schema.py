@@ -17,6 +17,10 @@ def _number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _number_or_null(value: Any) -> bool:
+    return value is None or _number(value)
+
+
 def _count(value: Any) -> bool:
     return isinstance(value, int) and value > 0
 
@@ -25,7 +29,7 @@ def _array(value: Any) -> bool:
     return bool(value) and all(map(_array, value)) if isinstance(value, list) else _number(value)
 
 
-def _one_of(*choices: str) -> Any:
+def _one_of(*choices: Any) -> Any:
     return lambda value: value in choices
 
 
@@ -37,6 +41,7 @@ _DESIGN = _LIKELIHOOD | {
     "horizon": _array,
     "radius?": _array,
 }
+_FIT = {"features": [str], "noise_spread": _number}
 _SEARCH = {"converged": bool, "message": str, "rows": _count, "warnings": [str]}
 _TUNED = _SEARCH | {
     "prior": _PRIOR,
@@ -48,7 +53,7 @@ _TUNED = _SEARCH | {
     "weights?": {"edges": [_number], "counts": [_number], "zeros": _number, "total": _number},
     "curves?": {"*": {"points": [[_number]], "tuned": int, "entries": int}},
 }
-_RANKED = {"name": str, "difference": _number, "standard_error?": _number}
+_RANKED = {"name": str, "difference": _number, "standard_error": _number_or_null}
 _EVALUATED = {"rows": _count, "mean": _array, "max": _array}
 _ONE_SETTING = {
     "mean": _number,
@@ -58,7 +63,23 @@ _ONE_SETTING = {
     "tail": _number,
     "worst": [{"row": int, "bound": _number}],
 }
-_GRID = {"grid": {"*": [_number]}, "best": {"parameters": dict, "mean": _number}}
+_FITTED = _SEARCH | {
+    "log_loss": _number,
+    "tasks": _count,
+    "choices": [str],
+    "history?": [float],
+    "coefficients?": {"*": {"estimate": _number, "standard_error": _number_or_null}},
+    "spreads?": {"*": {"*": dict.fromkeys(["estimate", "low", "high"], _number_or_null)}},
+    "task_intervals?": {
+        "names": [str],
+        "weights": {"*": {"low": [_number], "median": [_number], "high": [_number]}},
+    },
+    "calibration?": {
+        "rows": int,
+        "bins": [{"predicted": _number, "observed": _number}],
+        "coverage": [{"level": _number, "covered": _number}],
+    },
+}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "tune": {"objective": str},
     "rank": {"priors": [str]},
@@ -67,7 +88,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 _RESULTS: dict[str, dict[str, Any]] = {
     "tune": _TUNED,
     "rank": _TUNED | {"held_out_rows": _count, "ranking": [_TUNED | _RANKED | {"held_out": float}]},
-    "fit": _SEARCH | {"log_loss": _number, "tasks": _count, "choices": [str], "history?": [float]},
+    "fit": _FITTED,
 }
 _OTHERS: dict[str, dict[str, Any]] = {
     "comparison.json": {"verdict": str, "results": [_RANKED | {"log_loss": _number}]},
@@ -91,18 +112,31 @@ def read(path: Path) -> dict[str, Any]:
     elif not (settings := path.with_name("settings.json")).exists():
         form = {"rows": _count}
     elif (asked := read(settings))["command"] == "evaluate":
-        form = _EVALUATED | (_GRID if asked["grid"] else _ONE_SETTING)
+        form = _EVALUATED | (_over(asked["grid"]) if asked["grid"] else _ONE_SETTING)
     else:
         form = _RESULTS.get(asked["command"], {})
     require(path, document, form)
     return document
 
 
+def _over(grid: dict[str, list[float]]) -> dict[str, Any]:
+    def has_its_shape(value: Any, axes: tuple[list[float], ...] = (*grid.values(),)) -> bool:
+        if not axes:
+            return _number(value)
+        whole = isinstance(value, list) and len(value) == len(axes[0])
+        return whole and all(has_its_shape(part, axes[1:]) for part in value)
+
+    best = {"parameters": dict, "mean": _number}
+    return {"grid": _one_of(grid), "mean": has_its_shape, "max": has_its_shape, "best": best}
+
+
 def require_assumptions(path: Path, document: dict[str, Any]) -> None:
     """Those of a `prior.json`. Only a prior that was fitted, or written by hand, has no design."""
-    require(path, document, {"assumptions": dict, "row_shape?": [_count], "fit?": dict})
+    require(path, document, {"assumptions": dict, "row_shape?": [_count], "fit?": _FIT})
     facts = document["assumptions"]
     form = _DESIGN if "design" in facts or "horizon" in facts else _LIKELIHOOD if facts else {}
+    if "design" in facts and facts.get("likelihood") in ("linear", "smooth"):
+        form = form | {"noise" if facts["likelihood"] == "linear" else "curvature": _array}
     require(path, document, {"assumptions": form})
 
 
