@@ -110,6 +110,8 @@ def test_the_linear_learner_against_closed_forms():
     game = one_game(tb.Linear(), [5.0], [[1.0]], [10], [5.0])
     for prior, evidence in (
         (tb.Laplace(1.0), oracles.laplace_evidence(1.0)),
+        # `Learner` would only approximate this one.
+        (tb.Wrapped(torch.distributions.Laplace(0.0, 1.0)), oracles.laplace_evidence(1.0)),
         (tb.Horseshoe(0.3), oracles.horseshoe_evidence(0.3)),
     ):
         assert learner_for(prior, game, FINEST)(game).item() == pytest.approx(

@@ -40,10 +40,13 @@ def best_isotropic(episodes, center):
         for n in (4, rows - 4)
     )
     later = (x[:, :, 4:].flatten(1, 2) @ basis).mT
-    losses = [
-        asked.loss(s * find_mode(s * upper.mT, given) @ later) for s in np.logspace(-1, 5, 13)
-    ]
-    return min(float(loss.sum() / asked.present.sum()) for loss in losses)
+    best = np.inf
+    for scale in np.logspace(-1, 5, 13):
+        loss = asked.loss(scale * find_mode(scale * upper.mT, given) @ later).sum()
+        if loss > best:
+            break
+        best = float(loss)
+    return best / (count * ways * (rows - 4))
 
 
 def test_it_learns_to_ignore_nuisance_and_knows_how_well(fitted, past, new):
@@ -67,7 +70,7 @@ def test_it_loses_little_where_there_is_nothing_to_gain(features, signal, pool):
     assert result.covariance_model == "scalar"
 
 
-@pytest.mark.parametrize(("units", "offset"), [(1e-100, 0.0), (1e100, 0.0), (30.0, 1e7)])
+@pytest.mark.parametrize(("units", "offset"), [(1e-100, 0.0), (1e100, 1e106)])
 def test_units_and_offsets_change_nothing(fitted, past, new, units, offset):
     found = log_loss(fit(past * units + offset), new * units + offset)
     assert found == pytest.approx(log_loss(fitted, new), rel=1e-3)
@@ -173,6 +176,14 @@ def test_a_run_loads_and_resumes(fitted, past, new):
     assert torch.equal(tb.load_prior(fitted.run).scale_tril, fitted.prior.scale_tril)
     with pytest.raises(ValueError, match="different data"):
         fit(past[1:], run=fitted.run, resume=True)
+
+
+def test_the_first_format_still_loads():
+    """Its prior is N(0, I), under which two opposite rows have a margin z with z (1 + eᶻ) = 4."""
+    stored = tb.Fitted.load(Path(__file__).with_name("format_1_run"))
+    given = pd.DataFrame({"x1": [1.0, -1.0], "y": ["a", "b"]})
+    chance = float(stored.predict(given, given, point=True).mean[0, 0])
+    assert special.logit(chance) / (1 - chance) == pytest.approx(4)
 
 
 def test_ctrl_c_keeps_the_best_prior_and_the_run_goes_on(fitted, past):

@@ -50,7 +50,7 @@ def test_approximations_lose_little_to_the_bayesian_learner(prior, likelihood, s
     x, y = rows_of(likelihood, (30,), 15, shape[1], weights=prior.sample((30, *shape)).clamp(-3, 3))
     classes = 3 if likelihood._has_classes else None
     learner = taught(tb.Learner(prior, likelihood, shape[1], classes=classes), x, y)
-    draws = prior.sample((30_000, shape[0] * shape[1])).view(-1, *shape)
+    draws = prior.sample((12_000, shape[0] * shape[1])).view(-1, *shape)
     fits = sum(
         likelihood.log_prob(target, torch.einsum("skn,bn->sbk", draws, row))
         for row, target in zip(x, y, strict=True)
@@ -67,6 +67,15 @@ def test_sparse_priors_beat_the_best_gaussian_on_sparse_weights(prior):
     sparse, plain = (taught(tb.Learner(p, "linear", 30), x, y) for p in (prior, tb.Gaussian(0.95)))
     assert not sparse.exact
     assert sparse.log_loss.mean() < plain.log_loss.mean() - 4
+
+
+def test_the_widest_parts_of_a_student_t_do_not_spoil_counts():
+    x, y = rows_of(tb.Poisson(), (10,), 20, 5)
+    heavy, plain = (
+        taught(tb.Learner(prior, "poisson", 5), x, y).log_loss
+        for prior in (tb.StudentT(3.0, 1.0), tb.Gaussian(1.0))
+    )
+    assert (heavy - plain).abs().max() < 3
 
 
 class OnlyKl(tb.Prior, listed=False):

@@ -127,11 +127,10 @@ class FittedHeads(Fitted):
         if not path.exists():
             raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
         result = schema.read(path)
-        try:
-            facts = {field.name: result[field.name] for field in dataclasses.fields(Outcome)}
-            facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}
-        except KeyError as error:
-            raise ValueError(f"{path} lacks the key {error}") from error
+        form = {field.name: object for field in dataclasses.fields(Outcome)}
+        schema.require(path, result, form | {"temperature": lambda t: type(t) is float and t > 0})
+        facts = {name: result[name] for name in form}
+        facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}
         return cls(*read_prior(saved), Outcome(**facts), saved.folder)
 
     @entry_point
@@ -219,12 +218,11 @@ def write_prior(
 
 
 def read_prior(saved: stored.Stored) -> tuple[MultivariateGaussian, Columns]:
-    damaged, prior = f"{saved.folder / 'prior.json'} has a damaged 'heads' entry", saved.prior
-    try:
-        columns = Columns(**saved.document["heads"])
-        shape = (1 + len(columns.features),) * 2
-    except TypeError as error:
-        raise ValueError(f"{damaged}: {error}") from error
+    path, prior, document = saved.folder / "prior.json", saved.prior, saved.document
+    form = {"task": [str], "target": str, "features": [str]}
+    schema.require(path, document, {"heads": form})
+    columns = Columns(*(document["heads"][name] for name in form))
+    shape = (1 + len(columns.features),) * 2
     if not isinstance(prior, MultivariateGaussian) or prior.scale_tril.shape != shape:
-        raise ValueError(f"{damaged}: its features do not match {FACTOR_FILE}")
+        raise ValueError(f"{path} is damaged: its features do not match {FACTOR_FILE}")
     return prior, columns

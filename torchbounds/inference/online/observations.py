@@ -62,13 +62,15 @@ def integrand(
     steps = torch.linspace(0, 1, _NODES, dtype=mean.dtype, device=mean.device)
 
     def heights(z: Tensor) -> Tensor:
-        return likelihood.log_prob(y, (mean + deviation * z).unsqueeze(-1)) - z.square() / 2
+        # A mixture's widest Gaussians overflow at every node, and must only lose their weight.
+        fit = likelihood.log_prob(y, (mean + deviation * z).unsqueeze(-1)).clamp(min=-1e100)
+        return fit - z.square() / 2
 
     with torch.no_grad():
         high = (-2 * heights(0 * mean)).clamp(0, 1e10).sqrt() + math.sqrt(2 * _NEGLIGIBLE)
         z = high * (2 * steps - 1)
         for taken in range(_ZOOMS):
-            found = heights(z).nan_to_num(-math.inf, neginf=-math.inf)
+            found = heights(z)
             matters = (found >= found.amax(-1, keepdim=True) - _NEGLIGIBLE).byte()
             first = (matters.argmax(-1, keepdim=True) - 1).clamp(min=0)
             last = (_NODES - matters.flip(-1).argmax(-1, keepdim=True)).clamp(max=_NODES - 1)
