@@ -51,3 +51,18 @@ def test_a_heads_prior_serves_any_number_of_classes():
     learner = taught(tb.Learner(fitted, classes=3), new[:5].reshape(15, 10, 25), [0, 1, 2] * 5)
     right = learner.predict(new[5:]).probs.argmax(-1) == torch.arange(3)[:, None]
     assert right.double().mean() > 0.85
+
+
+@pytest.mark.filterwarnings("ignore:a few tasks dominate", "ignore:the search ran to")
+@pytest.mark.parametrize("prior", ["gaussian", "student-t"])
+def test_shared_effects_and_offsets(prior):
+    _, x, y = tasks_of("linear")
+    shift, task = np.sin(x[..., 1]), np.broadcast_to(np.arange(12), y.shape)
+    table = {"x": x[..., 1].ravel(), "y": y.ravel(), "o": shift.ravel(), "t": task.ravel()}
+    tasks = tb.Tasks.from_formula("y ~ x + offset(o) + (1 | t)", table)
+    fitted = tb.fit(tasks, "linear", prior=prior)
+    learner = tb.Learner(fitted)
+    for row, target, offset in zip(x, y, shift, strict=True):
+        learner.update(row, target, offset=offset)
+    expected = tb.certify(fitted, tasks).per_task
+    torch.testing.assert_close(learner.log_loss, expected, atol=1e-5, rtol=0)
