@@ -159,6 +159,7 @@ def test_chem97_matches_lme4():
     ("terms", "names"),
     [
         ("a * kind", "intercept a kind=y kind=z a:kind=y a:kind=z"),
+        ("A + Kind", "intercept A Kind=y Kind=z"),
         ("kind - 1", "kind=x kind=y kind=z"),
         ("kind / b", "intercept kind=y kind=z kind=x:b kind=y:b kind=z:b"),
         ("(a + b + size)^2 - a:b", "intercept a b size a:size b:size"),

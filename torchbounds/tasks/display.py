@@ -16,7 +16,7 @@ from torchbounds.tasks.objective import ROUGH, Controls
 from torchbounds.tasks.posterior import weight_quantiles
 from torchbounds.tasks.prediction import Predictor
 from torchbounds.tasks.request import Request
-from torchbounds.tasks.uncertainty.draws import Draws, Evidence, drawn
+from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, Draws, Evidence, drawn
 from torchbounds.tasks.whitening import Form
 
 _SHOWN_TASKS, _SHOWN_WEIGHTS = 400, 6
@@ -85,7 +85,7 @@ def _held_out(
     if isinstance(encoding.distribution, Linear | Poisson):
         form = Form(choice.covariance, choice.noise)
         draws = drawn(
-            model, form, Evidence.of(past.under(encoding), model, form, request, False), None, 8
+            model, form, Evidence.of(past.under(encoding), model, form, request, False), None, FEW_DRAWS
         )
         tails = [(1 + side * level) / 2 for side in (-1, 1) for level in _LEVELS]
         low, high = predictor.quantiles(draws, tails).cpu().unflatten(0, (2, -1))

@@ -256,7 +256,7 @@ class Tasks:
             if isinstance(column, pd.Categorical):
                 labelled[name] = column.categories
             else:
-                plain.append(name)
+                plain.append(self._table.column(name))
         targets = self._table.frame[self.target].iloc[self._order]
         if fresh and targets.dtype.kind == "O":
             labelled[str(self.target)] = targets.astype(str).unique()

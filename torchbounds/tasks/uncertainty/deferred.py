@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 
 from torchbounds.devices import entry_point
+from torchbounds.inference.population import NestedGaussian
 from torchbounds.io import atomic
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.uncertainty import spreads
-from torchbounds.tasks.uncertainty.draws import Draws, Evidence, drawn
+from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Evidence, drawn
 from torchbounds.tasks.whitening import Form
 
 _DRAWS_FILE, _NAMES_FILE = "draws.safetensors", "past_tasks.json"
@@ -32,9 +33,12 @@ class Uncertainty:
         sample = dataset.sample(_MOST_TASKS[dataset.summarized])
         whole = sample is dataset and dataset.without_giants() is dataset
         sample = sample.without_giants()
+        # Another family's rows take many times as long to solve, for each draw.
+        quick = isinstance(model.population.prior, NestedGaussian) or model.encoding.target is None
+        effort = dataset if whole and quick else None, MOST_DRAWS if quick else FEW_DRAWS
         return cls(
             spreads=functools.partial(spreads.profiled, sample, len(dataset.groups), model, form),
-            draws=functools.partial(drawn, model, form, evidence, dataset if whole else None),
+            draws=functools.partial(drawn, model, form, evidence, *effort),
             past=functools.partial(getattr, dataset.tasks, "names"),
         )
 

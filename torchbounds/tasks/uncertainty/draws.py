@@ -24,7 +24,7 @@ from torchbounds.tasks.request import Request
 from torchbounds.tasks.uncertainty.shared_effects import Conditional, conditional, with_spreads_free
 from torchbounds.tasks.whitening import Form, as_gaussian, remapped
 
-_MOST_DRAWS, _TASKS_BY_DRAWS = 32, 16_000
+MOST_DRAWS, FEW_DRAWS, _TASKS_BY_DRAWS = 32, 8, 16_000
 _MOST_SOLVED = 16  # axes. Beyond, the posterior of equally long tasks stands in.
 _NEGLIGIBLE, _RUNGS = 7.0, 14
 _PRIOR_SCALE = 10.0  # of a half-Cauchy, in spreads of the tasks' own estimates
@@ -99,7 +99,7 @@ class Evidence(NamedTuple):
 
 
 def drawn(
-    model: Model, form: Form, evidence: Evidence, dataset: Dataset | None, most: int = _MOST_DRAWS
+    model: Model, form: Form, evidence: Evidence, dataset: Dataset | None, most: int
 ) -> Draws:
     """Without the dataset, nothing is solved again."""
     count = int(np.clip(_TASKS_BY_DRAWS // evidence.node_counts[0], 1, most))
