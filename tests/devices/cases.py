@@ -1,6 +1,5 @@
 """What the tests of devices share."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -34,5 +33,3 @@ def assert_same(found, expected):
     assert found.quantiles == pytest.approx(expected.quantiles, rel=3e-5)
     assert (found.cvar or 0) == pytest.approx(expected.cvar or 0, rel=3e-5)
     assert [row for row, _ in found.worst] == [row for row, _ in expected.worst]
-
-

@@ -276,5 +276,3 @@ def test_one_real_rank(device):
         ["nccl", "False"] if device.type == "cuda" else ["gloo", "True"]
     )
     assert "destroy_process_group() was not called" not in done.stderr
-
-

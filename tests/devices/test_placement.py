@@ -165,5 +165,3 @@ def test_warnings_point_at_the_callers_line():
         tb.fit(tasks_of(frame), "linear", covariance="full", noise="pooled", max_steps=1)
     assert len(caught) >= 3
     assert {warning.filename for warning in caught} == {__file__}
-
-

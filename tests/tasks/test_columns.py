@@ -154,6 +154,11 @@ def test_columns_that_are_not_data_are_no_default_features(index):
     assert all(repr(name) in tasks.warnings[0] for name in index)
 
 
+def test_an_index_that_pandas_stored_is_no_default_feature():
+    FRAME.set_axis(pd.Index(np.arange(ROWS) ** 2, name="sample")).to_parquet("t.parquet")
+    assert inputs(tasks_of("t.parquet", features=None))[0] == ["a", "b"]
+
+
 def test_a_measurement_called_x_is_a_feature():
     for x in FRAME.a, np.arange(ROWS) % 5:
         frame = pd.concat([pd.DataFrame({"X": x}), FRAME[["shop", "y"]]], axis=1)

@@ -49,7 +49,9 @@ def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], l
 def is_row_index(table: Table, name: str) -> bool:
     """Whether the column is a row index as pandas or R writes one, or reads one back."""
     column, names = table.frame[name], list(table.frame.columns)
-    if names_an_index(name) or (_ROW_NAMES.fullmatch(fold(name)) and column.is_unique):
+    if names_an_index(name) or name == table.index:
+        return True
+    if _ROW_NAMES.fullmatch(fold(name)) and column.is_unique:
         return True
     if column.dtype.kind not in "iu" or column.hasnans:
         return False

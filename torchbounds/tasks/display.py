@@ -84,9 +84,8 @@ def _held_out(
     inside, weight = np.zeros((len(observed), 0), dtype=bool), np.ones(predicted.size)
     if isinstance(encoding.distribution, Linear | Poisson):
         form = Form(choice.covariance, choice.noise)
-        draws = drawn(
-            model, form, Evidence.of(past.under(encoding), model, form, request, False), None, FEW_DRAWS
-        )
+        evidence = Evidence.of(past.under(encoding), model, form, request, precise=False)
+        draws = drawn(model, form, evidence, None, FEW_DRAWS)
         tails = [(1 + side * level) / 2 for side in (-1, 1) for level in _LEVELS]
         low, high = predictor.quantiles(draws, tails).cpu().unflatten(0, (2, -1))
         seen = torch.from_numpy(observed)

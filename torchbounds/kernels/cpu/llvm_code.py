@@ -197,4 +197,3 @@ class LlvmCode(LlvmVectors):
             self._plain(
                 kind, entry, self._do(f"fadd {kind} {self._plain(kind, entry, None)}, {own}")
             )
-
