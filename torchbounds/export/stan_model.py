@@ -212,7 +212,7 @@ def stan_model(regression: Regression) -> str:
         blocks["model"].append(f"for (i in 1:N)\n  target += {_row(regression, 'theta')};")
         return program.text()
     program.each("fitted", vector, fitted)
-    group = "nodes[1, {}]" if form.depth else "{}"
+    group, groups = ("nodes[1, {}]", "counts[1]") if form.depth else ("{}", "tasks")
     blocks["transformed parameters"] += [
         "real fitted_log_likelihood = 0;",
         "for (i in 1:N) {",
@@ -223,7 +223,7 @@ def stan_model(regression: Regression) -> str:
     ]
     blocks["model"].append("target += fitted_log_likelihood;")
     program.sum_out(odds)
-    drawn = f"array[size({odds})] int falls_back = bernoulli_logit_rng({odds});"
+    drawn = f"array[{groups}] int falls_back = bernoulli_logit_rng({odds});"
     blocks["generated quantities"].append(drawn)
     chosen = f"falls_back[{group.format('t')}] ? free[t] : fitted[t]"
     program.each("theta", vector, chosen, "generated quantities")
