@@ -87,6 +87,20 @@ def test_each_example_gets_one_draw_however_the_weight_is_used(name):
     assert ("outputs" if draws.variances else "weights" if draws.is_batched else "loop") == way
 
 
+def test_a_parameter_that_escapes_its_draw_is_refused():
+    module = Uses(lambda f, x: x * kept[0])
+    kept, x = [module.layer.weight], torch.ones(9, 1)
+    with pytest.raises(ValueError, match="not drawn"):
+        certify_risk(Stochastic(module, tb.Gaussian(1.0)), (x, x))
+
+
+def test_half_precision_is_certified_as_it_rounds():
+    """w = 1 + ε/256 is above 1 in bfloat16 only where ε > 1."""
+    model = Stochastic(Uses(lambda f, x: f(x).float() - 1).bfloat16(), tb.Gaussian(2**-8))
+    found = certify_risk(model, (torch.ones(5000, 1), torch.ones(5000)), passes=1)
+    assert found.empirical == pytest.approx(stats.norm.cdf(1), abs=0.02)
+
+
 def test_two_layers_against_an_integral():
     layers = nn.Sequential(Uses(lambda f, x: f(x)), nn.Tanh(), Uses(lambda f, x: f(x) - 0.3))
 
@@ -113,6 +127,8 @@ def test_a_loader_is_one_sample_and_modes_change_nothing():
     assert certify_risk(model, (x.numpy(), 2.0 * y.numpy() - 1), passes=3) == found
     fewer = certify_risk(model, loading.DataLoader(rows, 10, True, drop_last=True), passes=3)
     assert (fewer.examples, fewer.samples) == (100, 300)
+    with pytest.raises(ValueError, match="no examples"):
+        certify_risk(model, loading.DataLoader(rows, 200, drop_last=True))
 
 
 class Stream(loading.IterableDataset):

@@ -47,7 +47,7 @@ class _UsedOnce(Tensor):
             (moments, used[0].moments), x = (used[0].moments, None), args[0]
             if moments is not None and x.numel() == x.shape[-1]:
                 center = func(x, moments[0], *args[2:], **kwargs or {})
-                return draw(center, func(x.to(moments[1].dtype).square(), moments[1]).sqrt())
+                return draw(center, func(x.square(), moments[1]).sqrt())
         elif getattr(func, "__name__", "") == "__get__":  # such as its shape or dtype
             found = super().__torch_function__(func, types, args, kwargs)
             if not isinstance(found, Tensor):
@@ -63,18 +63,26 @@ class Draws:
     """
 
     def __init__(self, model: Stochastic) -> None:
-        self.module, self.widths = model.module, model.widths()
-        self.means = dict(zip(self.widths, model._means(), strict=True))
-        self.variances = {
-            name: width.to(result_dtype(width)).square()
-            for name, width in self.widths.items()
-            if width.ndim == 2
-        }
+        self.module = model.module
+        self.widths = {name: width.detach() for name, width in model.widths().items()}
+        self.means = {k: v.detach() for k, v in zip(self.widths, model._means(), strict=True)}
+        # In half precision a draw's rounding matters, so the outputs are not Gaussian.
+        matrices = [k for k, v in self.means.items() if v.ndim == 2 and v.dtype == result_dtype(v)]
+        self.variances = {name: self.widths[name].square() for name in matrices}
         self.is_batched = True
 
     def __call__(self, x: Tensor, first: int, stop: int) -> Tensor:
         """The outputs for x[i % len(x)] from i = first, as far towards `stop` as fits at once."""
+        with torch.enable_grad():  # Nothing that is drawn has a gradient, so this records nothing.
+            outputs = self._outputs(x.detach(), first, stop)
+        if outputs.requires_grad:
+            raise ValueError(
+                "the module uses a trainable tensor that was not drawn, such as a parameter kept "
+                "in a plain list, or one unfrozen since the wrapping; a certificate would be void"
+            )
+        return outputs
 
+    def _outputs(self, x: Tensor, first: int, stop: int) -> Tensor:
         def some() -> Tensor:
             last = min(stop, first + self._room(x))
             return x[torch.arange(first, last, device=x.device) % len(x)]

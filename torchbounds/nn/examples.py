@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
@@ -22,8 +23,8 @@ def count(data: Any) -> int:
             )
         return sum(len(y) for _, y in batches(data))
     with as_the_caller():
-        listed = list(data.batch_sampler or data.sampler)
-    indices = [i for entry in listed for i in torch.as_tensor(entry).flatten().tolist()]
+        listed = list(data.sampler if data.batch_sampler is None else data.batch_sampler)
+    indices = [i for entry in listed for i in np.ravel(entry).tolist()]
     sampler = getattr(data.batch_sampler, "sampler", data.sampler)
     is_biased = isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
     if is_biased or len(set(indices)) < len(indices):
