@@ -134,20 +134,18 @@ class FittedHeads(Fitted):
         return cls(*read_prior(saved), Outcome(**facts), saved.folder)
 
     @entry_point
-    @torch.inference_mode(False)
     def posterior(  # type: ignore[override]
         self, rows: Any, *, device: str | torch.device = "cpu"
     ) -> prediction.Modes:
         """The mode of each new task's weights, which is a head to copy into `nn.Linear`."""
         tasks = read_like(self._columns.encoding, rows, unnamed=True)
-        warn_of(tasks.warnings, wrappers=2)
+        warn_of(tasks.warnings)
         given = Episodes.of(tasks)
         found = prediction.modes(self.prior.scale_tril.to(resolve_device(device)), given)
         columns = tasks._label_frame(), self.features
         return prediction.Modes(tasks.names, list(given.labels.categories), found, columns)
 
     @entry_point
-    @torch.inference_mode(False)
     def predict(
         self,
         rows: Any,
@@ -171,7 +169,7 @@ class FittedHeads(Fitted):
         if asked.rows < len(asked._table.frame):
             raise ValueError(f"cannot predict {asked.warnings[0].removeprefix('left out ')}")
         seen = read_like(encoding, given, unnamed=True)
-        warn_of(seen.warnings, wrappers=2)
+        warn_of(seen.warnings)
         if asked.task and seen.task:
             match = pd.Index(seen.names).get_indexer(pd.Index(asked.names))
         elif len(asked) == len(seen) == 1:

@@ -48,7 +48,6 @@ class Certificate:
 
 
 @entry_point
-@torch.inference_mode(False)
 def certify(
     fitted: Fitted | Prior | str | os.PathLike[str],
     tasks: Any,
@@ -90,7 +89,7 @@ def certify(
     if not np.isfinite(losses).all():
         lost = [names[group] for group in np.flatnonzero(~np.isfinite(losses))]
         raise ValueError(f"the log-loss of {listed(lost)} overflows; look for extreme values there")
-    warn_of(new.warnings, wrappers=2)
+    warn_of(new.warnings)
     total, each = math.fsum(losses), torch.from_numpy(losses)
     return Certificate(total, each, names, len(new), new.rows, exact, new.warnings)
 

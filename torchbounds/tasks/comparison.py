@@ -64,7 +64,6 @@ class Comparison(Readable):
 
 
 @entry_point
-@torch.inference_mode(False)
 def compare(
     tasks: Tasks,
     likelihood: Likelihood | str,
@@ -135,7 +134,7 @@ def compare(
         entry = {"name": name, "log_loss": float(loss.sum() / len(tasks))}
         results.append(entry | {"difference": difference, "standard_error": error})
     results.sort(key=lambda entry: entry["log_loss"])
-    warn_of(found, wrappers=2)
+    warn_of(found)
     return Comparison(results, *_conclude(results), len(tasks), folds, tuple(found))
 
 

@@ -32,10 +32,10 @@ from torchbounds.tasks.words import coefficient_in_words, spread_in_words
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
 
-def warn_of(diagnostics: Iterable[str], wrappers: int = 1) -> None:
-    """Warn on behalf of the caller's caller, beyond the caller's decorators."""
+def warn_of(diagnostics: Iterable[str]) -> None:
+    """Warn on behalf of whoever called the entry point that calls this."""
     for warning in diagnostics:
-        warnings.warn(warning, stacklevel=3 + wrappers)
+        warnings.warn(warning, stacklevel=4)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,7 +120,6 @@ class Fitted(Readable):
 
     @classmethod
     @entry_point
-    @torch.inference_mode(False)
     def load(cls, run: str | os.PathLike[str]) -> "Fitted":
         """The result that a finished `fit` stored in its run folder."""
         saved = stored.Stored.read(run)
@@ -161,7 +160,6 @@ class Fitted(Readable):
         )
 
     @entry_point
-    @torch.inference_mode(False)
     def posterior(self, rows: Any, *, device: str | torch.device = "cpu") -> Posterior:
         """The mean and covariance of each new task's weights, given its rows.
 
@@ -169,11 +167,10 @@ class Fitted(Readable):
         task column. The moments are exact where `certify` is, and otherwise those of the best Q.
         """
         tasks = read_like(self._model.encoding, rows, unnamed=True)
-        warn_of(tasks.warnings, wrappers=2)
+        warn_of(tasks.warnings)
         return posterior(self._model, tasks, resolve_device(device), self._draws)
 
     @entry_point
-    @torch.inference_mode(False)
     def predict(
         self,
         rows: Any,
@@ -200,8 +197,8 @@ class Fitted(Readable):
             raise ValueError(f"cannot predict {problem}")
         nothing = given is None or (isinstance(given, pd.DataFrame) and not len(given))
         seen = None if nothing else read_like(encoding, given, unnamed=True)
-        warn_of(seen.warnings if seen else (), wrappers=2)
-        warn_of(past_without_rows(self._uncertainty.past, asked, seen), wrappers=2)
+        warn_of(seen.warnings if seen else ())
+        warn_of(past_without_rows(self._uncertainty.past, asked, seen))
         return Predictor(self._model, asked, seen, resolve_device(device)).predict(self._draws)
 
     def _draws(self) -> Draws | None:

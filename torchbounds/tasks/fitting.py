@@ -35,7 +35,6 @@ _STORED_TASKS = 2000
 
 
 @entry_point
-@torch.inference_mode(False)
 def fit(
     tasks: Tasks,
     likelihood: Likelihood | str,
@@ -114,7 +113,7 @@ def fit(
             result = Fitted.load(folder.path)
         else:
             result = _Job(dataset, request, folder, progress or (lambda text: None)).run(max_steps)
-    warn_of(result.warnings, wrappers=2)
+    warn_of(result.warnings)
     return result
 
 

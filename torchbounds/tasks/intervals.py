@@ -57,7 +57,6 @@ def required(intervals: Intervals | None) -> Intervals:
 
 
 @entry_point
-@torch.inference_mode(False)
 def central(intervals: Intervals | None, level: float) -> tuple[Tensor, Tensor]:
     if not (isinstance(level, numbers.Real) and 0 < level < 1):
         raise ValueError(f"level must be above 0 and below 1, such as 0.95; got {level!r}")
@@ -66,7 +65,7 @@ def central(intervals: Intervals | None, level: float) -> tuple[Tensor, Tensor]:
         warnings.warn(
             "this run was stored without the prior's own uncertainty, so its intervals are too "
             "narrow if the tasks were few; fit it again",
-            stacklevel=5,
+            stacklevel=4,
         )
     low, high = intervals.quantiles(draws or only_the_fitted(intervals.model), [tail, 1 - tail])
     return low, high

@@ -38,7 +38,7 @@ def sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[T
             warnings.warn(
                 f"the given rows are of {listed(given.names)}, so they say nothing of "
                 f"{listed(asked.names)}, which the prior alone predicts",
-                stacklevel=6,
+                stacklevel=5,
             )
         else:
             _warn_of_near_matches(given, asked, new)
@@ -61,7 +61,7 @@ def _warn_of_near_matches(given: Tasks, asked: Tasks, new: np.ndarray) -> None:
         warnings.warn(
             f"the tasks {listed(near)} get no given rows, which call them "
             f"{listed([known[loosely(name)] for name in near])}; spell the labels alike in both",
-            stacklevel=7,
+            stacklevel=6,
         )
 
 

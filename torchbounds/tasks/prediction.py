@@ -173,5 +173,5 @@ def _warn_of_tails(model: Model, rows: int) -> None:
         warnings.warn(
             f"for {counted(rows, 'row')}, rare huge rates make the mean over {_SKEWED} times the "
             f"typical rate; use interval(), or give more of each task's rows{remedy}",
-            stacklevel=6,
+            stacklevel=5,
         )

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import safetensors
 import safetensors.torch
-import torch
 
 from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
@@ -57,7 +56,6 @@ class Uncertainty:
         return draws
 
     @entry_point
-    @torch.inference_mode(False)
     def _get(self, name: str) -> Any:
         if name not in self._found:
             self._found[name] = self._sources[name]()
