@@ -7,9 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import torchbounds as tb
 from tests.export import cmdstan
 from tests.export.cmdstan import needs_r, variable
 from tests.export.fits import CONTINUOUS, FITS, FORMULAS
+from torchbounds.export.targets import export
+from torchbounds.runs.stored import Stored
 
 pytestmark = cmdstan.needs_stan
 COLUMNS = {
@@ -32,7 +35,9 @@ def test_stan_model(name):
     data |= {key: rows.eval(value) for key, value in COLUMNS.get(name, {}).items()}
     sizes = {"N": len(rows), "tasks": len(nodes), "counts": [nodes.max()], "nodes": [nodes]}
     cmdstan.write("data.json", **data, **sizes)
-    fit.assert_sampled(variable(cmdstan.sample(), "theta"), rows)
+    # One group here falls back with probability 0.01, which makes much of its deviation.
+    draws = cmdstan.sample(20_000) if name in ("fallback", "nested fallback") else cmdstan.sample()
+    fit.assert_sampled(variable(draws, "theta"), rows)
 
 
 @pytest.mark.parametrize("name", ["fallback", "student-t"])
@@ -107,3 +112,24 @@ def test_brms_gives_each_prior_to_the_column_of_its_name():
     code += '\nrows$sector <- factor(rows$sector, c("Public", "Catholic"))'
     cmdstan.through_brms(code, "y ~ 0 + Intercept + sector + a, rows")
     fit.assert_sampled(variable(cmdstan.sample(), "b")[:, [0, 2, 1]], fit.one)
+
+
+@needs_r
+def test_brms_as_the_comment_says():
+    """Through rstan, from names that R and brms cannot take as they are."""
+    odd = {"a": 'dose (mg) "x"\n\x01\u2028', "sector": "if", "y": "2 y__"}
+    fit = FITS["singular"]
+    tasks = tb.Tasks.from_frame(
+        fit.table().rename(columns=odd), task="shop", target=odd["y"], features=[odd["a"], "if"]
+    )
+    tb.fit(tasks, "linear", covariance="full", noise="pooled", fallback=0, run="run")
+    fit.one.rename(columns=odd).to_csv("rows.csv")
+    code, call = export(Stored.read("run"), "brms").rsplit("#", 1)
+    cmdstan.r(
+        f"""{code}
+        data <- read.csv("rows.csv", check.names = FALSE, encoding = "UTF-8")
+        fit <- {call.strip()[:-1]}, chains = 2, seed = 1)
+        write.csv(fixef(fit, summary = FALSE), "draws.csv", row.names = FALSE)
+        """
+    )
+    fit.assert_sampled(pd.read_csv("draws.csv"), fit.one)

@@ -45,7 +45,7 @@ codes <- function(name, levels) {
 
 def quoted(text: str) -> str:
     """An R string, with nothing in it that could end a line. R has no NUL."""
-    escaped = json.dumps(text.replace("\0", ""), ensure_ascii=False).replace("\\u00", "\\x")
+    escaped = json.dumps(text.replace("\0", ""), ensure_ascii=False)
     return "".join(x if x.isprintable() else f"\\U{{{ord(x):x}}}" for x in escaped)
 
 

@@ -115,8 +115,11 @@ class Regression:
         """The columns that name each level's nodes. A root has none. With None, rows are tasks."""
         formula = self.encoding.formula
         groups = formula.groups if formula else [[name] for name in self.encoding.task]
-        paths = [list(dict.fromkeys(path)) for path in itertools.accumulate(groups)]
-        return [[], *(paths or [None])][-len(self.encoding.levels) :]
+        paths: list[list[str] | None] = [
+            list(dict.fromkeys(path)) for path in itertools.accumulate(groups)
+        ]
+        paths = [[], *(paths or [None])]
+        return paths[-len(self.encoding.levels) :]
 
     @functools.cached_property
     def prior(self) -> NonCentered:

@@ -130,7 +130,7 @@ def _effects(regression: Regression) -> list[str]:
                 else "divides the variance"
             )
             remarks.append(f"A row's {formula.weights!r} {role}.")
-    varies = regression.model.varies.any(0)
+    varies = regression.model.varies.max(0)
     if shared := [x for x, own in zip(encoding.weight_names, varies, strict=True) if not own]:
         unless = ", unless it falls back" * bool(regression.model.fallback)
         remarks.append(f"Every task has the fitted value{unless}, for {shared!r}.")
