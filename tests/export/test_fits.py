@@ -216,12 +216,11 @@ def test_scikit_learn_is_given_the_fitted_noise():
 REFUSED = {
     "horseshoe": {"torch": "exponential integral"},
     "spike-and-slab": {"torch": "closed form", "stan": "point mass", "brms": "point mass"},
-    "softmax": {"brms": "reference class", "bambi": "reference class"},
     "rooted": dict.fromkeys(set(TARGETS) - {"bambi"}, "pass --model"),
 }
 
 
-@pytest.mark.parametrize("name", ["horseshoe", "spike-and-slab", "softmax", "rooted"])
+@pytest.mark.parametrize("name", REFUSED)
 def test_every_family_is_exported_or_refused(name):
     for target in TARGETS[:-1]:
         if reason := REFUSED.get(name, {}).get(target):

@@ -77,7 +77,7 @@ def test_numpyro_prior(name, numpyro):
     fit.assert_sampled(to_table(numpyro_draws(numpyro, model)), fit.one)
 
 
-@pytest.mark.parametrize("name", ["nested fallback", "student-t", "rates"])
+@pytest.mark.parametrize("name", ["nested fallback", "student-t", "scale-mixture", "rates"])
 def test_pyro_model(name):
     pyro, fit = pytest.importorskip("pyro"), FITS[name]
     fit.assert_sampled(pyro_draws(pyro, fit.run("pyro", True)["regression"](fit.new)), fit.new)
@@ -109,6 +109,12 @@ def test_bambi(name):
         by_task = draws.get(f"{term.replace('Intercept', '1')}|{names['group']}", tasks)
         weights.append(draws[term].to_numpy()[..., None] + np.asarray(by_task))
     fit.assert_sampled(np.stack(weights, -1), fit.new)
+
+
+def test_bambi_refuses_a_softmax():
+    pytest.importorskip("bambi")
+    with pytest.raises(ValueError, match="reference class"):
+        FITS["softmax"].code("bambi")
 
 
 def test_bambi_with_one_task_has_the_names_that_bambi_builds():

@@ -27,6 +27,7 @@ class Transpose(dist.transforms.ParameterFreeTransform):
 class _NumPyro(PyroLike):
     module, math, array = "numpyro", "jnp", "jnp.asarray({})"
     imports = "import jax.numpy as jnp\nimport numpyro\nimport numpyro.distributions as dist"
+    zeros = "jnp.zeros({})"
     summed = "jnp.zeros({count}).at[{groups}].add({values})"
 
 

@@ -30,21 +30,19 @@ class PyroLike(Statements):
     module: ClassVar[str]
     imports: ClassVar[str]
     array: ClassVar[str]  # turns NumPy's array {} into the library's
+    zeros: ClassVar[str]  # a vector of {} of them
     mixture: ClassVar[str] = "dist.MixtureSameFamily"
     vector_law: str | None = None  # the name of one whose draws are whole vectors
     log_likelihood: Callable[[str], str] | None = None  # each row's, under named weights
 
-    def _zero(self) -> str:
-        return "zero" if "zero" in self.source.names else self.source.constant("zero", np.zeros(()))
-
     def law(self, family: str, *arguments: str) -> str:
-        if not arguments:
-            self._zero()
+        if not arguments and "zero" not in self.source.names:
+            self.source.constant("zero", np.zeros(()))  # It gives the draws their dtype.
         return "dist." + _LAWS[family].format(*arguments)
 
     def unit_law(self, unit: Part) -> str:
-        constant, zero = self.source.constant, self._zero()
-        zeros = self.source.derived("zeros", f"{zero} + {self.math}.zeros({unit.size})")
+        constant = self.source.constant
+        zeros = self.source.derived("zeros", self.zeros.format(unit.size))
         if unit.family == "student-t":
             df = constant("df", unit.values["df"])
             law = f"dist.MultivariateStudentT({df}, {zeros}, {self.math}.diag({zeros} + 1))"

@@ -131,6 +131,7 @@ class _Pyro(PyroLike):
     module, math, array = "pyro", "torch", "torch.tensor({})"
     imports = "import pyro\nimport pyro.distributions as dist\nimport torch"
     summed = "{values}.new_zeros({count}).index_add(0, {groups}, {values})"
+    zeros = "torch.zeros({}, dtype=torch.float64)"
     mixture = "RealMixture"
 
     def unit_law(self, unit: Part) -> str:
