@@ -141,7 +141,8 @@ def test_a_fit_with_its_comparison_and_audit(fitted):
         "convergence",
         "audit",
     }
-    assert f"|{FEATURE}|{fitted.loc[1]:.4g}|{fitted.covariance[1, 1].sqrt():.4g}" in page.text
+    error, spread = fitted.coefficients[FEATURE]["standard_error"], fitted.covariance[1, 1].sqrt()
+    assert f"|{FEATURE}|{fitted.loc[1]:.5g}|{error:.4g}|{spread:.4g} (" in page.text
     assert "|<u>rival|14|1.5 ± 0.25" in page.text
     assert "The audit found regret above the bound" in page.text
 

@@ -39,7 +39,6 @@ from torchbounds.tasks.request import likelihood_name, require_tasks
 
 Say = Callable[[str], None] | None
 _FITTED, _ISOTROPIC, _CENTROID = "fitted", "tuned isotropic", "nearest centroid"
-_BEYOND_THE_HOOK = 3  # frames, for a warning to name the caller of `fit` or `compare`
 
 
 def fit_heads(
@@ -66,7 +65,7 @@ def fit_heads(
         else:
             job = _Job(*_prepared(episodes, place, progress), columns, folder, progress)
             result = job.run(tasks, max_steps)
-    warn_of(result.warnings, _BEYOND_THE_HOOK)
+    warn_of(result.warnings, depth=1)
     return result
 
 
@@ -201,7 +200,7 @@ def compare_heads(
         difference, error = score.above(totals[_FITTED])
         entry = {"name": name, "log_loss": score.log_loss, "difference": difference}
         results.append(entry | {"standard_error": error, "accuracy": score.accuracy})
-    warn_of(tasks.warnings, _BEYOND_THE_HOOK)
+    warn_of(tasks.warnings, depth=1)
     return HeadComparison(results, *_conclude(results), len(order), folds, tasks.warnings)
 
 

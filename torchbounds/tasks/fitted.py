@@ -32,10 +32,10 @@ from torchbounds.tasks.words import coefficient_in_words, spread_in_words
 _SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
 
 
-def warn_of(diagnostics: Iterable[str]) -> None:
-    """Warn on behalf of whoever called the entry point that calls this."""
+def warn_of(diagnostics: Iterable[str], depth: int = 0) -> None:
+    """Warn on behalf of whoever called the entry point, which is `depth` above the caller."""
     for warning in diagnostics:
-        warnings.warn(warning, stacklevel=4)
+        warnings.warn(warning, stacklevel=4 + depth)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
