@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import timeit
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,6 +115,27 @@ def beside_lme4(name: str, data: Path, cache: Path) -> None:
         print(f"  held out, fit    {change.mean():+.4f} ± {error:.2g} ({kind})", flush=True)
 
 
+def with_shared_effects(data: Path) -> None:
+    """chem97's model with shared effects, standard errors included."""
+    formula, frame = (
+        "score ~ gcsescore * female + age + (1 + gcsescore | school)",
+        data / "chem97.csv",
+    )
+    code = (
+        "suppressMessages(library(lme4)); given <- commandArgs(TRUE); rows <- read.csv(given[2]); "
+        "once <- function() system.time(vcov(lmer(as.formula(given[1]), rows, REML = FALSE)))[[3]]; "
+        "cat(median(replicate(5, once())))"
+    )
+    alone = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    command = ["Rscript", "-e", code, formula, str(frame)]
+    theirs = float(subprocess.run(command, capture_output=True, env=alone, check=True).stdout)
+    rows = pd.read_csv(frame)
+    ours = statistics.median(
+        timeit.repeat(lambda: tb.fit(tb.Tasks.from_formula(formula, rows), "linear"), number=1)
+    )
+    print(f"{formula}: lme4 {theirs:.3g} s, fit {ours:.3g} s: {theirs / ours:.3g} times faster")
+
+
 def at_scale(count: int, options: dict[str, str]) -> tuple[float, float]:
     """Seconds and peak gigabytes, the table included, for tasks of 10 rows and 8 features."""
     torch.set_num_threads(1)
@@ -145,6 +167,8 @@ def main() -> None:
         cache.mkdir(parents=True, exist_ok=True)
         for name in asked.sets.split(",") if asked.data else ():
             beside_lme4(name, asked.data, cache)
+            if name == "chem97":
+                with_shared_effects(asked.data)
     for options in ({"covariance": "full", "noise": "pooled"}, {}) if asked.scale else ():
         for count in map(int, asked.scale.split(",")):
             # A process of its own, so that the peak is this job's.

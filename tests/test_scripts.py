@@ -42,6 +42,6 @@ def test_the_table_of_methods_is_current_and_ordered():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_benchmark_runs():
-    sections = ["closed", "tight", "tuning", "memory", "growth", "bandwidth"]
+    sections = ["closed", "tight", "tuning", "memory", "growth", "bandwidth", "correlated", "csv"]
     printed = run("benchmark.py", "--shrink", "512", *sections)
     assert all(f"## {name}" in printed for name in sections)

@@ -45,7 +45,7 @@ def test_the_page_on_a_desktop_and_a_phone(fitted, tmp_path):
         assert seen["title"] == "<i>run: A prior fitted to past tasks"
         assert FEATURE in seen["text"]
         assert TARGET in seen["text"]
-        assert seen["images"] == [True] * 4
+        assert seen["images"] == [True] * 6
         assert len(seen["links"]) >= 6
         assert all(seen["links"])
         assert (seen["requests"], seen["overflow"]) == (0, 0)
