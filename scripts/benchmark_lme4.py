@@ -123,8 +123,8 @@ def with_shared_effects(data: Path) -> None:
     )
     code = (
         "suppressMessages(library(lme4)); given <- commandArgs(TRUE); rows <- read.csv(given[2]); "
-        "once <- function() system.time(vcov(lmer(as.formula(given[1]), rows, REML = FALSE)))[[3]]; "
-        "cat(median(replicate(5, once())))"
+        "fit <- function() system.time(vcov(lmer(as.formula(given[1]), rows, REML = FALSE)))[[3]]; "
+        "cat(median(replicate(5, fit())))"
     )
     alone = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = ["Rscript", "-e", code, formula, str(frame)]
