@@ -112,14 +112,15 @@ def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
 
     saved = Stored.read(folder)
     if "heads" in saved.document:
-        theirs = saved.assumptions | saved.document["heads"] | {"prior": "gaussian"}
+        theirs = saved.assumptions | saved.document["heads"]
+        theirs |= {"prior": "gaussian", "formula": None}
     else:
         fitted = read_model(saved)
         theirs = vars(fitted.encoding) | {"features": list(fitted.encoding.categories)}
         theirs |= {"prior": fitted.family, "exchangeable": False}
         theirs["formula"] = fitted.encoding.formula and fitted.encoding.formula.text
-    for name, value in ({"formula": None} | model).items():
-        other: Any = theirs.get(name)
+    for name, value in dict[str, Any]({"formula": None} | model).items():
+        other = theirs[name]
         if sorted(value) != sorted(other) if name == "features" else value != other:
             raise ValueError(
                 f"{folder} was fitted with {name} {other!r:.200}, and this comparison has "
