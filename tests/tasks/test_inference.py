@@ -82,9 +82,9 @@ def test_gradients_in_any_family(name, likelihood):
 @pytest.mark.parametrize("tasks", [1, 63, 200])
 def test_the_fused_pass_matches_the_reference(tasks):
     data, passes = dataset_of(table(tasks=tasks, rows=(2, 9)), "linear"), []
+    objective, size = whitened(data, "gaussian", Form(noise="pooled"))
     for backend in "reference", "cpu":
         with dispatch.using(backend):
-            objective, size = whitened(data, "gaussian", Form(noise="pooled"))
             passes.append(objective(np.random.default_rng(0).normal(size=size)))
     assert passes[1].parts == pytest.approx(passes[0].parts, rel=1e-9)
     np.testing.assert_allclose(passes[1].gradient, passes[0].gradient, rtol=1e-9, atol=1e-11)

@@ -13,6 +13,7 @@ import torchbounds as tb
 from tests.tasks.oracles import designs, linear_loss
 from tests.tasks.samples import fitted, table
 from torchbounds import cli
+from torchbounds.tasks import whitening
 
 FORMAT_1 = Path(__file__).parent / "format_1_run"
 EXAMPLE = Path(tb.__file__).parent / "examples" / "grunfeld.csv"
@@ -21,6 +22,11 @@ FIT = "t.csv --task shop --target y --features a,b --covariance full"
 
 def read(path):
     return json.loads(Path(path).read_text())
+
+
+def interrupt(text):
+    if "step 10," in text:
+        raise KeyboardInterrupt
 
 
 @pytest.fixture
@@ -57,11 +63,6 @@ def test_a_run_loads_as_it_was_fitted(prior):
 @pytest.mark.parametrize("likelihood", ["linear", "logistic"])
 def test_an_interrupted_run_keeps_its_best_and_resumes(likelihood):
     frame = table(likelihood)
-
-    def interrupt(text):
-        if "step 10," in text:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt) as stopped:
         fitted(frame, likelihood, run="r", progress=interrupt)
     assert repr(tb.load_prior("r")) == repr(stopped.value.prior)
@@ -74,6 +75,18 @@ def test_an_interrupted_run_keeps_its_best_and_resumes(likelihood):
     for _ in range(2):
         again = fitted(frame, likelihood, run="r", resume=True)
         assert again.log_loss == pytest.approx(whole.log_loss, abs=1e-7)
+
+
+def test_a_run_resumes_where_eigenvectors_have_other_signs(monkeypatch):
+    frame, identified = table(), whitening.identified
+    with pytest.raises(KeyboardInterrupt):
+        fitted(frame, run="r", progress=interrupt)
+    fitted(frame, run="whole")
+    monkeypatch.setattr(whitening, "identified", lambda *given: -identified(*given))
+    fitted(frame, run="r", resume=True)
+    resumed, whole = (read(f"{run}/result.json")["history"] for run in ("r", "whole"))
+    np.testing.assert_allclose(resumed[:10], whole[:10], rtol=1e-7)
+    assert resumed[-1] == pytest.approx(whole[-1], abs=1e-6)
 
 
 def test_a_format_1_run_still_reads():
