@@ -109,6 +109,31 @@ def test_an_interrupted_format_1_run_resumes():
     assert resumed.log_loss == pytest.approx(expected.log_loss, abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("task", [["shop"]]),
+        ("target", 7),
+        ("classes", [None]),
+        ("categories", {"a": "u", "scale(b)": None}),
+        ("units", "metres"),
+        ("formula.weights", ["w"]),
+        ("formula.scalings", None),
+        ("formula.scalings", {"scale(b)": [1.0]}),
+        ("formula.scalings", {}),
+    ],
+)
+def test_damage_deep_in_a_fit_names_the_file(place, value):
+    frame = table(tasks=10)
+    tasks = tb.Tasks.from_formula("y ~ a + scale(b) + (1 | shop)", frame)
+    tb.fit(tasks, "linear", noise="pooled", fallback=0, run="r")
+    document, (*outer, key) = read("r/prior.json"), place.split(".")
+    (document["fit"][outer[0]] if outer else document["fit"])[key] = value
+    Path("r/prior.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=r"prior\.json .*damaged"):
+        tb.certify("r", frame)
+
+
 def test_a_damaged_or_foreign_run_is_refused():
     document = read(FORMAT_1 / "prior.json")
     document["fit"]["standardized_prior"]["loc"].pop()

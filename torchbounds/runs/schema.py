@@ -41,7 +41,25 @@ _DESIGN = _LIKELIHOOD | {
     "horizon": _array,
     "radius?": _array,
 }
-_FIT = {"features": [str], "noise_spread": _number}
+_FIT = {
+    "features": [str],
+    "task": [str],
+    "target?": str,
+    "classes?": [str],
+    "categories": {"*": lambda levels: levels is None or conforms(levels, [str])},
+    "covariates?": [str],
+    "weight_scale?": _number,
+    "formula?": {
+        "text": str,
+        "standard_error?": str,
+        "weights?": str,
+        "groups": [[str]],
+        "scalings": {"*": lambda pair: conforms(pair, [_number]) and len(pair) == 2},
+    },
+    "noise?": _number,
+    "noise_spread": _number,
+    "units": _one_of("table", "standardized"),
+}
 _SEARCH = {"converged": bool, "message": str, "rows": _count, "warnings": [str]}
 _TUNED = _SEARCH | {
     "prior": _PRIOR,

@@ -56,6 +56,17 @@ class Formula:
         named = [None if x is None else table.column(str(x)) for x in (standard_error, weights)]
         return cls(text, named[0], named[1], _nested(table, groups), {})
 
+    @classmethod
+    def restored(cls, described: dict[str, Any]) -> Self:
+        """A scaling that was lost would be taken from the new rows, without a word."""
+        formula, needed = cls(**described), dict[str, list[float]]()
+        syntax = formula.syntax
+        for expression in (syntax.target, *syntax.offsets, *syntax.variables.values()):
+            expression.evaluate(lambda name: np.zeros(2), needed)
+        if lost := needed.keys() - formula.scalings.keys():
+            raise ValueError(f"it lacks the mean and deviation of {min(lost)}")
+        return formula
+
     @functools.cached_property
     def syntax(self) -> Syntax:
         return parse(self.text)

@@ -71,7 +71,7 @@ def _model(facts: dict[str, Any], likelihood: str, whole: Prior) -> Model:
         scale=np.array(units["scale"], dtype=float),
         target_center=float(units["target_center"]),
         target_scale=float(units["target_scale"]),
-        formula=Formula(**facts["formula"]) if "formula" in facts else None,
+        formula=Formula.restored(facts["formula"]) if "formula" in facts else None,
         **{key: facts[key] for key in ("covariates", "correlated", "weight_scale") if key in facts},
     )
     noise, fallback = Noise(float(own["noise"]), float(facts["noise_spread"])), facts["fallback"]
