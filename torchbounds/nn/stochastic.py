@@ -19,7 +19,7 @@ from torchbounds.priors.base import Prior, center_and_spread
 from torchbounds.tuning.tunable import Tunable
 
 T = TypeVar("T")
-_SMALL = 2**16  # Parameters with fewer weights share one call, where the prior allows.
+_SMALL = 2**18  # Parameters with fewer weights share one call, where the prior allows.
 _NOT_ZERO = 1e-30
 
 
