@@ -1,7 +1,7 @@
 """What is known of the inputs and the loss, and the curvature that it implies."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +9,14 @@ from torch.distributions import constraints
 
 from torchbounds.likelihoods import Likelihood, Smooth, Softmax
 from torchbounds.numerics import records
-from torchbounds.numerics.tensors import TensorLike, broadcast_shape, checked, widened
+from torchbounds.numerics.tensors import (
+    TensorLike,
+    broadcast_shape,
+    checked,
+    is_transforming,
+    number_in,
+    widened,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +80,10 @@ class Design:
 records.register(Design, ["horizon", "likelihood", "radius", "inputs"])
 
 
-def curvature_of(design: Design, features: int, device: torch.device) -> Tensor:
+def curvature_of(design: Design, features: int, device: torch.device) -> Tensor | float:
     """The ball's budget H for one task or class, or else each coordinate's hᵢ = c (XᵀX)ᵢᵢ."""
-    likelihood, values = design.likelihood, design._row_values()
-    broadcast_shape({name: value.shape for name, value in values.items()})
-    if isinstance(likelihood, Softmax) and any(
-        value.ndim > 1 and value.shape[-2] != 1 for value in values.values()
-    ):
-        raise ValueError(
-            "every class of a softmax sees every input, so the horizon and radius cannot differ "
-            "between classes; for one value a row of θ (B, K, n), pass shape (B, 1, 1)"
-        )
-    # A few numbers on the host are cheaper to combine there, and to send once.
-    on_host = design.inputs is None and all(value.device.type == "cpu" for value in values.values())
-    device = design.horizon.device if on_host else device
-    horizon, c, *radius = (widened(value, device) for value in values.values())
+    likelihood = design.likelihood
+    horizon, c, *radius = _factors(design, device)
     predictors, extras = layout_of(likelihood)
     width, left_over = (features - extras) // predictors, (features - extras) % predictors
     if left_over or width < 1:
@@ -96,7 +92,7 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor:
             f"followed by {extras} extras"
         )
     if design.kind == "ball":
-        reach = radius[0].square()
+        reach = radius[0] * radius[0]
         return horizon * c * (predictors * reach + extras if predictors + extras > 1 else reach)
     if design.inputs is None:
         return horizon * c
@@ -107,6 +103,28 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor:
     energy = widened(design.inputs, device).square().sum(-2)
     energy = torch.cat([energy] * predictors + [horizon.expand(*energy.shape[:-1], extras)], -1)
     return c * (energy.unsqueeze(-2) if isinstance(likelihood, Softmax) else energy)
+
+
+def _factors(design: Design, device: torch.device) -> list[Any]:
+    """The horizon, c and any radius: as floats if they are constants, and otherwise as tensors."""
+    values = design._row_values()
+    if design.inputs is None and not is_transforming():
+        numbers = [number_in(value) for value in values.values()]
+        if None not in numbers:
+            return numbers
+    broadcast_shape({name: value.shape for name, value in values.items()})
+    if isinstance(design.likelihood, Softmax) and any(
+        value.ndim > 1 and value.shape[-2] != 1 for value in values.values()
+    ):
+        raise ValueError(
+            "every class of a softmax sees every input, so the horizon and radius cannot differ "
+            "between classes; for one value a row of θ (B, K, n), pass shape (B, 1, 1)"
+        )
+    # A few numbers on the host are cheaper to combine there, and to send once.
+    on_host = design.inputs is None and all(value.device.type == "cpu" for value in values.values())
+    return [
+        widened(value, design.horizon.device if on_host else device) for value in values.values()
+    ]
 
 
 def layout_of(likelihood: Likelihood) -> tuple[int, int]:

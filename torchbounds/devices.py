@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -17,6 +18,7 @@ HOST = torch.device("cpu")
 # cuSOLVER refuses a batch of about 32,000, and its workspace grows with the batch well before.
 _MOST_MATRICES = {"cuda": 2**12}
 _STEPS_BETWEEN_LOOKS = 4
+_NO_CODE = "no kernel image", "invalid device function", "unsupported toolchain"
 
 
 class _Modes(NamedTuple):
@@ -59,7 +61,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
         # Ranks can neither share a GPU nor mix kinds of device, so all have one or none does.
         needed = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         enough = torch.cuda.is_available() and torch.cuda.device_count() >= needed
-        device = "cuda" if enough else "cpu"
+        device = "cuda" if enough and _torch_runs_on_the_card() else "cpu"
     try:
         chosen = torch.device(device)
     except RuntimeError as error:
@@ -73,6 +75,17 @@ def resolve_device(device: str | torch.device) -> torch.device:
     elif chosen.type != "cpu":
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {str(device)!r}")
     return chosen
+
+
+def _torch_runs_on_the_card() -> bool:
+    """`is_available` is also true of a card that this build of torch has no code for."""
+    try:
+        torch.ones(1, device=resolve_device("cuda"))
+    except (RuntimeError, AssertionError) as error:  # Any other trouble is for the job to report.
+        if any(sign in str(error) for sign in _NO_CODE):
+            logging.getLogger("torchbounds").warning("this build of torch cannot use the GPU")
+            return False
+    return True
 
 
 def describe(device: torch.device) -> str:

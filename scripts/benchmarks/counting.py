@@ -59,18 +59,23 @@ class _Methods(TorchFunctionMode):
 def counting(device: str) -> Iterator[Counts]:
     counts = Counts(device)
 
-    def as_one(launch: Callable[..., None]) -> Callable[..., None]:
-        def counted(*arguments: Any, **options: Any) -> None:
+    def as_one(launch: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*arguments: Any, **options: Any) -> Any:
+            if counts.in_kernel:
+                return launch(*arguments, **options)
             counts.operations.append("kernel")
             counts.in_kernel = True  # Triton's interpreter itself uses torch.
-            launch(*arguments, **options)
-            counts.in_kernel = False
+            try:
+                return launch(*arguments, **options)
+            finally:
+                counts.in_kernel = False
 
         return counted
 
-    launchers = [(dispatch.load("cpu", "launch").Kernel, "__call__")]
+    launchers = [(dispatch.load("cpu", "launch").Launch, "__call__")]
     if importlib.util.find_spec("triton"):
-        launchers.append((dispatch.load("cuda", "launch"), "launch"))
+        cuda = dispatch.load("cuda", "launch")
+        launchers += [(cuda.Launch, "_start"), (cuda, "launch")]
     with contextlib.ExitStack() as stack:
         for owner, name in launchers:
             stack.enter_context(mock.patch.object(owner, name, as_one(getattr(owner, name))))

@@ -7,15 +7,15 @@ from torch.testing import assert_close
 import torchbounds as tb
 from tests.kernels.cases import BALL, CAPPED, CASES, is_tabulated, results, weights
 from torchbounds.kernels import dispatch, tables
-from torchbounds.kernels.program import Program
+from torchbounds.kernels.runner import Runner
 
 
 @pytest.fixture
 def launched(monkeypatch):
     """The programs that have run, and the tables that were built."""
     found = {"programs": [], "tables": []}
-    forward, build = Program.forward, tables.Interpolant.__init__
-    monkeypatch.setattr(Program, "forward", lambda *a: found["programs"].append(1) or forward(*a))
+    forward, build = Runner.forward, tables.Interpolant.__init__
+    monkeypatch.setattr(Runner, "forward", lambda *a: found["programs"].append(1) or forward(*a))
     monkeypatch.setattr(
         tables.Interpolant, "__init__", lambda *a: found["tables"].append(1) or build(*a)
     )

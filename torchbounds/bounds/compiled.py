@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from torchbounds.bound import BoundSpec
+from torchbounds.bound import Bound, BoundSpec
 from torchbounds.numerics import records
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import batch_shape
 
-Function = Callable[[Prior, Tensor, BoundSpec], list[Tensor]]
+Function = Callable[[Prior, Tensor, BoundSpec], Bound]
 _COUNTS = "features", "tasks", "classes", "predictors"
 _AUTOGRAD = (
     "AutogradFunctionality",
@@ -49,8 +49,10 @@ class _Call:
 
     def results(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         prior, theta, spec = self.arguments(tensors, counts)
-        parts = self.function(prior, theta, spec)
-        return [x.to(spec.dtype) for x in (parts if spec.phi is None else parts[:2])]
+        bound = self.function(prior, theta, spec)
+        own_phi = bound.phi if spec.phi is None else None
+        parts = [bound.kl] if spec.only_kl else [bound.value, bound.kl, own_phi]
+        return [x.to(spec.dtype) for x in parts if x is not None]
 
     def shapes(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> list[list[int]]:
         """The results' shapes, which a run without data tells for all sizes at once."""
@@ -67,7 +69,7 @@ class _Call:
                 found = thread.submit(run).result()
             self._patterns[key] = [[size != 1 for size in part.shape] for part in found]
         prior, theta, spec = self.arguments(tensors, counts)
-        full = *batch_shape(prior, theta, spec), *theta.shape[-prior._event_axes :]
+        full = *batch_shape(prior, theta.shape, spec), *theta.shape[-prior._event_axes :]
         patterns = self._patterns[key]
         return [[n if long else 1 for n, long in zip(full, x, strict=True)] for x in patterns]
 
@@ -77,7 +79,7 @@ _recorded: dict[int, "_Recording"] = {}
 _tickets = itertools.count(1)
 
 
-def as_one_operator(function: Function, *arguments: Any) -> list[Tensor]:
+def as_one_operator(function: Function, *arguments: Any) -> Bound:
     """function(prior, θ, spec), from inside compiled code."""
     prior, theta, spec = arguments
     tensors: list[Tensor] = []
@@ -87,7 +89,9 @@ def as_one_operator(function: Function, *arguments: Any) -> list[Tensor]:
     structure = _described((prior, theta, bare), tensors, others)
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     parts = _forward(_register(function, structure, *others), tensors, counts, needs)[:-1]
-    return parts if spec.only_kl or spec.phi is None else [*parts, spec.phi]
+    if spec.only_kl:
+        return Bound(parts[0], parts[0], None)
+    return Bound(parts[0], parts[1], parts[2] if len(parts) > 2 else spec.phi)
 
 
 def _described(value: Any, tensors: list[Tensor], others: list[Any]) -> Hashable:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import TypeVar, get_args
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -12,12 +12,21 @@ from torchbounds.bound import BoundSpec, Method
 from torchbounds.design import Design, curvature_of, layout_of
 from torchbounds.devices import HOST
 from torchbounds.likelihoods import Logistic, Softmax
-from torchbounds.numerics.tensors import broadcast_shape, widened
+from torchbounds.numerics.tensors import (
+    broadcast_shape,
+    filled,
+    is_transforming,
+    number_in,
+    widened,
+)
 from torchbounds.priors.base import Prior
 from torchbounds.priors.fields import Declaration
+from torchbounds.priors.routes import Route, choose_route
 
 P = TypeVar("P", bound=Prior)
 _NO_INPUTS = Design.standardized(torch.zeros((), dtype=torch.float64, device="cpu"), Logistic())
+_METHODS, _MOST_PLANS = get_args(Method), 4096
+_plans: dict[Hashable, "Plan"] = {}
 
 
 def row_axes(prior: Prior, design: Design | None) -> int:
@@ -51,7 +60,10 @@ class Layout:
             tensor = tensor.expand(*tensor.shape[:-2], *self.row)
         return tensor.flatten(-2)
 
-    def wide(self, tensor: Tensor, kept: int = 0) -> Tensor:
+    def wide(self, tensor: Tensor | float, kept: int = 0) -> Tensor:
+        """Padded, in float64 and on θ's device. For a float, other calls share the result."""
+        if not isinstance(tensor, Tensor):
+            return filled(tensor, len(self.batch) + len(self.row) - self.merged, self.device)
         return widened(self.pad(tensor, kept), self.device)
 
     def width(self, phi: Tensor) -> Tensor:
@@ -64,16 +76,21 @@ class Layout:
         missing = len(self.batch) + 2 - tensor.ndim
         return widened(tensor, self.device).reshape(*(1,) * missing, *tensor.shape)
 
-    def prior(self, prior: P) -> P:
-        return prior._map(
-            lambda name, value, declared: (
-                self.matrices(value) if declared.is_matrix else self.wide(value, declared.stacked)
-            )
-        )
+    def prior(self, prior: P, read_only: bool = False) -> P:
+        """The prior aligned with θ. A `read_only` one may share its scalars with other calls."""
+        read_only = read_only and not is_transforming()
+
+        def aligned(name: str, value: Tensor, declared: Declaration) -> Tensor:
+            if declared.is_matrix:
+                return self.matrices(value)
+            number = number_in(value) if read_only else None
+            return self.wide(value if number is None else number, declared.stacked)
+
+        return prior._map(aligned)
 
     def rows(self, part: Tensor) -> Tensor:
         """A value for each row, in the caller's shape."""
-        part = part.reshape(part.shape[: len(self.batch)])
+        part = part.squeeze(-1) if part.ndim == len(self.batch) + 1 else part.squeeze((-2, -1))
         return part if part.shape == self.batch else part.expand(self.batch).contiguous()
 
     def phi(self, phi: Tensor, dtype: torch.dtype) -> Tensor:
@@ -81,7 +98,19 @@ class Layout:
         if self.merged:
             phi = phi.unflatten(-1, self.row if phi.shape[-1] > 1 else (1, 1))
         tasks = self.row[:-1] if not self.merged else phi.shape[len(self.batch) : -1]
-        return phi.to(dtype).expand(*self.batch, *tasks, phi.shape[-1])
+        phi, shape = (
+            phi if phi.dtype == dtype else phi.to(dtype),
+            (*self.batch, *tasks, phi.shape[-1]),
+        )
+        return phi if phi.shape == shape else phi.expand(shape)
+
+
+class Plan(NamedTuple):
+    """All that is known of a call without a look at θ's values."""
+
+    layout: Layout
+    spec: BoundSpec
+    route: Route
 
 
 def plan(
@@ -92,24 +121,66 @@ def plan(
     phi: Tensor | None,
     dtype: torch.dtype,
     device: torch.device,
-) -> tuple[Layout, BoundSpec]:
-    """Check that everything fits θ of this shape, and say what the prior is to be asked.
+) -> Plan:
+    """Check that everything fits θ of this shape, and say what the prior is asked and by what route.
 
-    With no design, only the KL is of use.
+    With no design, only the KL is of use. All that follows from shapes is worked out once for
+    each signature, and only the spec's tensors are new in a later call.
     """
     axes = row_axes(prior, design)
-    if method not in get_args(Method):
+    if method not in _METHODS:
         raise ValueError(f"method must be 'closed', 'exact' or 'tight'; got {method!r}")
     if method == "tight" and phi is not None:
         raise ValueError("method='tight' chooses Q itself; leave out phi, or use method='exact'")
     if len(shape) < axes or 0 in shape[-axes:]:
         wanted = "(…, n)" if axes == 1 else "(…, K, n), a weight vector for each task or class,"
         raise ValueError(f"theta must have shape {wanted} with n ≥ 1; got {tuple(shape)}")
-    row, merged = tuple(shape[-axes:]), axes > prior._event_axes
     design = design or _NO_INPUTS
-    curvature = design.horizon if design is _NO_INPUTS else curvature_of(design, row[-1], device)
+    curvature = curvature_of(design, shape[-1], device)
+    arguments = prior, shape, design, method, phi, dtype, device, curvature
+    if torch.compiler.is_compiling():
+        return _new_plan(*arguments)
+    signature = (
+        *[(name, value.shape, declared) for name, value, declared in prior._hyperparameters()],
+        *(prior._event_axes, prior._is_traceable, tuple(shape), method, dtype, device),
+        *(
+            design is _NO_INPUTS,
+            design.kind,
+            axes,
+            type(design.likelihood),
+            layout_of(design.likelihood),
+        ),
+        *(
+            getattr(curvature, "shape", ()),
+            None if phi is None else phi.shape,
+            torch.is_grad_enabled(),
+        ),
+    )
+    if (known := _plans.get(signature)) is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        new = _new_plan(*arguments)
+        _plans[signature] = new._replace(spec=new.spec.using(curvature=None, phi=None, inputs=None))
+        return new
+    tensors = _spec_tensors(known.layout, prior, design, method, phi, curvature)
+    return Plan(known.layout, known.spec.using(**tensors), known.route)
+
+
+def _new_plan(
+    prior: Prior,
+    shape: Sequence[int],
+    design: Design,
+    method: str,
+    phi: Tensor | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    curvature: Tensor | float,
+) -> Plan:
+    axes = row_axes(prior, design)
+    row, merged = tuple(shape[-axes:]), axes > prior._event_axes
     shapes = {name: _shape(name, v, d, row) for name, v, d in prior._hyperparameters()}
-    shapes |= {"the design": curvature.shape} | ({} if phi is None else {"phi": phi.shape})
+    shapes["the design"] = curvature.shape if isinstance(curvature, Tensor) else ()
+    shapes |= {} if phi is None else {"phi": phi.shape}
     common = broadcast_shape({"theta": shape} | shapes)
     if common[-axes:] != row:
         listed = ", ".join(f"{name} {tuple(s)}" for name, s in shapes.items() if len(s))
@@ -128,19 +199,38 @@ def plan(
         features=row[-1] * (classes if merged else 1),
         tasks=row[0] if prior._event_axes == 2 else 1,
         ball=ball,
-        curvature=layout.wide(curvature * classes if merged and ball else curvature),
         dtype=dtype,
-        phi=None if phi is None else layout.width(phi),
         only_kl=design is _NO_INPUTS,
         classes=0 if any(varies.values()) else classes,
         by_class=tuple(name for name in varies if varies[name] and merged),
         predictors=classes if merged else layout_of(design.likelihood)[0],
+        **_spec_tensors(layout, prior, design, method, phi, curvature),
     )
+    rows = (*(1,) * (len(common) - len(shape)), *shape[:-axes])
+    padded = (*rows, spec.features) if merged else (*rows, *row)
+    return Plan(layout, spec, choose_route(prior, padded, layout.batch))
+
+
+def _spec_tensors(
+    layout: Layout,
+    prior: Prior,
+    design: Design,
+    method: str,
+    phi: Tensor | None,
+    curvature: Tensor | float,
+) -> dict[str, Any]:
+    if layout.merged and design.kind == "ball":
+        curvature = curvature * layout.row[0]  # Each class has the whole budget.
+    tensors = {
+        "curvature": layout.wide(curvature),
+        "phi": None if phi is None else layout.width(phi),
+    }
     if method == "tight" and design.inputs is not None and prior._event_axes == 1:
-        root = widened(design.likelihood._curvature(), device).sqrt()
-        inputs = widened(design.inputs, device) * root.unsqueeze(-1)
-        spec = spec.using(inputs=layout.matrices(inputs))
-    return layout, spec
+        root = widened(design.likelihood._curvature(), layout.device).sqrt()
+        tensors["inputs"] = layout.matrices(
+            widened(design.inputs, layout.device) * root.unsqueeze(-1)
+        )
+    return tensors
 
 
 def flattened(prior: P, row: Sequence[int], device: torch.device = HOST) -> P:
@@ -149,7 +239,7 @@ def flattened(prior: P, row: Sequence[int], device: torch.device = HOST) -> P:
     if tasks and len(row) > 1:
         raise ValueError("a nested softmax needs the gaussian prior, not a hierarchical one")
     design = Design.standardized(0, Softmax()) if len(row) > 1 else None
-    layout, _ = plan(prior, (*tasks, *row), design, "exact", None, torch.float64, device)
+    layout = plan(prior, (*tasks, *row), design, "exact", None, torch.float64, device).layout
     if layout.batch:
         raise ValueError(
             f"expected one prior on weights of shape {tuple(row)}; got a batch of {layout.batch}"

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
+from torch.utils._pytree import tree_map_only
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.bounds.plan import plan
 from torchbounds.design import Design
 from torchbounds.kernels import dispatch
-from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.tensors import (
     TensorLike,
     as_tensor,
@@ -23,8 +22,7 @@ from torchbounds.numerics.tensors import (
     without_reads,
 )
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import at_valid_phi, fusing, is_repeated
-from torchbounds.priors.routes import backend_for, compute_bound
+from torchbounds.priors.routes import compute_bound
 
 
 def regret_bound(
@@ -60,7 +58,7 @@ def regret_bound(
     """
     if not isinstance(design, Design):
         raise ValueError(f"design must be a Design, such as Design.ball(…); got {design!r:.80}")
-    return Bound(*_call(prior, theta, design, phi, method, check))
+    return _call(prior, theta, design, phi, method, check)
 
 
 def kl_divergence(
@@ -74,7 +72,7 @@ def kl_divergence(
     """
     if phi is None:
         raise ValueError("phi must be Q's standard deviation; got None")
-    return _call(prior, theta, None, phi, method, check)[0]
+    return _call(prior, theta, None, phi, method, check).kl
 
 
 def _call(
@@ -84,85 +82,57 @@ def _call(
     phi: TensorLike | None,
     method: str,
     check: bool,
-) -> list[Any]:
-    """The value, the KL and φ, or the KL alone if there is no design."""
+) -> Bound:
+    """Plan, compute and check. With no design, only the KL is of use."""
     weights = as_tensor(theta, "theta")
     width = None if phi is None else as_tensor(phi, "phi")
     # Apple's GPUs have no float64, which the accuracy depends on.
     local = weights.cpu() if weights.is_mps else weights
-    layout, spec = plan(
+    layout, spec, route = plan(
         prior, weights.shape, design, method, width, result_dtype(local), local.device
     )
-    arguments = layout.prior(prior), layout.pad(local), spec
+    arguments = layout.prior(prior, read_only=prior._is_traceable), layout.pad(local), spec
     if torch.compiler.is_compiling():
-        from torchbounds.bounds import (
-            compiled,  # It imports torch's compiler, which takes a second.
-        )
+        # It imports torch's compiler, which takes a second.
+        from torchbounds.bounds import compiled
 
-        parts = compiled.as_one_operator(_unchecked, *arguments)
-    elif check:
-        parts = _compute(*arguments)
-        if (values := readable(parts[0])) is not None and not math.isfinite(values.sum()):
-            if width is not None:
-                checked(width, "phi", constraints.positive)
-            if is_eager(values):
-                refuse_bad_rows(weights, len(layout.row))
-            if backend_for(*arguments) != "reference":
-                with dispatch.using("reference"):  # The weights are only out of a kernel's range.
-                    parts = _compute(*arguments)
+        bound = compiled.as_one_operator(_in_compiled_code, *arguments)
+    elif not check:
+        bound = _unchecked(route, *arguments)
+    elif _has_bad_value(bound := route(*arguments, rounded=True)):
+        if width is not None:
+            checked(width, "phi", constraints.positive)
+        if is_eager(weights):
+            refuse_bad_rows(weights, len(layout.row))
+        if dispatch.backend_for(local, route.weights) != "reference":
+            with dispatch.using("reference"):  # The weights are only out of a kernel's range.
+                bound = route(*arguments, rounded=True)
+    kl = layout.rows(bound.kl)
+    if design is None:
+        result = Bound(kl, kl, None)
     else:
-        parts = _unchecked(*arguments)
-    shaped: list[Any] = [layout.rows(part) for part in parts[:2]]
-    shaped += [layout.phi(parts[2], spec.dtype) if len(parts) > 2 else None]
-    return [x if x is None or local is weights else x.to(weights.device) for x in shaped]
+        best = None if bound.phi is None else layout.phi(bound.phi, spec.dtype)
+        result = Bound(layout.rows(bound.value), kl, best)
+    return (
+        result
+        if local is weights
+        else tree_map_only(Tensor, lambda x: x.to(weights.device), result)
+    )
 
 
-def _unchecked(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
+def _has_bad_value(bound: Bound) -> bool:
+    values = readable(bound.value)
+    return values is not None and not math.isfinite(values.sum())
+
+
+def _unchecked(route: Callable[..., Bound], prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
     with without_reads(), dispatch.at_any_size():
-        return _compute(prior, theta, spec)
+        return route(prior, theta, spec, rounded=True)
 
 
-def _compute(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
-    only_kl = spec.only_kl
-    backend, options = backend_for(prior, theta, spec), fusing(prior, theta, spec)
-
-    def in_parts() -> list[Tensor]:
-        bound = compute_bound(prior, theta, spec)
-        if backend != "reference" and prior._is_traceable:
-            parts = fused(_rounded, bound.value, bound.kl, spec.dtype, only_kl, **options)
-        else:
-            bad = _bad_rows(theta, spec.phi, prior._event_axes)
-            wanted = (bound.kl,) if only_kl else (bound.value, bound.kl)
-            parts = [torch.where(bad, math.nan, part).to(spec.dtype) for part in wanted]
-        return parts if only_kl or bound.phi is None else [*parts, bound.phi]
-
-    with dispatch.using(backend):
-        if not prior._is_traceable or is_repeated(prior, theta, spec):
-            return in_parts()
-        return fused(_at_once, prior, theta, spec, otherwise=in_parts, **options)
-
-
-def _at_once(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
-    bound = at_valid_phi(compute_bound, prior, theta, spec)
-    parts = _rounded(bound.value, bound.kl, spec.dtype, spec.only_kl)
-    if spec.only_kl or (phi := bound.phi) is None:
-        return parts
-    own = phi is not spec.phi
-    return [*parts, phi.to(spec.dtype) if own else phi]
-
-
-def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> list[Tensor]:
-    """In the caller's precision, with NaN for a bad row, which a kernel may have made infinite."""
-    wanted = [kl] if only_kl else [value, kl]
-    return [torch.where(wanted[0].abs() < math.inf, x, math.nan).to(dtype) for x in wanted]
-
-
-def _bad_rows(theta: Tensor, phi: Tensor | None, axes: int) -> Tensor:
-    row = tuple(range(-axes, 0))
-    bad = ~theta.detach().abs().amax(row, keepdim=True).isfinite()
-    if phi is None:
-        return bad
-    return bad | ~((phi.amin(row, keepdim=True) > 0) & phi.amax(row, keepdim=True).isfinite())
+def _in_compiled_code(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+    """The sizes may be left open when the code is compiled, so the route is chosen as it runs."""
+    return _unchecked(compute_bound, prior, theta, spec)
 
 
 def refuse_bad_rows(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import BoundSpec
-from torchbounds.bounds.plan import Layout, plan
+from torchbounds.bounds.plan import Layout, Plan, plan
 from torchbounds.design import Design
 from torchbounds.engine.sources import READ_AHEAD, Source
 from torchbounds.priors.base import Prior
@@ -24,11 +24,11 @@ def plan_job(
     method: str,
     dtype: torch.dtype,
     leading: tuple[int, ...] = (),
-) -> tuple[Layout, BoundSpec]:
-    """The layout and spec for all of a source's rows, behind any `leading` axes of a grid."""
+) -> Plan:
+    """The plan for all of a source's rows, behind any `leading` axes of a grid."""
     shape = (*leading, source.rows or 1, *source.row_shape)
     try:
-        layout, spec = plan(prior, shape, design, method, None, dtype, source.device)
+        layout, spec, route = plan(prior, shape, design, method, None, dtype, source.device)
     except ValueError as error:
         raise ValueError(f"{source.name}: {error}") from error
     found = (*layout.batch, *layout.row)
@@ -42,7 +42,7 @@ def plan_job(
         )
     if differs_by_row(layout.prior(prior), spec, len(leading)):
         source.require_fixed_order("a prior or design with values for each row")
-    return layout, spec
+    return Plan(layout, spec, route)
 
 
 def require_budget(memory: float) -> None:
@@ -68,8 +68,7 @@ def bounds_per_row(source: Source, layout: Layout) -> int:
 
 def differs_by_row(prior: Prior, spec: BoundSpec, axis: int) -> bool:
     """Whether an aligned prior or the design has its own values for each row along this axis."""
-    one_row = spec.curvature.new_empty((1,) * spec.curvature.ndim)
-    return batch_shape(prior, one_row, spec)[axis] > 1
+    return batch_shape(prior, (1,) * spec.curvature.ndim, spec)[axis] > 1
 
 
 def reusable_summary(
@@ -83,8 +82,6 @@ def reusable_summary(
 
 def can_condense(prior: Prior, summary: Tensor, spec: BoundSpec, row_axis: int) -> bool:
     """Whether the bound is one smooth, rising function of the summary for all of these rows."""
-    alike = (
-        math.prod(batch_shape(prior, summary.new_empty((1,) * summary.ndim), spec)[row_axis:]) == 1
-    )
+    alike = math.prod(batch_shape(prior, (1,) * summary.ndim, spec)[row_axis:]) == 1
     smooth = prior._summary_is_norm and spec.method != "tight"
     return smooth and alike and summary.numel() >= _FEWEST_CONDENSED

@@ -1,14 +1,14 @@
 """One chunk of rows under every setting of a grid, with no tensor of settings × rows × n."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.design import Design
+from torchbounds.devices import is_cheap_to_read
 from torchbounds.engine import job
 from torchbounds.engine.grid import Grid
 from torchbounds.engine.outputs import Outputs
@@ -16,16 +16,17 @@ from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sources import Chunk, Ranges, Source
 from torchbounds.kernels import dispatch
-from torchbounds.kernels.tables import condense
+from torchbounds.kernels.moments import condense
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import result_dtype
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
-from torchbounds.priors.routes import compute_bound, from_summary
+from torchbounds.priors.routes import from_summary, is_one_formula
 
 _PIECE_BYTES = {False: 2**23, True: 2**26}  # to stay in cache if read, or else mapped
 _SUMMARIES = 2**19  # More to a chunk would gain nothing, and make progress coarse.
-_SHARED_CALL = 2**17  # Settings share a call while they and the data stay under this size.
+_SHARED_CALL = 2**17  # Any settings share a call while copies of the data stay under this size.
+_FOR_SETTINGS, _BOUND_BYTES = 1 / 4, 48  # the budget's share for their bounds, and one's size
 
 
 class Sweep:
@@ -45,19 +46,25 @@ class Sweep:
         self.dtype = result_dtype(probe)
         job.plan_job(prior, design, source, method, self.dtype)
         priors, designs = grid.batched(prior, design, 1 + len(source.row_shape))
-        self.layout, spec = job.plan_job(priors, designs, source, method, self.dtype, (grid.size,))
+        self.layout, spec, self.route = job.plan_job(
+            priors, designs, source, method, self.dtype, (grid.size,)
+        )
         self.prior, self.spec = self.layout.prior(priors), spec.using(wants_phi=wants_phi)
         self.first_setting = select_rows(self.prior, self.spec, 0, slice(1))
-        self.phi_size, self.reduced = 0, False
+        self.phi_size, self.reduced, self._shared_bounds = 0, False, 0
         if wants_phi or outputs.writers:
             first = select_rows(*self.first_setting, 1, slice(1))
-            bound = self._shaped(compute_bound(first[0], self.layout.pad(probe), first[1]), 1, 1)
+            bound = self._shaped(self.route(first[0], self.layout.pad(probe), first[1]), 1, 1)
             outputs.expect(bound.value[0], None if bound.phi is None else bound.phi[0])
             self.phi_size = 0 if bound.phi is None else bound.phi.numel()
 
     def chunks(self, memory: float, ranks: Ranks, needs_weights: bool) -> Iterator[Chunk]:
         """The source's chunks for `add`, as summaries already if θ itself is not needed."""
         source, layout = self.source, self.layout
+        if self.grid.size > 1:
+            job.require_budget(memory)
+            self._shared_bounds = int(memory * _FOR_SETTINGS / _BOUND_BYTES)
+            memory *= 1 - _FOR_SETTINGS
         kept = self.grid.size * job.bounds_per_row(source, layout) * bool(self.outputs.writers)
         extra = 24 * kept + 32 * self.phi_size
         size = job.rows_per_chunk(source, layout, memory, extra)
@@ -89,61 +96,78 @@ class Sweep:
         return Bound(value, value, phi)
 
     def add(self, stats: RunningStats, theta: Tensor, start: int) -> None:
+        """Bound some rows under every setting, with one read to see that all went well."""
         prior, spec = select_rows(self.prior, self.spec, 1, slice(start, start + len(theta)))
         summary = self._summary(theta, start) if self.grid.size > 1 and not self.reduced else None
         summary = theta[None] if self.reduced else summary
-        data = self.layout.pad(theta[None]) if summary is None else summary
         only_totals = bool(self.grid.axes) and not self.outputs.writers
         if summary is not None and only_totals and job.can_condense(prior, summary, spec, 1):
-            self._require_numbers(summary, theta, start)
-            if condensed := condense(summary.reshape(-1, 1)):
-                self._add_condensed(stats, prior, summary, spec, *condensed)
+            sums, peaks = self._condensed(prior, summary, spec)
+            if (sums + peaks).sum().isfinite():
+                stats.add(slice(None), sums, peaks)
                 return
-        kept = []
-        for settings in self._groups(data):
-            some, asked = select_rows(prior, spec, 0, settings)
-            # Out of a kernel's range a bound is not finite, and the reference then gives it.
-            for backend in None, "reference":
-                with dispatch.using(backend) if backend else contextlib.nullcontext():
-                    route = compute_bound if summary is None else from_summary
-                    bound = route(some, data, asked)
-                bound = self._shaped(bound, settings.stop - settings.start, len(theta))
-                values = bound.value.flatten(1)
-                sums = values.sum(1, dtype=torch.float64)
-                if sums.sum().isfinite() or not theta.isfinite().all():
-                    break
+            self._require_numbers(summary, theta, start)
+        data = self.layout.pad(theta[None]) if summary is None else summary
+        sums, peaks, bound = self._every_setting(prior, data, spec, summary is not None)
+        if not sums.sum().isfinite():
+            if theta.isfinite().all():  # The weights are only out of a kernel's range.
+                with dispatch.using("reference"):
+                    sums, peaks, bound = self._every_setting(prior, data, spec, summary is not None)
             self._require_numbers(sums, theta, start)
-            stats.add(settings, sums, values.amax(1))
-            if self.outputs.writers:
-                kept.append(bound.value)
+        stats.add(slice(None), sums, peaks)
         phi = None if bound.phi is None else bound.phi[0]
         if not self.grid.axes:
-            stats.add_rows(start * (values.numel() // len(theta)), values, phi)
-        if kept:
-            self.outputs.write(start, torch.cat(kept), phi)
+            stats.add_rows(start * (bound.value.numel() // len(theta)), bound.value.flatten(1), phi)
+        if self.outputs.writers:
+            self.outputs.write(start, bound.value, phi)
 
-    def _add_condensed(
-        self,
-        stats: RunningStats,
-        prior: Prior,
-        summary: Tensor,
-        spec: BoundSpec,
-        points: Tensor,
-        weights: Tensor,
-    ) -> None:
-        """Each setting's sum from a few hundred weighted points, and its peak from the largest."""
-        points = torch.cat([points, summary.max().view(1)]).view(1, -1, *(1,) * (summary.ndim - 2))
-        for settings in self._groups(points):
-            some, asked = select_rows(prior, spec.using(dtype=torch.float64), 0, settings)
+    def _every_setting(
+        self, prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool
+    ) -> tuple[Tensor, Tensor, Bound]:
+        """Each setting's sum and peak, and the bounds: all of them if they are to be written."""
+        route: Callable[..., Bound] = from_summary if is_summary else self.route
+        sums, peaks, kept = [], [], []
+        for settings in self._groups(prior, data, spec, is_summary):
+            some, asked = select_rows(prior, spec, 0, settings)
+            bound = self._shaped(
+                route(some, data, asked), settings.stop - settings.start, data.shape[1]
+            )
+            sums.append(bound.value.flatten(1).sum(1, dtype=torch.float64))
+            peaks.append(bound.value.flatten(1).amax(1))
+            kept += [bound.value] if self.outputs.writers else []
+        every = Bound(torch.cat(kept), bound.kl, bound.phi) if len(kept) > 1 else bound
+        return torch.cat(sums), torch.cat(peaks), every
+
+    def _condensed(self, prior: Prior, summary: Tensor, spec: BoundSpec) -> tuple[Tensor, Tensor]:
+        """Each setting's sum from a few weighted points, and its peak from the largest summary."""
+        points, weights = condense(summary.reshape(-1, 1), None, is_cheap_to_read(summary.device))
+        largest = summary.max().view(1)
+        # A point that no summary is near has no weight, and must not overflow.
+        points = torch.cat([torch.where(weights != 0, points, largest), largest])
+        points, spec = (
+            points.view(1, -1, *(1,) * (summary.ndim - 2)),
+            spec.using(dtype=torch.float64),
+        )
+        sums, peaks = [], []
+        for settings in self._groups(prior, points, spec, is_summary=True):
+            some, asked = select_rows(prior, spec, 0, settings)
             values = from_summary(some, points, asked).value.flatten(1)
-            if not values.sum().isfinite():
-                raise ValueError(
-                    "the bound overflows at some of the grid's settings; narrow the grid"
-                )
-            stats.add(settings, values[:, :-1] @ weights, values[:, -1])
+            values = values.expand(settings.stop - settings.start, -1)
+            sums.append(values[:, :-1] @ weights)
+            peaks.append(values[:, -1])
+        return torch.cat(sums), torch.cat(peaks)
 
-    def _groups(self, data: Tensor) -> list[slice]:
-        step, size = max(1, _SHARED_CALL // math.prod(data.shape)), self.grid.size
+    def _groups(self, prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> list[slice]:
+        """The settings that share a call.
+
+        One formula serves many with no more memory than their bounds take. Any other route would
+        copy the data for each, or lose the table that each has by itself.
+        """
+        step, size = max(1, _SHARED_CALL // data.numel()), self.grid.size
+        shared = min(size, self._shared_bounds // math.prod(data.shape[: len(self.layout.batch)]))
+        if shared > step:
+            some, asked = select_rows(prior, spec, 0, slice(shared))
+            step = shared if is_one_formula(some, data, asked, is_summary) else step
         return [slice(first, min(first + step, size)) for first in range(0, size, step)]
 
     def _require_numbers(self, results: Tensor, theta: Tensor, start: int) -> None:

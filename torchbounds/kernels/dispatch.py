@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.tensors import is_eager
+from torchbounds.numerics.tensors import is_plain_memory, is_transforming
 
 Backend = Literal["reference", "cpu", "cuda"]
 
@@ -35,26 +35,24 @@ def using(backend: Backend) -> Iterator[None]:
         _forced.reset(token)
 
 
-@contextlib.contextmanager
-def at_any_size() -> Iterator[None]:
+def at_any_size() -> contextlib.AbstractContextManager[None]:
     """Use kernels for small calls too, as pays when they repeat or cannot exit early."""
-    with using(_forced.get() or "cpu"):
-        yield
+    return using(_forced.get() or "cpu")
 
 
 def backend_for(data: Tensor, size: float | None = None) -> Backend:
     """What computes on `data`, in a call on `size` weights."""
-    if not is_eager(data) or data.numel() == 0:
+    if is_transforming() or not is_plain_memory(data) or not (count := data.numel()):
         return "reference"
-    small = (data.numel() if size is None else size) < SMALLEST_FUSED
-    return backend_on(data.device, small)
+    return backend_on(data.device, (count if size is None else size) < SMALLEST_FUSED)
 
 
 def backend_on(device: torch.device, small: bool = False) -> Backend:
-    chosen = _forced.get() or ("reference" if small and device.type == "cpu" else "cpu")
-    if chosen == "reference" or device.type not in ("cpu", "cuda"):
+    kind = device.type
+    chosen = _forced.get() or ("reference" if small and kind == "cpu" else "cpu")
+    if chosen == "reference" or kind not in ("cpu", "cuda"):
         return "reference"
-    chosen = "cuda" if device.type == "cuda" else chosen
+    chosen = "cuda" if kind == "cuda" else chosen
     switched_off = os.environ.get("TORCHBOUNDS_KERNELS", "").lower() in ("off", "0")
     return "reference" if switched_off or chosen in _broken else chosen
 
@@ -67,16 +65,21 @@ def compiling(backend: Backend) -> Iterator[None]:
     except (CannotCompile, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        if backend not in _broken:
-            _broken.add(backend)
-            reason = f"{type(error).__name__}: {str(error).strip()[-300:]}"
-            warnings.warn(
-                f"{'Triton' if backend == 'cuda' else 'numba'} cannot compile kernels here, so the "
-                "slower torch references are used. Set TORCHBOUNDS_KERNELS=off to choose them "
-                f"without this warning. The cause was {reason}",
-                stacklevel=3,
-            )
-        raise CannotCompile from error
+        compiler = "Triton" if backend == "cuda" else "numba"
+        cause = f"{type(error).__name__}: {str(error).strip()[-300:]}"
+        raise give_up(backend, f"{compiler} cannot compile kernels here", cause) from error
+
+
+def give_up(backend: Backend, trouble: str, cause: str) -> CannotCompile:
+    """Stop using a backend in this process, with one warning."""
+    if backend not in _broken:
+        _broken.add(backend)
+        warnings.warn(
+            f"{trouble}, so the slower torch references are used. Set TORCHBOUNDS_KERNELS=off to "
+            f"choose them without this warning. The cause was {cause}",
+            stacklevel=4,
+        )
+    return CannotCompile()
 
 
 def load(backend: Backend, kernel: str) -> ModuleType:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.kernels import dispatch
+from torchbounds.numerics.tensors import is_plain_memory, is_transforming
 
 Function = Callable[..., list[Tensor]]
 
@@ -42,9 +43,11 @@ def again(
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
 
 
-def needs_reference(upstream: Sequence[Tensor | None]) -> bool:
-    """Whether a backward pass is being recorded or batched, which no kernel can serve."""
-    return torch.is_grad_enabled() or any(map(_is_batched, upstream))
+def needs_reference(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass on these is being recorded, or has a tensor that no kernel reads."""
+    if torch.is_grad_enabled() or is_transforming():
+        return True
+    return not all(x is None or is_plain_memory(x) for x in tensors)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -81,10 +84,3 @@ class _SecondDerivatives(torch.autograd.Function):
                 *again(ctx.function, ctx.saved_tensors, upstream),
                 *(None for _ in upstream),
             )
-
-
-def _is_batched(gradient: Tensor | None) -> bool:
-    functorch = torch._C._functorch
-    return gradient is not None and (
-        functorch.is_batchedtensor(gradient) or functorch.is_legacy_batchedtensor(gradient)
-    )

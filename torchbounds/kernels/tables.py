@@ -20,14 +20,12 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import (
     Table,
-    column_index,
     exponent,
     look_up,
     polynomial,
     power_of_two,
-    surrogate,
 )
-from torchbounds.numerics.tensors import centered, widened
+from torchbounds.numerics.tensors import centered
 
 TERMS = 8
 OCTAVES = 48  # above the origin
@@ -37,17 +35,17 @@ _SAFETY = 16  # The last two Chebyshev terms, times this, exceed the error even 
 
 
 @functools.cache
-def _basis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def basis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Chebyshev points on [−1, 1], and maps from values there to two kinds of coefficient."""
     points = np.polynomial.chebyshev.chebpts2(TERMS)
     to_powers = np.linalg.inv(np.polynomial.polynomial.polyvander(points, TERMS - 1))
     return points, to_powers, np.linalg.inv(np.polynomial.chebyshev.chebvander(points, TERMS - 1))
 
 
-def _unit_points(bits: int, octaves: int) -> np.ndarray:
+def unit_points(bits: int, octaves: int) -> np.ndarray:
     """The interpolation points for an origin of 1, as (TERMS, panels)."""
     octave, position = np.divmod(np.arange(octaves << bits), 2**bits)
-    within = (position + (_basis()[0][:, None] + 1) / 2) / 2**bits
+    within = (position + (basis()[0][:, None] + 1) / 2) / 2**bits
     return (2.0**octave - 1) + 2.0**octave * within
 
 
@@ -60,7 +58,7 @@ def constant(values: np.ndarray, device: torch.device) -> Tensor:
 def _grid(
     bits: int, octaves: int, options: tuple[float, ...], ndim: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    points, each = np.broadcast_arrays(_unit_points(bits, octaves)[..., None], np.array(options))
+    points, each = np.broadcast_arrays(unit_points(bits, octaves)[..., None], np.array(options))
     shape = -1, *(1,) * (ndim - 1)
     return constant(points.reshape(shape), device), constant(each.reshape(shape), device)
 
@@ -153,76 +151,11 @@ def _combined(values: Tensor, weights: np.ndarray) -> Tensor:
 
 def interpolation_error(values: Tensor) -> Tensor:
     """For values of shape (…, TERMS, panels), a limit on each panel's, as (…, 1, panels)."""
-    last, before = (_combined(values, weights).abs() for weights in _basis()[2][:-3:-1])
+    last, before = (_combined(values, weights).abs() for weights in basis()[2][:-3:-1])
     return _SAFETY * (last + before)
 
 
 def _coefficients(values: Tensor) -> Tensor:
-    first, *higher = (_combined(values, weights) for weights in _basis()[1])
-    return torch.stack([values[:, :1, :] + first + interpolation_error(values), *higher])
-
-
-class Moments:
-    """Weighted powers of each value's position in its panel, which stand for all of the values.
-
-    Σ share f(x) = Σ weight f(point) then holds for every f that a table could hold, at once.
-    """
-
-    def __init__(self, origin: float, bits: int, device: torch.device, columns: int = 1) -> None:
-        self.origin, self.bits = 2.0 ** math.floor(math.log2(origin)), bits
-        self.sums = torch.zeros(TERMS, OCTAVES << bits, columns, dtype=torch.float64, device=device)
-
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def add(self, x: Tensor, loc: Tensor | None, shares: Tensor) -> None:
-        """Count |x − loc| of shape (…, n), with shares of shape (…, 1).
-
-        The moments are the gradient of a table's sum in its coefficients.
-        """
-        blank = torch.zeros_like(self.sums, requires_grad=True)
-        origin = blank.new_full((1,) * x.ndim, self.origin)
-        table = Interpolant(Table(blank), origin, self.bits, 1)
-        total = fused(
-            _counted,
-            table,
-            self.sums.shape[2] > 1,
-            x.detach(),
-            loc,
-            records.Count(x.shape[-1]),
-            like=x,
-            wide=True,
-        )
-        self.sums += torch.autograd.grad(total, blank, shares.expand(total.shape))[0]
-
-    def points(self) -> tuple[Tensor, Tensor]:
-        """Points (m,) and weights (m, columns), which are NaN if a value was out of range."""
-        occupied, device = self.sums[0].any(-1), self.sums.device
-        points = widened(torch.from_numpy(_unit_points(self.bits, OCTAVES)), device) * self.origin
-        weights = widened(torch.from_numpy(_basis()[1]), device).T @ self.sums[:, occupied].flatten(
-            1
-        )
-        return points[:, occupied].flatten(), weights.view(-1, self.sums.shape[2])
-
-
-def _counted(table: Interpolant, by_column: bool, x: Tensor, loc: Tensor | None, n: int) -> Tensor:
-    offset = centered(x, loc)
-    panel, position = table.locate(offset.abs())
-    entry = panel * n + column_index(offset) if by_column else panel
-    total = table.at(entry, position, 0).sum(-1, keepdim=True)
-    return surrogate(torch.zeros_like(total), total)  # The value itself is never computed.
-
-
-def condense(x: Tensor, shares: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
-    """Points and weights with Σ weight f(point) = Σ share f(x), for x ≥ 0 of shape (rows, 1).
-
-    This holds to about 1e-11 for every f that is analytic off the negative axis, at once. Gives
-    None if x spans too many octaves.
-    """
-    smallest, largest = torch.stack(x.aminmax()).tolist()
-    smallest = smallest or float(torch.where(x > 0, x, largest or 1.0).min())
-    if not largest < smallest * 2.0 ** (OCTAVES - 2):
-        return None
-    moments = Moments(smallest, 3, x.device)
-    moments.add(x, None, x.new_ones(1, 1) if shares is None else shares.reshape(-1, 1))
-    points, weights = moments.points()
-    return points, weights[:, 0]
+    first, *higher = (_combined(values, weights) for weights in basis()[1])
+    error = interpolation_error(values).detach()  # Its slope is rounding, and none of the bound's.
+    return torch.stack([values[:, :1, :] + first + error, *higher])

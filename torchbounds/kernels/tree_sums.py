@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from torchbounds.kernels import dispatch, replay
-from torchbounds.kernels.fusion import MOST_UNROLLED, fused
+from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.trace import MOST_TASKS
 from torchbounds.numerics.primitives import precise, sum_up, whole_numbers
-from torchbounds.numerics.tensors import centered
+from torchbounds.numerics.tensors import centered, is_plain_memory
 from torchbounds.numerics.tree import Messages, Tree
 
 
@@ -31,11 +32,12 @@ class Layout(NamedTuple):
 
 def walks(theta: Tensor, loc: Tensor | None, scales: Tensor | None = None) -> bool:
     """Whether these kernels serve: the tree is large, and the same for every row and feature."""
-    if dispatch.backend_for(theta) == "reference" or theta.shape[-2] <= MOST_UNROLLED:
+    if dispatch.backend_for(theta) == "reference" or theta.shape[-2] <= MOST_TASKS:
         return False
-    return (loc is None or loc.shape[:-2].numel() == 1) and (
-        scales is None or scales[0].numel() == 1
-    )
+    if not all(x is None or is_plain_memory(x) for x in (loc, scales)):
+        return False
+    one_loc = loc is None or loc.shape[:-2].numel() == 1
+    return one_loc and (scales is None or scales[0].numel() == 1)
 
 
 def center_and_spread(theta: Tensor, loc: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -125,6 +127,7 @@ def _gradients(ctx: Any, on_step: Tensor, on_node: Tensor) -> tuple[Tensor | Non
         return None, None
     upstream = torch.stack([on_step, on_node], -1)
     theta, loc = ctx.saved_tensors[:2]
+    loc = None if loc is None else loc.contiguous()  # A hook may have given it other strides.
     return ctx.kernel.backward(theta, loc, ctx.layout, upstream, ctx.needs_input_grad[:2])
 
 

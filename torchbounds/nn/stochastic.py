@@ -203,7 +203,7 @@ def _shape_for(prior: Prior, mean: Tensor) -> tuple[int, ...]:
     rows = len(mean) if mean.ndim > 1 else 1
     is_own = mean.ndim > 2 and any(len(shape) > 2 for shape in _weight_shapes(prior))
     shape = tuple(mean.shape) if is_own else (rows, mean.numel() // rows)
-    layout, _ = plan(prior, shape, None, "exact", None, torch.float64, HOST)
+    layout = plan(prior, shape, None, "exact", None, torch.float64, HOST).layout
     if (*layout.batch, *layout.row) != shape:
         raise ValueError(f"its prior is for weights of shape {(*layout.batch, *layout.row)}")
     return shape

@@ -29,6 +29,7 @@ _FINE, _COARSE = _Rule(0.25, -3.0, -36.0), _Rule(0.55, -1.5, -13.0)
 _COARSE_ERROR = 3e-5  # relative, and taken off
 _ENDS = (3.0, 4.0, 6.0, 9.0, 14.0, 22.0, 40.0)
 _MOST_NODES = 304
+_LARGEST_TERM = 1e8  # whose fourth power float32 holds
 TYPICAL_NODES = 32
 
 
@@ -55,13 +56,15 @@ def _series(q: Tensor, lam: Tensor, n: int) -> tuple[Tensor, Tensor]:
 
     The second result is the series' next term.
     """
-    unit = 1 / (1 + _mean(q, lam, n))
-    q, lam = q * unit, lam * unit
+    mean = _mean(q, lam, n)
+    # The sums are scaled afterwards, so that they share a pass with the mean.
+    unit, q, lam = 1 / (1 + mean), q.clamp(max=_LARGEST_TERM), lam.clamp(max=_LARGEST_TERM)
     second, third, fourth = (
-        (factor * lam ** (order - 1) * (lam + order * q)).sum(-1, keepdim=True)
+        factor * unit**order * (lam ** (order - 1) * (lam + order * q)).sum(-1, keepdim=True)
         for order, factor in ((2, 2), (3, 8), (4, 48))
     )
-    return second / 2 - third / 3, (3 * second.square() + fourth) / 4
+    following = torch.where(mean < _LARGEST_TERM, (3 * second.square() + fourth) / 4, math.inf)
+    return second / 2 - third / 3, following
 
 
 def jensen_gap_of_matrix(mean: Tensor, factor: Tensor) -> Tensor:
@@ -134,6 +137,22 @@ def _integrals(
     """The trapezoid rule in t, where u (1 + E W) = exp(t − e^(−t))."""
     q, lam = q.detach(), lam.detach()
     unit = 1 / (1 + _mean(q, lam, n))
+    if wanted is None:
+        count = _node_count(unit, q, lam, n, rule)
+    else:  # A series of one term or none, so that a kernel skips this work where it can.
+        once = torch.where(wanted, torch.full_like(unit, 1.0), 0.0)
+        (count,) = sum_over(once, lambda k: [_node_count(unit * (1 + k), q, lam, n, rule)], 1)
+
+    def terms(k: Tensor) -> list[Tensor]:
+        t = rule.first + rule.step * k
+        fall = torch.exp(-t)
+        return [rule.step * (1 + fall) * x for x in integrands(unit * torch.exp(t - fall))]
+
+    return sum_over(count, terms, _MOST_NODES)
+
+
+def _node_count(unit: Tensor, q: Tensor, lam: Tensor, n: int, rule: _Rule) -> Tensor:
+    """How many nodes the rule takes before the integrand is negligible."""
     # M falls at least as fast as a chi-square's transform with this many degrees of freedom.
     freedom = torch.full_like(unit, 1.0) * (n if lam.shape[-1] == 1 else 1)
     last = (freedom / 2 * (-2 * rule.negligible / freedom).expm1()).log() + rule.step
@@ -145,13 +164,4 @@ def _integrals(
         x = 2 * widest * u
         ceiling = -u * (1 + squares / (1 + x)) - spread / (2 * widest) * x.log1p()
         last = torch.where(ceiling > rule.negligible, last, last.clamp(max=end))
-    count = (last - rule.first) / rule.step + 1
-
-    def terms(k: Tensor) -> list[Tensor]:
-        t = rule.first + rule.step * k
-        fall = torch.exp(-t)
-        return [rule.step * (1 + fall) * x for x in integrands(unit * torch.exp(t - fall))]
-
-    return sum_over(
-        count if wanted is None else torch.where(wanted, count, 0.0), terms, _MOST_NODES
-    )
+    return (last - rule.first) / rule.step + 1

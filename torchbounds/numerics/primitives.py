@@ -12,7 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.tensors import concrete, everywhere, readable, sum_features, widened
+from torchbounds.numerics.tensors import (
+    concrete,
+    everywhere,
+    is_recording,
+    readable,
+    sum_features,
+    widened,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ROUNDING = 2.0**-21  # eight float32 roundings: a few in a term, and a few before its sum widens
@@ -88,11 +95,15 @@ def slopes(x: Tensor, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Ten
 
 @_primitive
 def iterate(
-    first: Tensor, others: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], most: int
+    first: Tensor,
+    others: Sequence[Tensor],
+    step: Callable[..., Sequence[Tensor]],
+    most: int,
+    rough: bool = False,
 ) -> list[Tensor]:
     """Repeat (*state, done) = step(*state) on each element until it is done, or `most` times.
 
-    The result has no derivatives.
+    The result has no derivatives. If it may be `rough`, a float32 kernel finds it in float32.
     """
     state, done = [x.detach() for x in (first, *others)], first.new_zeros((), dtype=torch.bool)
     for count in range(1, most + 1):
@@ -100,7 +111,10 @@ def iterate(
         state = [torch.where(done, old, new) for old, new in zip(state, following, strict=True)]
         done = done | finished
         blind = readable(done) is None and count >= _BLIND_STEPS
-        if blind or concrete(done) is None or everywhere(done):
+        only_shapes = concrete(done) is None and (
+            torch.compiler.is_compiling() or not is_recording()
+        )
+        if blind or only_shapes or everywhere(done):
             break
     return state
 

@@ -1,10 +1,12 @@
 """Frozen dataclasses as pytrees, so that vmap, grad and compile see the tensors inside them."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 T = TypeVar("T")
@@ -20,13 +22,24 @@ class Carried(NamedTuple):
     value: Any
 
 
-_WRAPPERS: dict[type, dict[str, type | None]] = {}
+class _Fields(NamedTuple):
+    """A registered class's fields, as `flatten` reads them."""
+
+    wrappers: tuple[tuple[str, type | None], ...]  # for those that may hold leaves
+    plain: tuple[str, ...]
+    read_plain: Callable[[Any], Any]  # gives the class, and then those values
+
+
+_FIELDS: dict[type, _Fields] = {}
 _LEAF = "leaf"
 
 
 def build(kind: type[T], values: dict[str, Any]) -> T:
     """An instance made without validation: a transform may fill it with gradients or axes."""
     record = object.__new__(kind)
+    if not is_compiling():  # Several are built in every call, and this is five times as quick.
+        record.__dict__.update(values)
+        return record
     for name, value in values.items():
         object.__setattr__(record, name, value)
     return record
@@ -35,8 +48,7 @@ def build(kind: type[T], values: dict[str, Any]) -> T:
 def changed(record: T, **changes: Any) -> T:
     """A copy with some fields replaced, without validation."""
     names = record.__dataclass_fields__  # type: ignore[attr-defined]
-    values = {name: value for name, value in vars(record).items() if name in names}
-    return build(type(record), values | changes)
+    return build(type(record), {name: getattr(record, name) for name in names} | changes)
 
 
 def register(kind: type[Any], children: Iterable[str], **wrappers: type) -> None:
@@ -46,7 +58,11 @@ def register(kind: type[Any], children: Iterable[str], **wrappers: type) -> None
     """
     children = tuple(children)
     names = tuple(field.name for field in dataclasses.fields(kind))
-    _WRAPPERS[kind] = {name: wrappers.get(name) for name in names}
+    nested = {name: wrappers.get(name) for name in names if name in (*children, *wrappers)}
+    plain = tuple(name for name in names if name not in nested)
+    # With one name alone, attrgetter would give a bare value and not a tuple.
+    read_plain = operator.attrgetter("__class__", *plain) if plain else lambda _: (kind,)
+    _FIELDS[kind] = _Fields(tuple(nested.items()), plain, read_plain)
 
     def flatten(record: Any) -> tuple[list[Any], Any]:
         present = tuple(name for name in children if getattr(record, name) is not None)
@@ -70,16 +86,21 @@ def flatten(value: Any, leaves: list[Any]) -> Hashable:
 
     This runs in every fused call, where torch's own pytrees would take longer than the launch.
     """
+    if isinstance(value, Tensor):
+        leaves.append(value)
+        return _LEAF
     kind: type = type(value)
-    if (wrappers := _WRAPPERS.get(kind)) is not None:
-        parts = []
-        for name, wrapper in wrappers.items():
+    if (fields := _FIELDS.get(kind)) is not None:
+        parts = [kind, fields.read_plain(value)]
+        for name, wrapper in fields.wrappers:
             part = getattr(value, name)
-            parts.append(flatten(wrapper(part) if wrapper and part is not None else part, leaves))
-        return kind, *parts
-    if kind in (tuple, list):
+            parts.append(
+                part if part is None else flatten(wrapper(part) if wrapper else part, leaves)
+            )
+        return tuple(parts)
+    if kind is tuple or kind is list:
         return kind, *[flatten(part, leaves) for part in value]
-    if isinstance(value, Tensor) or kind in (Count, Carried) or hasattr(kind, "is_leaf"):
+    if kind is Count or kind is Carried or hasattr(kind, "is_leaf"):
         leaves.append(value)
         return _LEAF
     return None, value
@@ -88,11 +109,16 @@ def flatten(value: Any, leaves: list[Any]) -> Hashable:
 def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is _LEAF:
         leaf = next(leaves)
-        return leaf.value if isinstance(leaf, Carried) else leaf
+        return leaf.value if type(leaf) is Carried else leaf
+    if structure is None:
+        return None
     kind, *parts = structure
     if kind is None:
         return parts[0]
-    values = [unflatten(part, leaves) for part in parts]
-    if kind in (tuple, list):
-        return kind(values)
-    return build(kind, dict(zip(_WRAPPERS[kind], values, strict=True)))
+    if kind is tuple or kind is list:
+        return kind([unflatten(part, leaves) for part in parts])
+    fields, ((_, *plain), *nested) = _FIELDS[kind], parts
+    values = dict(zip(fields.plain, plain, strict=True))
+    for (name, _), part in zip(fields.wrappers, nested, strict=True):
+        values[name] = unflatten(part, leaves)
+    return build(kind, values)

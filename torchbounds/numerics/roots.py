@@ -36,18 +36,20 @@ def find_root(
     *arguments: Tensor,
     relative: bool = False,
     cubic: bool = False,
+    rough: bool = False,
 ) -> Tensor:
     """The root in [low, high], twice differentiable in the arguments, and once in a kernel.
 
     `start` has the shape of the result. The tolerance is absolute, so x should be a logarithm
     or have a natural unit of 1, unless it is positive and the tolerance `relative`. A function
     that gives a `halley_slope` converges at a `cubic` rate, and so may stop after a longer step.
+    Where x and the equation are of order 1, a `rough` search on float32 weights is all float32.
     """
     inputs = [tensor.detach() for tensor in (start, low, high, *arguments)]
     if torch.compiler.is_compiling() and not start.is_meta:
         root = _search_operator(_name(function), inputs, relative, cubic)
     else:
-        root = _search(function, inputs, relative, cubic)
+        root = _search(function, inputs, relative, cubic, rough)
     # Each step with the slope frozen makes one more order of derivative right.
     for _ in range(2 * needs_derivatives(*arguments) if isinstance(root, Tensor) else 1):
         residual, slope = function(root, *arguments)
@@ -61,7 +63,9 @@ def halley_slope(residual: Tensor, slope: Tensor, curvature: Tensor) -> Tensor:
     return (slope - residual * curvature / (2 * slope)).maximum(slope / 2)
 
 
-def _search(function: Equation, inputs: list[Tensor], relative: bool, cubic: bool) -> Tensor:
+def _search(
+    function: Equation, inputs: list[Tensor], relative: bool, cubic: bool, rough: bool = False
+) -> Tensor:
     start, low, high, *arguments = inputs
     narrow = any(map(is_narrow, arguments))
     small = (_LAST_NARROW_STEPS if narrow else _LAST_STEPS)[cubic]
@@ -83,7 +87,7 @@ def _search(function: Equation, inputs: list[Tensor], relative: bool, cubic: boo
         return [following, low, high, last, moved, done]
 
     unlimited = torch.full_like(start, math.inf)
-    return iterate(start, [low, high, unlimited, unlimited], step, _MAX_STEPS)[0]
+    return iterate(start, [low, high, unlimited, unlimited], step, _MAX_STEPS, rough)[0]
 
 
 def _middle(low: Tensor, high: Tensor, relative: bool) -> Tensor:

@@ -1,14 +1,18 @@
 """Special functions in forms that keep their digits, and their first two derivatives."""
 
+import functools
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.primitives import is_narrow, sum_up
+from torchbounds.numerics.primitives import is_narrow, polynomial, sum_up, surrogate
 
 SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 LOG_2_PI = math.log(2 * math.pi)
+_SETTLED = 3.6  # Beyond this y, what folding loses is within 5e-8 of its limit.
 _EULER = 0.5772156649015329
 
 
@@ -66,7 +70,40 @@ def folded_gain(mean: Tensor, deviation: Tensor) -> Tensor:
     Its rounding error is relative to |mean|.
     """
     y = mean * (math.sqrt(0.5) / deviation)
-    return mean * torch.erf(y) + deviation * SQRT_2_OVER_PI * torch.expm1(-(y * y))
+    gain = mean * torch.erf(y) + deviation * SQRT_2_OVER_PI * torch.expm1(-(y * y))
+    if not is_narrow(y):
+        return gain
+    # A polynomial costs a third as much. The loss rises with y, so stopping y errs upward.
+    near = y.abs().clamp(max=_SETTLED)
+    coefficients = [torch.full_like(near, c) for c in _folding_loss()]
+    loss = near * polynomial(near - _SETTLED / 2, coefficients)
+    return surrogate(mean.abs() - loss * (deviation * math.sqrt(2)), gain)
+
+
+@functools.cache
+def _folding_loss() -> list[float]:
+    """Coefficients for 1 − gain/|mean| = erfc y + (1 − e^(−y²))/(y√π), about the middle of y's range."""
+
+    def loss(offset: float) -> float:
+        y = offset + _SETTLED / 2
+        return math.erfc(y) - math.expm1(-y * y) / (y * math.sqrt(math.pi))
+
+    return chebyshev_fit(loss, -_SETTLED / 2, _SETTLED / 2, 14)
+
+
+@functools.cache
+def chebyshev_fit(
+    function: Callable[[float], float], low: float, high: float, degree: int
+) -> list[float]:
+    """A polynomial's coefficients, from the constant upward, for a function on [low, high]."""
+
+    def interpolated(values: Callable[[np.ndarray], np.ndarray]) -> np.polynomial.Polynomial:
+        series = np.polynomial.Chebyshev.interpolate(values, degree, (low, high))
+        return series.convert(kind=np.polynomial.Polynomial)
+
+    fit = interpolated(exact := np.vectorize(function))
+    rounding = interpolated(lambda x: exact(x) - fit(x))
+    return list(map(float, (fit + rounding).coef))
 
 
 def scaled_exponential_integral(x: Tensor) -> Tensor:

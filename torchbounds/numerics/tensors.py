@@ -2,6 +2,9 @@
 
 import contextlib
 import contextvars
+import ctypes
+import functools
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -23,6 +26,18 @@ _WORDS: dict[constraints.Constraint, str] = {
     constraints.simplex: "non-negative and sum to 1",
     constraints.lower_cholesky: "lower triangular with a positive diagonal",
 }
+# torch marks every other kind of tensor with a dispatch key: lazy negation, sparsity and so on.
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_PLAIN_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView"
+_UNUSUAL_KEYS = ~functools.reduce(
+    operator.or_,
+    (
+        torch.DispatchKeySet(getattr(torch.DispatchKey, key)).raw_repr()
+        for key in _PLAIN_KEYS.split()
+    ),
+)
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
+_TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 _may_read = contextvars.ContextVar("may_read", default=True)
 _copied_by_graphs: list[Tensor] = []  # A CUDA graph reads them again at each replay.
 
@@ -49,6 +64,8 @@ def as_tensor(value: TensorLike, name: str) -> Tensor:
             ) from error
     if value.is_complex():
         raise ValueError(f"{name} must be real; got dtype {value.dtype}")
+    if not torch.compiler.is_compiling() and value.is_neg():
+        value = value.resolve_neg()  # Its memory holds the other sign, which no kernel may read.
     return value if value.is_floating_point() else value.double()
 
 
@@ -130,7 +147,7 @@ def without_reads() -> Iterator[None]:
 def readable(tensor: Tensor) -> Tensor | None:
     """As `concrete`, but None where the host may not wait for the values."""
     values = concrete(tensor)
-    if values is None or not _may_read.get() or is_capturing(values.device):
+    if values is None or not _may_read.get() or is_capturing(values.device) or is_recording():
         return None
     return values.detach() if values.requires_grad else values
 
@@ -159,6 +176,41 @@ def widened(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=is_capturing(device) or not tensor.is_pinned())
 
 
+def is_plain_memory(tensor: Any) -> bool:
+    """Whether a kernel may read a tensor: its address, strides and dtype give its values.
+
+    This is the one place that decides. Whatever it refuses takes the torch reference.
+    """
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
+    )
+
+
+def number_in(tensor: Tensor) -> float | None:
+    """The value of a constant float64 scalar on the host. Only for code that is not transformed."""
+    if tensor.ndim or tensor.requires_grad or tensor.dtype != torch.float64 or not tensor.is_cpu:
+        return None
+    return (
+        ctypes.c_double.from_address(tensor.data_ptr()).value if is_plain_memory(tensor) else None
+    )
+
+
+def filled(value: float, ndim: int, device: torch.device) -> Tensor:
+    """A number in float64 with this many axes. Calls share it, so it must not be changed."""
+    if is_capturing(device):  # A graph would go on reading a shared one after it was dropped.
+        return torch.full((1,) * ndim, value, dtype=torch.float64, device=device)
+    stream = torch.cuda.current_stream(device.index) if device.type == "cuda" else None
+    return _filled(value, ndim, device, stream)
+
+
+@functools.lru_cache(256)
+def _filled(value: float, ndim: int, device: torch.device, stream: object) -> Tensor:
+    """Each stream has its own, as it might otherwise read one that another has yet to fill."""
+    with torch.inference_mode(False):
+        return torch.full((1,) * ndim, value, dtype=torch.float64, device=device)
+
+
 def everywhere(condition: Tensor) -> bool:
     """Whether a condition is known to hold for every element, as an early exit needs."""
     values = readable(condition)
@@ -175,7 +227,19 @@ def is_transforming() -> bool:
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
+        or is_recording()
     )
+
+
+def is_recording() -> bool:
+    """Whether a tracer such as `make_fx` or `torch.jit.trace` is making a graph of the operations.
+
+    It would miss a kernel's work, and fix for all inputs any value that was read.
+    """
+    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return True
+    modes = torch._C._len_torch_dispatch_stack()
+    return modes > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
 
 
 def needs_derivatives(*tensors: Tensor | None) -> bool:

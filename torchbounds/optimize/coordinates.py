@@ -3,6 +3,7 @@
 Measuring from the data is what makes a tuned prior follow the data's units.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 
@@ -31,13 +32,25 @@ class Moments:
 
 @dataclass(frozen=True)
 class _Axis:
-    """value = shift + unit × transform(origin + x)."""
+    """value = shift + unit × transform(origin + x), where None is no shift or no unit."""
 
     declared: Declaration
     place: slice
     origin: Tensor
-    unit: Tensor
-    shift: Tensor
+    unit: Tensor | None = None
+    shift: Tensor | None = None
+
+    def value(self, x: Tensor) -> Tensor:
+        free, constraint = self.origin + x.view(self.origin.shape), self.declared.constraint
+        # torch's own transform would take three operations for this.
+        value = free.exp() if constraint is constraints.positive else transform_to(constraint)(free)
+        value = value if self.unit is None else self.unit * value
+        return value if self.shift is None else self.shift + value
+
+    def coordinates(self, value: Tensor) -> Tensor:
+        value = value if self.shift is None else value - self.shift
+        value = value if self.unit is None else value / self.unit
+        return (transform_to(self.declared.constraint).inv(value) - self.origin).flatten()
 
 
 class Coordinates:
@@ -60,22 +73,37 @@ class Coordinates:
             self.size = place.stop
 
     def prior(self, x: Tensor) -> Prior:
-        def value(name: str, given: Tensor, declared: Declaration) -> Tensor:
-            if name not in self._axes:
-                return given
-            axis = self._axes[name]
-            free = axis.origin + x[axis.place].view(given.shape)
-            return axis.shift + axis.unit * transform_to(declared.constraint)(free)
+        sizes = [axis.origin.numel() for axis in self._axes.values()]
+        parts = x.split_with_sizes([*sizes, len(x) - self.size])
+        pairs = zip(self._axes.items(), parts, strict=False)
+        moved = {name: axis.value(part) for (name, axis), part in pairs}
+        return self.template._map(lambda name, given, _: moved.get(name, given))
 
-        return self.template._map(value)
+    def on(self, device: torch.device, ndim: int) -> "Coordinates":
+        """The same map for x on a device. Its priors broadcast against θ of `ndim` axes as they are."""
+
+        def padded(value: Tensor, declared: Declaration) -> Tensor:
+            first, spare = int(declared.stacked), ndim - len(declared.weights_shape(value))
+            return value.reshape(*value.shape[:first], *(1,) * spare, *value.shape[first:]).to(
+                device
+            )
+
+        twin = copy.copy(self)
+        twin.template = self.template._map(lambda _, value, declared: padded(value, declared))
+        twin._axes = {}
+        for name, axis in self._axes.items():
+            unit, shift = (x if x is None else x.to(device) for x in (axis.unit, axis.shift))
+            twin._axes[name] = _Axis(
+                axis.declared, axis.place, padded(axis.origin, axis.declared), unit, shift
+            )
+        return twin
 
     def of(self, prior: Prior) -> np.ndarray:
         """The coordinates of a prior that is shaped like the template."""
         x = np.zeros(self.size)
-        for name, value, declared in prior._hyperparameters():
+        for name, value, _ in prior._hyperparameters():
             if axis := self._axes.get(name):
-                free = transform_to(declared.constraint).inv((value - axis.shift) / axis.unit)
-                x[axis.place] = (free - axis.origin).flatten().numpy()
+                x[axis.place] = axis.coordinates(value).numpy()
         return x
 
     def flat_values(self, prior: Prior) -> Tensor:
@@ -144,7 +172,7 @@ def _axis(
     common: Tensor | None,
 ) -> _Axis:
     """`common` is the typical given scale, where the scales are to keep their ratios."""
-    zero, one = torch.zeros_like(value), value.new_ones(())
+    zero = torch.zeros_like(value)
     free = transform_to(declared.constraint).inv
     if declared.units is None:
         start = (
@@ -152,7 +180,7 @@ def _axis(
             if common is not None or declared.stacked
             else torch.full_like(value, declared.start)
         )
-        return _Axis(declared, place, free(start), one, zero)
+        return _Axis(declared, place, free(start))
     if declared.is_matrix:
         spread = squares.reshape(-1, value.shape[-2]).mean(0).unsqueeze(-1)
     else:
@@ -162,9 +190,7 @@ def _axis(
     if declared.units == "loc":
         return _Axis(declared, place, zero, unit, center)
     if declared.constraint is matrix:
-        return _Axis(declared, place, _first_factor(value), unit, zero)
+        return _Axis(declared, place, _first_factor(value), unit)
     if common is not None:
-        return _Axis(declared, place, free(value / common), unit, zero)
-    return _Axis(
-        declared, place, zero, unit / math.sqrt(len(value) if declared.stacked else 1), zero
-    )
+        return _Axis(declared, place, free(value / common), unit)
+    return _Axis(declared, place, zero, unit / math.sqrt(len(value) if declared.stacked else 1))

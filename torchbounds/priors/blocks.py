@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.kernels import dispatch, replay
-from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.fusion import fused, runs_by_setting
 from torchbounds.numerics.primitives import is_narrow
-from torchbounds.numerics.tensors import broadcast_shape, is_eager, needs_derivatives
+from torchbounds.numerics.tensors import is_eager, needs_derivatives
 from torchbounds.priors.base import Prior
 
 P = TypeVar("P", bound=Prior)
@@ -26,15 +26,14 @@ def block_size(like: Tensor) -> int:
     return _BLOCK.get(like.device.type, _DEVICE_BLOCK)
 
 
-def batch_shape(prior: Prior, data: Tensor, spec: BoundSpec) -> tuple[int, ...]:
-    """The shape of the bounds that a spec asks for."""
-    axes = data.ndim - prior._event_axes
-    shapes = {"theta": data.shape[:axes], "design": spec.curvature.shape[:axes]}
-    if spec.phi is not None:
-        shapes["phi"] = spec.phi.shape[:axes]
-    for name, value, declared in prior._hyperparameters():
-        shapes[name] = value.shape[declared.stacked :][:axes]
-    return broadcast_shape(dict(shapes))
+def batch_shape(prior: Prior, shape: Sequence[int], spec: BoundSpec) -> tuple[int, ...]:
+    """The shape of the bounds that a spec asks for, of data that have this shape."""
+    batch = tuple(shape[: len(shape) - prior._event_axes])
+    others = [value.shape[declared.stacked :] for _, value, declared in prior._hyperparameters()]
+    others += [x.shape for x in (spec.curvature, spec.phi) if x is not None]
+    for other in others:
+        batch = tuple([n if m == 1 else m for n, m in zip(batch, other, strict=False)])
+    return batch
 
 
 def select(tensor: Tensor, axis: int, index: slice | Tensor) -> Tensor:
@@ -43,8 +42,11 @@ def select(tensor: Tensor, axis: int, index: slice | Tensor) -> Tensor:
 
 
 def select_rows(prior: P, spec: BoundSpec, axis: int, index: slice | Tensor) -> tuple[P, BoundSpec]:
-    some = prior._map(lambda name, value, declared: select(value, axis + declared.stacked, index))
-    return some, spec.map(lambda value: select(value, axis, index))
+    if any(v.shape[axis + d.stacked] > 1 for _, v, d in prior._hyperparameters()):
+        prior = prior._map(lambda _, value, declared: select(value, axis + declared.stacked, index))
+    if any(x is not None and x.shape[axis] > 1 for x in (spec.curvature, spec.phi, spec.inputs)):
+        spec = spec.map(lambda value: select(value, axis, index))
+    return prior, spec
 
 
 def over_rows(
@@ -66,8 +68,8 @@ def over_rows(
 
     if not prior._is_traceable or dispatch.backend_for(data) == "reference":
         return in_blocks(function, prior, data, spec, cost, *shared)
-    if is_repeated(prior, data, spec):
-        return in_blocks(run, prior, data, spec)  # A kernel needs a copy of each row it reads.
+    if needs_copies(data.shape, batch_shape(prior, data.shape, spec)):
+        return in_blocks(run, prior, data, spec)
     return run(prior, data, spec)
 
 
@@ -89,10 +91,12 @@ def at_valid_phi(
     return Bound(found.value, found.kl, spec.phi) if given else found
 
 
-def is_repeated(prior: Prior, data: Tensor, spec: BoundSpec) -> bool:
-    """Whether each of several rows serves more than one bound."""
-    rows = data.shape[: data.ndim - prior._event_axes]
-    return len(rows) > 1 and 1 < rows.numel() < math.prod(batch_shape(prior, data, spec))
+def needs_copies(shape: Sequence[int], batch: Sequence[int]) -> bool:
+    """Whether each of several rows serves several bounds, so that a kernel needs it copied."""
+    rows = math.prod(shape[: len(batch)])
+    if runs_by_setting(shape, batch, torch.is_grad_enabled()):
+        batch = batch[1:]
+    return 1 < rows < math.prod(batch)
 
 
 def in_blocks(
@@ -111,7 +115,7 @@ def in_blocks(
     def run(prior: P, data: Tensor, spec: BoundSpec) -> Bound:
         return at_valid_phi(function, prior, data, spec, *shared)
 
-    if not is_eager(data) or not (batch := batch_shape(prior, data, spec)):
+    if not is_eager(data) or not (batch := batch_shape(prior, data.shape, spec)):
         return run(prior, data, spec)
     axis = max(range(len(batch)), key=batch.__getitem__)
     elements = math.prod((*batch, *data.shape[len(batch) :])) * cost

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.jacobi import squared_singular_values
 
 
 class Covariance:
@@ -119,7 +120,7 @@ class Cholesky(Invertible):
         return self.tril.diagonal(dim1=-2, dim2=-1)
 
     def eigenvalues(self) -> Tensor:
-        return torch.linalg.svdvals(self.root()).square()
+        return squared_singular_values(self.root())
 
     def colored(self, inputs: Tensor) -> Tensor:
         return inputs @ self.root()
@@ -174,7 +175,7 @@ class LowRank(Invertible):
     def eigenvalues(self) -> Tensor | None:
         if self.scale.shape[-1] > 1:
             return None
-        raised = torch.linalg.svdvals(self.factor).square()
+        raised = squared_singular_values(self.factor)
         rest = self.factor.shape[-2] - raised.shape[-1]
         return torch.nn.functional.pad(raised, (0, rest)) + self.scale.square()
 

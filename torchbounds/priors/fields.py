@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints, transform_to, transforms
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Declaration:
     constraint: constraints.Constraint
     units: Literal["scale", "loc"] | None

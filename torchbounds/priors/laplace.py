@@ -9,7 +9,7 @@ from torch.distributions import constraints
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.kernels.fusion import fused
-from torchbounds.numerics.primitives import sum_up
+from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.roots import find_root, halley_slope
 from torchbounds.numerics.special import SQRT_2_OVER_PI, folded_gain, folded_mean
 from torchbounds.numerics.tensors import centered
@@ -21,8 +21,6 @@ from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import kl_by_route
 from torchbounds.priors.tilted import Coordinate, Tilt
 from torchbounds.priors.tilted_laplace import laplace_coordinate, laplace_posterior
-
-_FAR = 1e4  # where the normal density is 0 in any precision
 
 
 class Laplace(Prior):
@@ -125,28 +123,36 @@ def _mean(terms: Tensor) -> Tensor:
 
 
 def _best_phi(offset: Tensor, scale: Tensor, h: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
-    """`pool` averages over the weights that share a φ."""
+    """`pool` averages over the weights that share a φ.
+
+    The search is in units of the closed φ, which is the lowest that it can find. So float32 can
+    carry it at any scale.
+    """
 
     def weighted(terms: Tensor, slope: Tensor) -> Tensor:
         return slope * pool(terms) if slope.shape[-1] == 1 else pool(slope * terms)
 
     def stationarity(
-        phi: Tensor, offset: Tensor, slope: Tensor, h: Tensor
+        phi: Tensor, squares: Tensor, slope: Tensor, h: Tensor
     ) -> tuple[Tensor, Tensor]:
-        exponent = -(offset * (math.sqrt(0.5) / phi)).square().clamp(max=_FAR)
+        inverse = 1 / phi
+        exponent = squares * (-0.5 * inverse.square())
         bell = exponent.exp()
         first, second = (weighted(x, slope) for x in (bell * exponent, bell * exponent * exponent))
         rate = h * phi + weighted(bell, slope)
         residual, rise = phi * rate - 1, rate + h * phi - 2 * first
-        return residual, halley_slope(residual, rise, 2 * h + (2 * first + 4 * second) / phi)
+        return residual, halley_slope(residual, rise, 2 * h + (2 * first + 4 * second) * inverse)
 
     slope = SQRT_2_OVER_PI / scale
-    steepest, reach = pool(slope), weighted(offset.abs(), slope)
+    reach, unit = weighted(offset.abs(), slope), _closed_phi(pool(slope), h).detach()
+    squares = (offset / unit).square().clamp(max=1e30 if is_narrow(offset) else 1e100)
+    slope, h = slope * unit, h * unit.square()
+    steepest = pool(slope)
     # Half the mass lies within twice the mean of |θ|, so there the mean bell is above 1/3.3.
-    high = torch.minimum((2 * reach).clamp(min=3.3) / steepest, h.rsqrt())
-    low = start = _closed_phi(steepest, h)
+    high = torch.minimum((2 * reach).clamp(min=3.3) * (1 / steepest), h.rsqrt())
+    low = start = torch.full_like(steepest, 1.0)
     for _ in range(2):  # towards the optimum for Gaussian weights
         spread = reach * (1 / (steepest * SQRT_2_OVER_PI)) / start
-        start = _closed_phi(steepest * (1 + spread.square()).rsqrt(), h).minimum(high)
-    bracket = low, high * 1.000001
-    return find_root(stationarity, start, *bracket, offset, slope, h, relative=True, cubic=True)
+        start = _closed_phi(steepest / (1 + spread.square()).sqrt(), h).minimum(high)
+    problem = start, low * 0.999999, high * 1.000001, squares, slope, h
+    return unit * find_root(stationarity, *problem, relative=True, cubic=True, rough=True)

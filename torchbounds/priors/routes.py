@@ -1,7 +1,10 @@
 """Computing a bound by the fastest route that a prior offers."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.kernels import dispatch
-from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.fusion import fused, is_fused
 from torchbounds.numerics.primitives import slopes
 from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.tensors import as_tensor, widened
@@ -19,7 +22,7 @@ from torchbounds.priors.blocks import (
     batch_shape,
     fusing,
     in_blocks,
-    is_repeated,
+    needs_copies,
     select_rows,
 )
 
@@ -29,28 +32,88 @@ _RUNGS = (0, 1, 2, 3, 4, 5, 6, 7.5, 9, 10.5, 12, 13.5, 15)  # and is first tried
 _SUMMARY_BLOCK = 2**22  # weights
 
 
-def compute_bound(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
-    """The bound, for a prior and a spec that have been aligned with θ. No value is read back.
+@dataclass(frozen=True)
+class Route:
+    """How a bound is computed: as one fused formula, or else in the steps that its family takes.
 
-    Outside the range of float32 or of a table, a kernel's bound is NaN or infinite. The caller
-    can then ask again under `dispatch.using("reference")`.
+    Call it with a prior and a spec that have been aligned with θ. No value is read back. Outside
+    the range of float32 or of a table, a kernel's bound is NaN or infinite. The caller can then
+    ask again under `dispatch.using("reference")`.
     """
-    if not isinstance(theta, Tensor):
-        return _by_route(prior, theta, spec)
-    with dispatch.using(backend_for(prior, theta, spec)):
-        if not (prior._is_traceable and dispatch.backend_for(theta) != "reference"):
-            return in_blocks(_by_route, prior, theta, spec)
-        if is_repeated(prior, theta, spec):
-            return _by_route(prior, theta, spec)
-        return fused(
-            at_valid_phi,
-            _by_route,
-            prior,
-            theta,
-            spec,
-            otherwise=lambda: _by_route(prior, theta, spec),  # Its parts may still be fused.
-            **fusing(prior, theta, spec),
+
+    weights: int  # how many the bounds cover, which says whether kernels pay
+    tries_one_formula: bool
+
+    def __call__(
+        self, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False
+    ) -> Bound:
+        """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
+        backend = dispatch.backend_for(theta, self.weights)
+        in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
+        if not self.tries_one_formula:
+            return in_steps()
+        arguments, options = (prior, theta, spec, rounded), fusing(prior, theta, spec)
+        return fused(_as_one_formula, *arguments, otherwise=in_steps, backend=backend, **options)
+
+
+def choose_route(prior: Prior, shape: Sequence[int], batch: Sequence[int]) -> Route:
+    """The route to a batch of bounds from θ of this shape, which has as many batch axes."""
+    weights = math.prod((*batch, *shape[len(batch) :]))
+    return Route(weights, prior._is_traceable and not needs_copies(shape, batch))
+
+
+def compute_bound(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False) -> Bound:
+    """A bound that no plan has a route for, such as that of a mixture's component."""
+    if not isinstance(theta, Tensor):  # It is part of a formula that is being traced.
+        return _by_family(prior, theta, spec)
+    route = choose_route(prior, theta.shape, batch_shape(prior, theta.shape, spec))
+    return route(prior, theta, spec, rounded)
+
+
+def _as_one_formula(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool) -> Bound:
+    bound = at_valid_phi(_by_family, prior, theta, spec)
+    if not rounded:
+        return bound
+    result = _rounded(bound.value, bound.kl, spec.dtype, spec.only_kl)
+    phi = None if spec.only_kl else bound.phi
+    return Bound(
+        result.value, result.kl, phi if phi is None or phi is spec.phi else phi.to(spec.dtype)
+    )
+
+
+def _in_steps(
+    backend: dispatch.Backend, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool
+) -> Bound:
+    in_kernels = backend != "reference" and prior._is_traceable
+    with dispatch.using(backend):
+        bound = (_by_family if in_kernels else functools.partial(in_blocks, _by_family))(
+            prior, theta, spec
         )
+        if not rounded:
+            return bound
+        if in_kernels:
+            arguments = bound.value, bound.kl, spec.dtype, spec.only_kl
+            result = fused(_rounded, *arguments, **fusing(prior, theta, spec))
+            return Bound(result.value, result.kl, bound.phi)
+    bad = _bad_rows(theta, spec.phi, prior._event_axes)
+    kl = torch.where(bad, math.nan, bound.kl).to(spec.dtype)
+    value = kl if spec.only_kl else torch.where(bad, math.nan, bound.value).to(spec.dtype)
+    return Bound(value, kl, bound.phi)
+
+
+def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> Bound:
+    """In the caller's precision, with NaN for a bad row, which a kernel may have made infinite."""
+    is_number = (kl if only_kl else value).abs() < math.inf
+    kl = torch.where(is_number, kl, math.nan).to(dtype)
+    return Bound(kl if only_kl else torch.where(is_number, value, math.nan).to(dtype), kl, None)
+
+
+def _bad_rows(theta: Tensor, phi: Tensor | None, axes: int) -> Tensor:
+    row = tuple(range(-axes, 0))
+    bad = ~theta.detach().abs().amax(row, keepdim=True).isfinite()
+    if phi is None:
+        return bad
+    return bad | ~((phi.amin(row, keepdim=True) > 0) & phi.amax(row, keepdim=True).isfinite())
 
 
 def kl_by_route(prior: Prior, theta: Tensor, phi: Tensor, *, repeated: bool = False) -> Tensor:
@@ -71,15 +134,8 @@ def kl_by_route(prior: Prior, theta: Tensor, phi: Tensor, *, repeated: bool = Fa
     return kl.reshape(kl.shape[:-axes])
 
 
-def backend_for(prior: Prior, theta: Tensor, spec: BoundSpec) -> dispatch.Backend:
-    """One choice for the whole call, by the number of weights that its bounds cover."""
-    size = theta.numel()
-    if size < dispatch.SMALLEST_FUSED:
-        size = math.prod((*batch_shape(prior, theta, spec), *theta.shape[-prior._event_axes :]))
-    return dispatch.backend_for(theta, size)
-
-
-def _by_route(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+def _by_family(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+    """The first that the family offers: a summary of each row, its own bound, or a search for φ."""
     summary = _summary(prior, theta, spec)
     if summary is not None:
         return _from_summary(prior, summary, spec)
@@ -125,11 +181,22 @@ def _first_row(values: Tensor, stacked: int, prior: Prior) -> Tensor:
     )
 
 
-def _from_summary(prior: Prior, summary: tuple[Tensor, ...], spec: BoundSpec) -> Bound:
-    if not prior._is_traceable:
-        return prior._from_summary(summary, spec)
+def _from_summary(
+    prior: Prior,
+    summary: tuple[Tensor, ...],
+    spec: BoundSpec,
+    backend: dispatch.Backend | None = None,
+) -> Bound:
     arguments = type(prior)._from_summary, prior, summary, spec
-    return fused(at_valid_phi, *arguments, **fusing(prior, summary[0], spec))
+
+    def in_steps() -> Bound:
+        with dispatch.using(backend) if backend else contextlib.nullcontext():
+            return at_valid_phi(*arguments)
+
+    if not prior._is_traceable:
+        return in_steps()
+    options = fusing(prior, summary[0], spec)
+    return fused(at_valid_phi, *arguments, otherwise=in_steps, backend=backend, **options)
 
 
 def summarize(prior: Prior, theta: Tensor, spec: BoundSpec) -> Tensor | None:
@@ -142,9 +209,22 @@ def summarize(prior: Prior, theta: Tensor, spec: BoundSpec) -> Tensor | None:
 
 def from_summary(prior: Prior, summary: Tensor, spec: BoundSpec) -> Bound:
     """The bound from what `summarize` gave."""
-    size = spec.features * math.prod(batch_shape(prior, summary, spec))
-    with dispatch.using(dispatch.backend_for(summary, size)):
-        return _from_summary(prior, summary.split(1, -1), spec)
+    parts = (summary,) if summary.shape[-1] == 1 else summary.split(1, -1)
+    size = spec.features * summary.numel()
+    if size < dispatch.SMALLEST_FUSED:
+        size = spec.features * math.prod(batch_shape(prior, summary.shape, spec))
+    return _from_summary(prior, parts, spec, dispatch.backend_for(summary, size))
+
+
+def is_one_formula(prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> bool:
+    """Whether the bound from θ or its summary takes no step but a fused formula, such as a table."""
+    if not prior._is_traceable:
+        return False
+    if not is_summary:
+        return is_fused(_as_one_formula, prior, data, spec, False, **fusing(prior, data, spec))
+    parts = data.split(1, -1)
+    arguments = type(prior)._from_summary, prior, parts, spec
+    return is_fused(at_valid_phi, *arguments, **fusing(prior, parts[0], spec))
 
 
 def summary_reads(prior: Prior) -> set[str]:
@@ -166,7 +246,7 @@ def _from_own_kl(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
         theta, phi = torch.broadcast_tensors(theta, phi)
         return prior.kl(theta, phi).unsqueeze(-1)
 
-    theta = theta.double().expand(*batch_shape(prior, theta, spec), theta.shape[-1])
+    theta = theta.double().expand(*batch_shape(prior, theta.shape, spec), theta.shape[-1])
     phi = best_phi(kl, prior, theta, spec) if spec.phi is None else spec.phi
     return spec.at_width(kl(prior, theta, phi), phi)
 

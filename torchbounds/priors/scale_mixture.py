@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels import dispatch
+from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.mixture_kl import TYPICAL_NODES, mixture_kl
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors.base import Prior, normal_like
-from torchbounds.priors.blocks import over_rows
+from torchbounds.priors.blocks import at_valid_phi, over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, shares
+from torchbounds.priors.mixture_table import FEWEST_TERMS, MixtureTable, mixture_table
 from torchbounds.priors.tilted import Coordinate, Tilt
 from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
@@ -83,9 +86,26 @@ class ScaleMixture(Prior):
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
         if spec.phi is None:
             return tight_bound(self, theta, spec, len(self.scales))
+        if table := self._is_worth_a_table(theta, spec) and mixture_table(
+            self.weights, self.scales
+        ):
+            # A table has gradients to carry, so it does not go by `over_rows`.
+            return fused(at_valid_phi, _from_table, table, theta, spec, like=theta)
         return over_rows(ScaleMixture._at_phi, self, theta, spec, TYPICAL_NODES * len(self.scales))
+
+    def _is_worth_a_table(self, theta: Tensor, spec: BoundSpec) -> bool:
+        if spec.dtype == torch.float64 or theta.numel() * len(self.scales) < FEWEST_TERMS:
+            return False
+        one_prior = self.weights.numel() == self.scales.numel() == len(self.scales)
+        return one_prior and self._is_traceable and dispatch.backend_for(theta) != "reference"
 
     def _at_phi(self, theta: Tensor, spec: BoundSpec) -> Bound:
         assert spec.phi is not None
         kl = mixture_kl(theta.double(), spec.phi.double(), self._components())
         return spec.at_width(kl.sum(-1, keepdim=True), spec.phi)
+
+
+def _from_table(table: MixtureTable, theta: Tensor, spec: BoundSpec) -> Bound:
+    assert spec.phi is not None
+    kl = table.kl(theta.double(), spec.phi.double())
+    return spec.at_width(kl.sum(-1, keepdim=True), spec.phi)

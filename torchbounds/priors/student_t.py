@@ -137,7 +137,7 @@ class StudentT(Prior):
 
 
 def _finest_norm(prior: StudentT) -> Tensor:
-    return origin_below(prior.df * shared_part(prior.scale).square())
+    return origin_below(prior.df.clamp(max=1) * shared_part(prior.scale).square())
 
 
 def _from_table(table: Interpolant, summary: Tensor, dtype: torch.dtype) -> Bound:
@@ -171,8 +171,16 @@ def closed_kl(
         + n / 2 * ratio_gap(ratio * shrink)
     )
     if ratios.shape[-1] > 1:
-        kl = kl + summed_ratio_gaps(ratios / mean, n) / 2
+        kl = kl + _unevenness(ratios, mean, n) / 2
     return kl + rounding(ratios) * (kl + n).detach() if is_narrow(ratios) else kl
+
+
+def _unevenness(ratios: Tensor, mean: Tensor, n: int) -> Tensor:
+    """n ln(mean) − Σᵢ ln ratiosᵢ. In float32 it gives up a digit to need no second pass."""
+    if not is_narrow(ratios):
+        return summed_ratio_gaps(ratios / mean, n)
+    logs = ratios.log()
+    return n * mean.log() + sum_up(-logs, n, logs.abs)
 
 
 def _per_freedom(squares: Tensor, ratios: Tensor, df: Tensor) -> tuple[Tensor, Tensor]:

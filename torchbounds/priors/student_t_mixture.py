@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
+from torchbounds.kernels.jacobi import squared_singular_values
 from torchbounds.numerics.primitives import sum_over
 from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.special import ratio_gap, stirling_remainder
@@ -39,7 +40,7 @@ def spectrum(scale: Tensor, spec: BoundSpec) -> Spectrum:
     diagonal = spec.curvature * scale.square()
     if spec.inputs is None:
         return Spectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
-    values = torch.linalg.svdvals(whitened_blocks(scale, spec)).square()
+    values = squared_singular_values(whitened_blocks(scale, spec))
     values = values if values.shape[-1] else values.new_zeros(*values.shape[:-1], 1)  # no inputs
     values = values.expand(*values.shape[:-2], spec.predictors, -1).flatten(-2)
     extras = diagonal[..., spec.predictors * spec.inputs.shape[-1] :]

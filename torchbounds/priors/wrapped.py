@@ -91,7 +91,7 @@ class Wrapped(Prior):
 
 
 def _by_quadrature(prior: Wrapped, theta: Tensor, spec: BoundSpec, scan: bool) -> Bound:
-    theta, phi = theta.double().expand(*batch_shape(prior, theta, spec), -1), spec.phi
+    theta, phi = theta.double().expand(*batch_shape(prior, theta.shape, spec), -1), spec.phi
     if phi is None:
         phi = best_phi(Wrapped._each_kl, prior, theta, spec, scan=scan)
     return spec.at_width(prior._each_kl(theta, phi.double()).sum(-1, keepdim=True), phi)

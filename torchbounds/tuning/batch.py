@@ -10,7 +10,7 @@ from torchbounds.bound import Bound, BoundSpec
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import select_rows
 from torchbounds.priors.coordinatewise import without_loc
-from torchbounds.priors.routes import compute_bound, from_summary
+from torchbounds.priors.routes import Route, compute_bound, from_summary
 
 Holds = Literal["weights", "summaries", "sizes"]
 
@@ -28,20 +28,22 @@ class Batch:
         rows = index + self.rows.start if isinstance(self.rows, slice) else self.rows[index]
         return Batch(self.data.index_select(0, index), rows, self.shares[index], self.holds)
 
-    def bound(self, prior: Prior, spec: BoundSpec) -> Bound:
-        """Values and KLs shaped like `shares`, for an aligned prior and the source's spec."""
+    def bound(self, prior: Prior, spec: BoundSpec, route: Route | None = None) -> Bound:
+        """Values and KLs shaped like `shares`, for an aligned prior and the source's spec and route."""
         some, asked = select_rows(prior, spec, 0, self.rows)
-        if self.holds == "sizes":
+        if self.holds == "summaries":
+            bound = from_summary(some, self.data, asked)
+        elif self.holds == "weights":
+            bound = (route or compute_bound)(some, self.data, asked)
+        else:
             some = without_loc(some)._map(lambda name, value, declared: value.unsqueeze(-1))
             asked = asked.using(features=1, curvature=asked.curvature.unsqueeze(-1))
-        found = (from_summary if self.holds == "summaries" else compute_bound)(
-            some, self.data, asked
-        )
-        axes = self.shares.ndim
-        value, kl = (
-            x.reshape(x.shape[:axes]).expand_as(self.shares) for x in (found.value, found.kl)
-        )
-        return Bound(value, kl, found.phi)
+            bound = compute_bound(some, self.data, asked)
+        return Bound(self._like_shares(bound.value), self._like_shares(bound.kl), bound.phi)
+
+    def _like_shares(self, part: Tensor) -> Tensor:
+        part = part.squeeze(tuple(range(self.shares.ndim, part.ndim)))
+        return part if part.shape == self.shares.shape else part.expand_as(self.shares)
 
 
 class Kept:

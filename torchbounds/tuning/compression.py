@@ -9,7 +9,8 @@ from torch import Tensor
 from torchbounds.bound import BoundSpec
 from torchbounds.engine import job
 from torchbounds.kernels.fusion import fused
-from torchbounds.kernels.tables import TERMS, Moments, interpolation_error
+from torchbounds.kernels.moments import Moments
+from torchbounds.kernels.tables import TERMS, interpolation_error
 from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
@@ -65,7 +66,7 @@ class MeanAndSpread:
     @torch.enable_grad()
     def add(self, batch: Batch) -> None:
         if self.pivot is None:  # Sums about one of the rows keep their digits.
-            self.pivot = batch.data[batch.shares.argmax()][None].double()
+            self.pivot = batch.data.index_select(0, batch.shares.argmax()[None]).double()
         factors = [torch.zeros_like(self.pivot, requires_grad=True) for _ in range(2)]
         total = fused(_quadratic, batch.data, self.pivot, *factors, like=batch.data, wide=True)
         sums = [batch.shares.sum(), *torch.autograd.grad(total, factors, batch.shares[:, None])]
@@ -111,8 +112,14 @@ class Bins:
         return [Batch(points.view(-1, 1, 1), slice(0, 1), weights, "sizes")]
 
     def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
-        each = interpolation_error(batch.bound(prior, spec).value.reshape(1, TERMS, -1))
-        return each.flatten() @ batch.shares.reshape(TERMS, -1).sum(0)
+        values = batch.bound(prior, spec).value
+        each = interpolation_error(values.reshape(1, TERMS, -1))
+        interpolation = each.flatten() @ batch.shares.reshape(TERMS, -1).sum(0)
+        assert self.moments is not None
+        return (
+            interpolation
+            + self.moments.rounding * (values.flatten() @ batch.shares.flatten()).abs()
+        )
 
 
 class Norms(Bins):

@@ -1,5 +1,6 @@
 """The tuning objective and its gradient, over a workload's rows and ranks."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torchbounds.bound import BoundSpec
 from torchbounds.kernels import dispatch
+from torchbounds.numerics.tensors import widened
 from torchbounds.optimize.coordinates import Coordinates
 from torchbounds.optimize.lbfgs import Point
 from torchbounds.priors.base import Prior
@@ -36,9 +38,16 @@ class Objective:
         moved = x[self.coordinates.size :].to(self.first_phi.device)
         return self.first_phi * moved.view(self.first_phi.shape).exp()
 
+    @functools.cached_property
+    def _on_device(self) -> Coordinates:
+        """A step then sends x to the device, and reads back its results, in one copy each."""
+        layout = self.work.layout
+        return self.coordinates.on(layout.device, len(layout.batch) + len(layout.row))
+
     def _question(self, x: Tensor) -> tuple[Prior, BoundSpec]:
-        prior = self.work.layout.prior(self.coordinates.prior(x))
-        return prior, self.spec.using(phi=self.phi(x))
+        prior, layout = self._on_device.prior(x), self.work.layout
+        spec = self.spec if self.first_phi is None else self.spec.using(phi=self.phi(x))
+        return layout.prior(prior) if layout.merged else prior, spec
 
     def __call__(self, x: np.ndarray, gradient: bool = True) -> Point:
         point = self._at(x, gradient)
@@ -51,7 +60,7 @@ class Objective:
             return self._at(x, gradient)
 
     def _at(self, x: np.ndarray, gradient: bool) -> Point:
-        leaf = torch.tensor(x, requires_grad=gradient)
+        leaf = widened(torch.from_numpy(x), self.work.source.device).requires_grad_(gradient)
         if self.criterion.tail is not None:
             return self._of_the_tail(x, leaf)
         terms = (self._terms(batch, leaf, batch.shares) for batch in self.batches())
@@ -63,20 +72,21 @@ class Objective:
     def _terms(self, batch: Batch, leaf: Tensor, kl_shares: Tensor) -> Tensor:
         """The batch's weighted sum of bounds, that of its KLs, and the first one's gradient."""
         with torch.set_grad_enabled(leaf.requires_grad):
-            bound = batch.bound(*self._question(leaf))
-            value = torch.dot(bound.value.flatten(), batch.shares.flatten())
-        kl = torch.dot(bound.kl.detach().flatten(), kl_shares.flatten())
-        slope = torch.zeros_like(leaf)
-        if value.requires_grad:
-            slope = torch.autograd.grad(value, leaf, materialize_grads=True)[0]
-        return torch.cat([torch.stack([value.detach(), kl]), slope.to(value.device)])
+            bound = batch.bound(*self._question(leaf), self.work.route)
+        if bound.value.requires_grad:
+            (slope,) = torch.autograd.grad(bound.value, leaf, batch.shares, materialize_grads=True)
+        else:
+            slope = torch.zeros_like(leaf)
+        with torch.no_grad():
+            sums = _weighted_sum(bound.value, batch.shares), _weighted_sum(bound.kl, kl_shares)
+            return torch.cat([*sums, slope])
 
     def _of_the_tail(self, x: np.ndarray, leaf: Tensor) -> Point:
         work, question = self.work, self._question(leaf.detach())
 
         @torch.no_grad()
         def scored(batch: Batch) -> tuple[Tensor, Tensor]:
-            values = batch.bound(*question).value.flatten()
+            values = batch.bound(*question, work.route).value.flatten()
             return values, self.criterion.caps(batch.shares).flatten()
 
         fits = work.rows <= work.room * work.ranks.size
@@ -132,3 +142,8 @@ class Objective:
         sums = torch.stack([reported, chosen * values, spread, reported * values]).flatten(1).sum(1)
         taken = replace(batch.take(rows), shares=chosen)
         return torch.cat([sums, self._terms(taken, leaf, reported)])
+
+
+def _weighted_sum(values: Tensor, shares: Tensor) -> Tensor:
+    """As a tensor of shape (1,)."""
+    return torch.mv(values.reshape(1, -1), shares.flatten())

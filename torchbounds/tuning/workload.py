@@ -15,7 +15,7 @@ from torchbounds.engine.checksum import MODULUS, checksum
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.sources import Source
 from torchbounds.kernels.fusion import fused
-from torchbounds.kernels.tables import condense
+from torchbounds.kernels.moments import condense
 from torchbounds.numerics.tensors import TensorLike, checked, widened
 from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
@@ -69,14 +69,16 @@ class Workload:
         if weights is not None:
             source.require_fixed_order("row weights")
         self.source, self.ranks, self.for_the_mean = source, ranks, for_the_mean
-        self.layout, spec = job.plan_job(prior, design, source, method, torch.float64)
+        self.layout, spec, self.route = job.plan_job(prior, design, source, method, torch.float64)
         job.require_budget(memory)
         self.chunk = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16)
         self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
                 pass
-            self.layout, spec = job.plan_job(prior, design, source, method, torch.float64)
+            self.layout, spec, self.route = job.plan_job(
+                prior, design, source, method, torch.float64
+            )
         self.count, self.rows = self.layout.batch[0], math.prod(self.layout.batch)
         self.spec = spec.using(wants_phi=False, envelope=True)
         self.shares = _shares(weights, self.layout.batch, source.device)
@@ -162,9 +164,12 @@ class Workload:
 
     def _condensed(self, prior: Prior, batch: Batch) -> Batch:
         possible = self.for_the_mean and job.can_condense(prior, batch.data, self.spec, 0)
-        if not (found := possible and condense(batch.data.reshape(-1, 1), batch.shares)):
+        if not possible:
             return batch
-        (points, weights), spare = found, (1,) * (batch.shares.ndim - 1)
+        points, weights = condense(batch.data.reshape(-1, 1), batch.shares)
+        if not weights.sum().isfinite():
+            return batch
+        spare = (1,) * (batch.shares.ndim - 1)
         return Batch(points.view(-1, *spare, 1), slice(0, 1), weights.view(-1, *spare), "summaries")
 
     def _normalized(self, batches: list[Batch]) -> list[Batch]:
@@ -175,8 +180,9 @@ class Workload:
 
     def total(self, terms: Iterable[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
         """The sum over every rank's terms. A rank may have none."""
-        zero = torch.zeros(shape, dtype=torch.float64, device=self.source.device)
-        return self.ranks.sum(sum(terms, zero))
+        if (first := next(terms := iter(terms), None)) is None:
+            first = torch.zeros(shape, dtype=torch.float64, device=self.source.device)
+        return self.ranks.sum(sum(terms, first))
 
     @torch.no_grad()
     def compression_error(self, prior: Prior) -> float:

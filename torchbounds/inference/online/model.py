@@ -118,7 +118,7 @@ class Model:
             _refuse_oversize(math.prod(shape))
         design = Design.standardized(0, Softmax()) if self.classes else None
         try:
-            return plan(self.prior, shape, design, "exact", None, torch.float64, HOST)[0]
+            return plan(self.prior, shape, design, "exact", None, torch.float64, HOST).layout
         except ValueError as error:
             raise ValueError(f"the prior must cover weights of shape {shape}: {error}") from None
 

@@ -1,17 +1,17 @@
-"""Compiling a stage with numba's LLVM, and running it on torch's threads."""
+"""Running a stage's machine code on torch's threads."""
 
 import ctypes
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import llvmlite.binding as llvm
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchbounds.kernels.cpu.llvm_code import LlvmCode
+from torchbounds.kernels.cpu.machine_code import compiled
 from torchbounds.kernels.cpu.threads import free_threads, in_parallel
-from torchbounds.kernels.tracing.graph import COLUMN
-from torchbounds.kernels.tracing.instructions import Format, Strided
+from torchbounds.kernels.tracing.graph import COLUMN, ROW
+from torchbounds.kernels.tracing.instructions import Format, Sizes, Strided
 from torchbounds.kernels.tracing.stages import Stage, cost
 
 NAME = "cpu"
@@ -36,48 +36,52 @@ def largest(numbers: Tensor) -> float:
     return float(values.max(where=np.isfinite(values), initial=1e-300))
 
 
-@functools.cache
-def _target() -> tuple[llvm.Target, dict[str, str]]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    host = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
-    return llvm.Target.from_triple(llvm.get_process_triple()), host
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> llvm.ExecutionEngine:
-    target, host = _target()
-    machine, module = (
-        target.create_target_machine(**host, opt=2, jit=True),
-        llvm.parse_assembly(text),
-    )
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
-    builder.getModulePassManager().run(module, builder)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
-
-
 class Kernel:
     def __init__(self, stage: Stage, formats: Mapping[str, Format], narrow: bool) -> None:
         code = LlvmCode(stage, formats, narrow)
-        self._engine = _compiled(code.text())  # It owns the machine code.
-        self._function = _Function(self._engine.get_function_address("stage"))
-        self._tensors, self._over_columns = code.tensors, COLUMN in stage.axes
+        self._engine = compiled(code.text())  # It owns the machine code.
+        self.function = _Function(self._engine.get_function_address("stage"))
+        self.item_sizes = {name: formats[name].dtype.itemsize for name in code.tensors}
         loops = sum(x.op == "solution" or x.op == "sum" for x in stage.nodes)
-        self._cost = cost(stage.nodes) * (10 if loops > 4 else 1)
+        self.axes, self.cost = stage.axes, cost(stage.nodes) * (10 if loops > 4 else 1)
 
-    def __call__(
-        self, tensors: Mapping[str, Strided], sizes: tuple[int, int, int], rows: int, copies: int
-    ) -> None:
-        values = list(sizes)
-        for name in self._tensors:
-            values += (tensors[name].tensor.data_ptr(), *tensors[name][1:])
-        arguments = (ctypes.c_int64 * len(values))(*values)
-        work = self._cost * rows * (sizes[1] if self._over_columns else 1)
-        pieces = max(1, min(copies, rows, work // _SMALLEST_PIECE))
-        if pieces == 1:
-            return self._function(arguments, 0, rows, 0)
-        ends = [rows * piece // pieces for piece in range(pieces + 1)]
-        in_parallel(lambda i: self._function(arguments, ends[i], ends[i + 1], i), pieces)
+    def copies_for_a_fixed_order(self, rows: int, columns: int, device: torch.device) -> int | None:
+        """Each piece has a copy of its own, so the order of a sum is always fixed."""
+        return 1
+
+    def prepare(
+        self, layouts: Mapping[str, Strided], sizes: Sizes, tiled_for: Sizes, device: torch.device
+    ) -> "Launch":
+        return Launch(self, layouts, sizes)
+
+
+class Launch:
+    """A kernel at some sizes and strides. Calling it with the tensors runs it."""
+
+    def __init__(self, kernel: Kernel, layouts: Mapping[str, Strided], sizes: Sizes) -> None:
+        self.kernel, self._settings = kernel, sizes.settings
+        used = [(layouts[name], size) for name, size in kernel.item_sizes.items()]
+        self._values = [*sizes[:3], *(value for layout, _ in used for value in layout)]
+        self._tensors = [(layout.tensor, layout.setting * size) for layout, size in used]
+        self._pack = ctypes.c_int64 * len(self._values)
+        rows = sizes.rows if ROW in kernel.axes else 1
+        work = kernel.cost * rows * (sizes.columns if COLUMN in kernel.axes else 1)
+        pieces = max(1, min(sizes.copies, rows, work // _SMALLEST_PIECE))
+        self._ends = [rows * piece // pieces for piece in range(pieces + 1)]
+        self._is_parallel = pieces > 1 or (sizes.settings > 1 and work > _SMALLEST_PIECE)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        addresses = [(tensors[index].data_ptr(), step) for index, step in self._tensors]
+        pieces = len(self._ends) - 1
+
+        def run(task: int) -> None:
+            setting, piece = divmod(task, pieces)
+            values = self._values.copy()
+            values[3 :: len(Strided._fields)] = [at + setting * step for at, step in addresses]
+            self.kernel.function(self._pack(*values), *self._ends[piece : piece + 2], piece)
+
+        if self._is_parallel:
+            in_parallel(run, pieces * self._settings)
+        else:
+            for setting in range(self._settings):
+                run(setting)

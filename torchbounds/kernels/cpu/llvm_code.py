@@ -30,7 +30,9 @@ class LlvmCode(LlvmVectors):
             for _ in self._count(ROW, self._counter("%first"), "%end", 1):
                 self.emit()
         head = "define void @stage(ptr %arguments, i64 %first, i64 %end, i64 %copy) {"
-        return "\n".join([*self._declared, head, *self._entry, *self._lines, "ret void", "}"])
+        return "\n".join(
+            [*sorted(self._declared), head, *self._entry, *self._lines, "ret void", "}"]
+        )
 
     # Memory
 
@@ -50,7 +52,7 @@ class LlvmCode(LlvmVectors):
         return address
 
     def _locate(self, place: Place, axes: Axes, own_copy: bool = False) -> str:
-        at = {str(axis): self._at[str(axis)] for axis in axes}
+        at = {str(axis): self._at[str(axis)] for axis in sorted(axes, key=str)}
         at |= {ROW: "%copy"} if own_copy or place.tensor.endswith("scratch") else {}
         return self._address(place.tensor, level=place.level, task=place.task, **at)
 

@@ -1,6 +1,7 @@
 """Hand-written numba loops over blocks of rows, for work that is not one formula."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -19,6 +21,13 @@ _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 _COPIED_BLOCK = 2**18
 _SMALLEST_PIECE = 2**16
 _READ_AHEAD = 4096  # bytes
+
+if hasattr(os, "register_at_fork"):  # A child would inherit numba's lock held, and wait for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 def jit(fastmath: set[str]) -> Callable[[Callable[..., Any]], Any]:

@@ -1,29 +1,29 @@
-"""Choosing a stage's tile for the shape in hand, and launching it with Triton."""
+"""Compiling a stage with Triton for the tile in hand, and launching it."""
 
 import functools
 import hashlib
 import linecache
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from torchbounds.kernels import dispatch
-from torchbounds.kernels.cuda.shared import MOST_SPLITS
-from torchbounds.kernels.cuda.triton_code import TritonCode
-from torchbounds.kernels.tracing.graph import COLUMN, ROW, sums_columns
-from torchbounds.kernels.tracing.instructions import Format, Strided
-from torchbounds.kernels.tracing.stages import Stage, cost
+from torchbounds.kernels.cuda.tiles import Needs, Tile, choose_tile
+from torchbounds.kernels.cuda.triton_code import TritonCode, Variant
+from torchbounds.kernels.tracing.graph import ROW
+from torchbounds.kernels.tracing.instructions import Format, Sizes, Strided
+from torchbounds.kernels.tracing.stages import Stage
 
 NAME = "cuda"
-INTERLEAVED = False  # A warp's gathers touch fewer cache lines with each term kept apart.
+INTERLEAVED = True  # whether a table keeps each entry's terms together
+OPTIONS = {"enable_fp_fusion": True}  # whatever the environment says
 _REPLICATED = 2**20  # A sum over rows has copies up to this size, so that atomics rarely collide.
-_THREADS = 128
-_WIDEST_RESIDENT = 4096
-_BUDGET = 2400  # instructions for a thread's share of a tile, which bounds its registers too
-_MOST_EACH = 32
+_SEARCH_STEPS, _SERIES_STEPS = 6, 48  # more than nearly any row takes
+_SPARE_TURNS, _MOST_TURNS = 3, 512
+_WEIGHTS_PER_TURN = 2**19  # A launch with nothing left to do takes as long as reading these.
 
 
 def copies(rows: int, size: int) -> int:
@@ -34,39 +34,10 @@ def scratch_rows(rows: int, copies: int) -> int:
     return rows
 
 
-class Tile(NamedTuple):
-    chunks: int
-    rows: int
-    lanes: int
-    warps: int = _THREADS // 32
-    resident: bool = False
-    splits: int = 0  # programs that share each row, if rows are shared at all
-
-
 @functools.cache
 def processors(device: torch.device) -> int:
     is_card = device.type == "cuda"
     return torch.cuda.get_device_properties(device).multi_processor_count if is_card else 1
-
-
-def choose_tile(each: int, passes: int, rows: int, columns: int, processors: int) -> Tile:
-    """`each` is how many weights a thread can hold. Widths fall into a few classes."""
-    side = min(each, 4)  # adjacent weights, which one instruction loads
-    if passes == 0:
-        return Tile(1, _THREADS, 1)
-    if rows <= processors and columns >= 16 * _THREADS * each:
-        # Two programs of this size fit on every processor at once, as their waiting needs.
-        splits = min(2 * processors // rows, MOST_SPLITS, columns // (2 * _THREADS * each))
-        return Tile(each // side, 1, 2 * _THREADS * side, 8, splits=splits)
-    if passes > 1 and columns <= min(_WIDEST_RESIDENT, 8 * _THREADS * each):
-        width = max(16, 1 << (columns - 1).bit_length())
-        chunks, threads = min(each // side, width // 16), max(_THREADS, width // each)
-        return Tile(chunks, threads * chunks * side // width, width // chunks, threads // 32, True)
-    if columns <= 32:
-        return Tile(1, _THREADS * side // 8, 8)
-    if columns >= 1024 and rows < 64 * processors:
-        return Tile(min(each // side, 2), 1, _THREADS * side)
-    return Tile(min(each // side, 4), max(1, each // 16) * _THREADS * side // 32, 32)
 
 
 @functools.cache
@@ -80,48 +51,128 @@ def _jitted(source: str) -> Any:
 
 def launch(
     kernel: Any, grid: tuple[int, ...], like: Tensor, *arguments: Any, **options: Any
-) -> None:
+) -> Any:
+    """Launch through Triton's own dispatch, which gives the compiled kernel that it chose."""
     with dispatch.compiling("cuda"), torch.cuda.device_of(like):
-        kernel[grid](*arguments, **options, enable_fp_fusion=True)
+        return kernel[grid](*arguments, **options, **OPTIONS)
 
 
 class Kernel:
     def __init__(self, stage: Stage, formats: Mapping[str, Format], narrow: bool) -> None:
-        self._code = functools.partial(TritonCode, stage, formats, narrow)
-        self._variants: dict[bool, tuple[Any, list[tuple[str, int]]]] = {}
-        streaming = self._code(resident=False)
+        self._write = functools.partial(TritonCode, stage, formats, narrow)
+        self._variants: dict[Variant, tuple[Any, TritonCode]] = {}
+        streaming = self._write(Variant())
         streaming.emit()
-        self._passes, self._sums = streaming.passes, any(map(sums_columns, stage.nodes))
-        varying = [x for x in stage.nodes if COLUMN in x.axes]
-        reads = sum({"load": 12, "gather": 6}.get(x.op, 0) for x in varying if ROW in x.axes)
-        size = (cost(varying) + reads) * (1 if narrow and ROW in stage.axes else 2)
-        self._each = min(_MOST_EACH, 1 << max(0, (_BUDGET // max(size, 1)).bit_length() - 1))
-        self._has_rows = ROW in stage.axes
+        self._passes, self._totals = streaming.passes, streaming.totals
+        self._needs = Needs.of(stage, narrow, sum(1 + depth for depth in self._passes))
+        self._has_rows, self._effects = ROW in stage.axes, {x.op for x in stage.effects}
 
-    def _variant(self, resident: bool) -> tuple[Any, list[tuple[str, int]]]:
-        if resident not in self._variants:
-            code, fields = self._code(resident=resident), Strided._fields
-            with dispatch.compiling("cuda"):
-                kernel = _jitted(code.text())
-            self._variants[resident] = kernel, [(t, fields.index(f)) for t, f in code.parameters]
-        return self._variants[resident]
-
-    def __call__(
-        self, tensors: Mapping[str, Strided], sizes: tuple[int, int, int], rows: int, copies: int
-    ) -> None:
-        like = next(iter(tensors.values())).tensor
-        tile = choose_tile(self._each, self._passes, rows, sizes[1], processors(like.device))
-        height = tile.rows if self._has_rows else 1
-        if triton.knobs.runtime.interpret:
+    def _tile(self, rows: int, columns: int, device: torch.device) -> Tile:
+        rows = rows if self._has_rows else 1
+        tile = choose_tile(self._needs, rows, columns, processors(device))
+        if triton.knobs.runtime.interpret and tile.splits == 1:
             # The interpreter takes as long over a program of any size.
-            height = min(triton.next_power_of_2(rows), max(1, 2**16 // (tile.chunks * tile.lanes)))
-            # It runs them one after another, so they cannot wait for each other.
-            tile = tile._replace(splits=min(tile.splits, 1 if self._sums else 2))
-        kernel, parameters = self._variant(tile.resident)
-        exchange, options = None, {}
-        if tile.splits and self._sums:
-            height, exchange = 1, like.new_zeros(rows, 1 + 2 * tile.splits, dtype=torch.int64)
-            options = {"launch_cooperative_grid": True, "maxnreg": 128}
-        arguments = rows, *sizes, copies, exchange, *(tensors[t][field] for t, field in parameters)
-        grid, shape = (-(-rows // height), max(1, tile.splits)), (tile.chunks, height, tile.lanes)
-        launch(kernel, grid, like, *arguments, *shape, num_warps=tile.warps, **options)
+            most = max(1, 2**16 // (tile.chunks * tile.lanes))
+            tile = tile._replace(rows=min(triton.next_power_of_2(rows), most))
+        return tile if self._has_rows else tile._replace(rows=1)
+
+    def copies_for_a_fixed_order(self, rows: int, columns: int, device: torch.device) -> int | None:
+        """A copy of each sum for each program. Atomic additions to a table have no fixed order."""
+        if "scatter" in self._effects:
+            return None
+        return -(-rows // self._tile(rows, columns, device).rows) if "add" in self._effects else 1
+
+    def _turns(self, weights: int) -> int:
+        """How many passes a row's programs share. The host cannot know how long a loop runs."""
+        steps = _SERIES_STEPS if self._needs.has_series else _SEARCH_STEPS
+        enough = sum(steps**depth for depth in self._passes)
+        affordable = max(len(self._passes) + _SPARE_TURNS, weights // _WEIGHTS_PER_TURN)
+        return min(enough, affordable, _MOST_TURNS)
+
+    def prepare(
+        self, layouts: Mapping[str, Strided], sizes: Sizes, tiled_for: Sizes, device: torch.device
+    ) -> "Launch":
+        tile = self._tile(tiled_for.rows, tiled_for.columns, device)
+        variant = Variant(
+            resident=tile.resident,
+            whole=tiled_for.columns % (tile.chunks * tile.lanes) == 0,
+            shared=tile.splits > 1 and self._totals > 0,
+            by_setting=sizes.settings > 1,
+        )
+        if variant not in self._variants:
+            code = self._write(variant)
+            self._variants[variant] = _jitted(code.text()), code
+        kernel, code = self._variants[variant]
+        rows = sizes.rows if self._has_rows else 1
+        strides = [getattr(layouts[name], field) for name, field in code.strides]
+        numbers = (
+            *strides,
+            rows,
+            sizes.rows,
+            sizes.columns,
+            sizes.number,
+            sizes.copies,
+            sizes.settings,
+        )
+        tensors = [layouts[name].tensor for name in code.pointers]
+        programs = -(-rows // tile.rows) * sizes.settings
+        if not variant.shared:
+            return Launch(kernel, tile, programs, tensors, numbers, device)
+        turns = self._turns(tiled_for.rows * tiled_for.columns)
+        return SharedLaunch(kernel, tile, programs, tensors, numbers, device, turns, self._totals)
+
+
+class Launch:
+    """A kernel at some sizes and strides. Calling it with the tensors runs it."""
+
+    def __init__(
+        self,
+        jitted: Any,
+        tile: Tile,
+        programs: int,
+        tensors: Sequence[int],
+        numbers: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self.kernel = jitted, tile._replace(splits=1)
+        self._tile, self._programs, self._device = tile, programs, device
+        self._tensors, self._numbers, self._shape = tensors, numbers, tile[:3]
+        self._direct: dict[int, Any] = {}  # the compiled kernel at its grid, by `splits`
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        self._start(tensors, self._tile.splits)
+
+    def _start(self, tensors: Sequence[Tensor], splits: int, *sharing: Any) -> None:
+        arguments = *[tensors[i] for i in self._tensors], *self._numbers, *sharing, *self._shape
+        # The signature fixes all that Triton specialises on, so its dispatch is needed only once.
+        if direct := self._direct.get(splits):
+            driver = triton.runtime.driver.active
+            if self._device.index in (current := driver.get_current_device(), None):
+                return direct(*arguments, stream=driver.get_current_stream(current))
+        grid, options = (self._programs, splits, 1), {"num_warps": self._tile.warps}
+        if self._tile.needs_registers and not torch.version.hip:
+            options["maxnreg"] = 255  # Left to itself, NVIDIA's assembler would spill a few.
+        if (
+            compiled := launch(self.kernel[0], grid, arguments[0], *arguments, **options)
+        ) is not None:
+            self._direct[splits] = compiled[grid]
+
+
+class SharedLaunch(Launch):
+    """Programs that share a row's sums take one pass in each launch, so none waits for another.
+
+    In the last launch one program finishes each row, however many passes are left.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        *common, self._turns, totals = arguments
+        super().__init__(*common)
+        self._slots = self._turns * totals
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        splits = self._tile.splits
+        shape = self._programs, self._slots, splits
+        sharing = torch.empty(shape, dtype=torch.float64, device=self._device), self._slots, splits
+        for turn in range(self._turns):
+            self._start(tensors, splits, *sharing, turn, turn)
+        self._start(tensors, 1, *sharing, self._turns, 2**31 - 1)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-MOST_SPLITS = 512
+from torchbounds.kernels.cuda.tiles import MOST_SPLITS
+
 _MOST = tl.constexpr(MOST_SPLITS)
 
 
@@ -26,21 +27,39 @@ def power_of_two(k):
 
 
 @triton.jit
-def across_programs(part, exchange, turn, LARGEST: tl.constexpr):
-    """The sum or the maximum of `part` over the programs that share a row, in each of them.
+def four_terms(address):
+    """Four adjacent terms of each element's own entry in a table, on NVIDIA's cards.
 
-    They wait for each other, so the launch must be cooperative. A row's `exchange` holds a count
-    of arrivals and two lists of parts, used in turn so that a fast program overwrites nothing.
+    `tl.load` would take four instructions, and deal the elements to other threads to do it.
     """
-    splits, others = tl.num_programs(1), tl.arange(0, _MOST)
-    arrivals = exchange + tl.program_id(0) * (1 + 2 * splits)
-    parts = arrivals + 1 + turn % 2 * splits
-    tl.store(parts + tl.program_id(1), tl.sum(part).to(tl.int64, bitcast=True))
-    tl.debug_barrier()
-    arrived = tl.atomic_add(arrivals, 1) + 1
-    while arrived < turn * splits:
-        arrived = tl.atomic_add(arrivals, 0)
-    tl.debug_barrier()
-    every = tl.load(parts + others, others < splits, 0, volatile=True).to(tl.float64, bitcast=True)
-    whole = tl.max(tl.where(others < splits, every, float("-inf"))) if LARGEST else tl.sum(every)
-    return tl.zeros_like(part) + whole
+    if address.dtype.element_ty == tl.float64:
+        terms = tl.inline_asm_elementwise(
+            "ld.global.nc.v2.f64 {$0, $1}, [$4]; ld.global.nc.v2.f64 {$2, $3}, [$4+16];",
+            "=d,=d,=d,=d,l", [address.to(tl.int64)],
+            (tl.float64, tl.float64, tl.float64, tl.float64), True, 1,
+        )  # fmt: skip
+    else:
+        terms = tl.inline_asm_elementwise(
+            "ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];",
+            "=f,=f,=f,=f,l", [address.to(tl.int64)],
+            (tl.float32, tl.float32, tl.float32, tl.float32), True, 1,
+        )  # fmt: skip
+    return terms
+
+
+@triton.jit
+def across_launches(part, partials, parts, turn, known, until, LARGEST: tl.constexpr):
+    """The sum or the maximum over a row that several programs share, for its pass number `turn`.
+
+    The kernel is launched again for each pass. It skips the first `known` passes, whose `partials`
+    earlier launches stored, and makes those up to `until`. A program with the row to itself keeps
+    its own `part`. For any other, whatever follows the pass is left to the next launch.
+    """
+    tl.store(partials + tl.program_id(1), tl.sum(part), (turn == known) & (turn == until))
+    others = tl.arange(0, _MOST)
+    stored = (others < parts) & (turn < known)
+    if LARGEST:
+        whole = tl.max(tl.load(partials + others, stored, float("-inf")))
+    else:
+        whole = tl.sum(tl.load(partials + others, stored, 0.0))
+    return tl.where(turn < known, whole, part)

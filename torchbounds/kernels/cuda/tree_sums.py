@@ -17,10 +17,15 @@ _PROGRAMS = 4096
 _ROOM = 2**24  # float64 values that the programs' nodes may take together
 
 
+def _programs(theta: Tensor, layout: Layout) -> tuple[int, int]:
+    """How many programs there are, and how many columns each takes at a time."""
+    block = _STRIP if theta.shape[-1] > 32 else 32
+    return max(1, min(len(theta), _PROGRAMS, _ROOM // (len(layout.parent) * block))), block
+
+
 def _launch(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int, *rest: Any) -> None:
-    rows, tasks, n = theta.shape
-    block, count = _STRIP if n > 32 else 32, len(layout.parent)
-    programs = max(1, min(rows, _PROGRAMS, _ROOM // (count * block)))
+    (rows, tasks, n), count = theta.shape, len(layout.parent)
+    programs, block = _programs(theta, layout)
     nodes = theta.new_empty(programs, count, block, dtype=torch.float64)
     arguments = theta, rows, tasks, *theta.stride(), loc, *layout, count, nodes, *rest, n
     constants = {"BLOCK": block, "LEVELS": levels, "SLOTS": triton.next_power_of_2(levels)}
@@ -38,6 +43,8 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     in_theta = theta.new_empty(theta.shape, dtype=result_dtype(theta)) if needed[0] else None
     copies = launch.copies(len(theta), theta[0].numel())
+    if torch.are_deterministic_algorithms_enabled():
+        copies = _programs(theta, layout)[0]  # Each then adds to its own, in the order of its rows.
     in_loc = loc.new_zeros(copies, *loc.shape) if needed[1] and loc is not None else None
     _launch(theta, loc, layout, 2, None, upstream, in_theta, in_loc, copies)
     return in_theta, None if in_loc is None else in_loc.sum(0)

@@ -23,6 +23,8 @@ class Emitter(Instructions):
         self.pending = list(stage.effects)
         self.in_memory = dict(stage.kept)
         self.step_of: dict[Loop, Value] = {}
+        self._rough = stage.rough_nodes() - {*stage.kept}
+        self._has_terms: dict[Node, Value] = {}  # whether a series has written to its scratch
 
     def emit(self) -> None:
         while self.pending:
@@ -33,7 +35,7 @@ class Emitter(Instructions):
                 self._pass(effect)
 
     def bits(self, found: Node) -> int:
-        return 32 if self.narrow and found.axes >= TILE else 64
+        return 32 if self.narrow and (found.axes >= TILE or found in self._rough) else 64
 
     def value(self, root: Node, bits: int | None = None) -> Value:
         if root.op == "constant":
@@ -49,7 +51,10 @@ class Emitter(Instructions):
 
     def _compute(self, found: Node) -> None:
         op, bits = found.op, self.bits(found)
-        if self._is_known(found) or op == "load":
+        if found in self._has_terms:
+            total = self.load_if(self._has_terms[found], self.in_memory[found])
+            self.values[found] = self.cast(total, bits)
+        elif self._is_known(found) or op == "load":
             place = self.in_memory.get(found, found.detail)
             self.values[found] = self.cast(self.load(place, found.axes), bits)
         elif op == "solution":
@@ -75,7 +80,12 @@ class Emitter(Instructions):
     def _arithmetic(self, found: Node, bits: int) -> Value:
         operands = [self.value(argument, bits) for argument in found.arguments]
         result, last = self.operate(found.op, *operands), found.arguments[-1]
-        if found.op == "-" and self.bits(last) > bits and last.op != "constant":
+        if (
+            found.op == "-"
+            and found.axes >= TILE
+            and self.bits(last) > bits
+            and last.op != "constant"
+        ):
             # A weight near its location needs the digits that the location lost in rounding.
             lost = self.operate("-", self.value(last, 64), self.cast(operands[1], 64))
             return self.operate("-", result, self.cast(lost, bits))
@@ -128,7 +138,9 @@ class Emitter(Instructions):
     def _pass(self, first: Node) -> None:
         """Sums and maxima over the columns, and any stores that are ready."""
         if COLUMN in self.open:  # The backend holds the whole row.
-            self.values[first] = self.collapse(first.op, self.value(first.arguments[0]))
+            in_search = any(isinstance(x, Loop) and x.count is None for x in self.open)
+            steers = first in self._rough or (in_search and not self._in_series())
+            self.values[first] = self.collapse(first.op, self.value(first.arguments[0]), steers)
             return
         group = self._companions(first, COLUMN, first.axes - {COLUMN})
         waiting = self.pending if self.open == {ROW} else []
@@ -143,6 +155,9 @@ class Emitter(Instructions):
                     self._carry_out(effect)
         for found, total in zip(group, totals, strict=True):
             self.values[found] = self.total(found.op, total)
+
+    def _in_series(self) -> bool:
+        return any(isinstance(x, Loop) and x.count is not None for x in self.open)
 
     def _steps(self, loop: Loop) -> Iterator[Value]:
         """A loop over a series, which gives whether each element has a term at this step."""
@@ -173,21 +188,26 @@ class Emitter(Instructions):
         self.values.update(zip(group, map(self.read, totals), strict=True))
 
     def _series_of_passes(self, first: Node) -> None:
-        """A series for each weight whose terms need sums over the row. It adds up in memory."""
+        """A series for each weight whose terms need sums over the row.
+
+        It adds up in memory, which a series without terms never touches.
+        """
         group = self._companions(first, first.detail, first.axes)
         places = [self.stage.scratch[found] for found in group if found in self.stage.scratch]
         group = [found for found in group if found in self.stage.scratch]
-        for _ in self.columns():
-            for place in places:
-                self.store(place, self.constant(0, 64), TILE)
+        zero = self.constant(0, self.bits(first.detail.count))
+        has_terms = self.any(self.operate("<", zero, self.value(first.detail.count, zero.bits)))
         for counts in self._steps(first.detail):
+            is_later = self.operate("<", zero, self.step_of[first.detail])
             self._prepare([found.arguments[0] for found in group])
             for _ in self.columns():
                 with self._inside(COLUMN):
                     for found, place in zip(group, places, strict=True):
                         term = self.cast(self._term(found, counts), 64)
-                        self.store(place, self.operate("+", self.load(place, TILE), term), TILE)
+                        total = self.operate("+", self.load_if(is_later, place), term)
+                        self.store(place, total, TILE)
         self.in_memory.update(zip(group, places, strict=True))
+        self._has_terms.update(dict.fromkeys(group, has_terms))
 
     def _iterate(self, found: Node) -> None:
         loop, size, axes = found.detail[0], len(found.arguments) // 2, found.axes & TILE

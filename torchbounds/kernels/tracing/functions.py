@@ -4,30 +4,17 @@ Each is good to a few units in the last place of `bits`-bit floats. The polynomi
 fits to the standard library's functions, made on first use.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from torchbounds.kernels.tracing.graph import Node, apply, lifted, where
+from torchbounds.numerics.special import chebyshev_fit
 
 _LOG_2_HEAD = 0.693145751953125  # Its multiples are exact in either precision.
 _LOG_2_TAIL = 1.4286068203094173e-06
 _LARGEST_POWER = {32: 120, 64: 1000}  # of two; exp is taken as 0 or infinite beyond
 _LAST_ERFC = 6.5
 _WARP = 0.35
-
-
-@functools.cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    def interpolated(values: Callable[[np.ndarray], np.ndarray]) -> np.polynomial.Polynomial:
-        series = np.polynomial.Chebyshev.interpolate(values, degree, (low, high))
-        return series.convert(kind=np.polynomial.Polynomial)
-
-    fit = interpolated(exact := np.vectorize(function))
-    rounding = interpolated(lambda x: exact(x) - fit(x))
-    return list(map(float, (fit + rounding).coef))
 
 
 def _polynomial(x: Node, coefficients: list[float]) -> Node:
@@ -84,7 +71,9 @@ def _scaled_erfc(warped: float) -> float:
 def _erfc(x: Node, bits: int) -> Node:
     """Beyond `_LAST_ERFC`, where it is below 1e-19, only its absolute error is small."""
     warped = 1 / apply("fma", apply("abs", x), _WARP, 1) - 0.65
-    fit = _fit(_scaled_erfc, 1 / (1 + _WARP * _LAST_ERFC) - 0.65, 0.35, 8 if bits == 32 else 17)
+    fit = chebyshev_fit(
+        _scaled_erfc, 1 / (1 + _WARP * _LAST_ERFC) - 0.65, 0.35, 8 if bits == 32 else 17
+    )
     tail = apply("exp", -(x * x)) * _polynomial(warped, fit)
     return where(x < 0, 2 - tail, tail)
 

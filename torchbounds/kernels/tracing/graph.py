@@ -24,10 +24,14 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Loop:
-    """An axis of its own: `count` terms of a sum, or at most `steps` steps of an iteration."""
+    """An axis of its own: `count` terms of a sum, or at most `steps` steps of an iteration.
+
+    A `rough` iteration, and whatever serves only it, may have the precision of the weights.
+    """
 
     count: "Node | None" = None
     steps: int = 0
+    rough: bool = False
 
 
 class Node:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from torchbounds.kernels.tracing.graph import Axes, Place
+from torchbounds.kernels.tracing.graph import TILE, Axes, Place
 
 NONE: Axes = frozenset()
+SHORT_ROW = 16  # weights, which one thread of a GPU holds by itself
 IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 
@@ -23,18 +23,29 @@ class Format(NamedTuple):
 
 
 class Strided(NamedTuple):
-    """A tensor as a kernel addresses it.
+    """A tensor as a kernel addresses it: its place in a launch's list of tensors, and its strides.
 
     A table has its terms along `level` and its `entries` along `column`. A tensor that is added
     to has copies along `row`, so that threads seldom meet.
     """
 
-    tensor: Tensor
+    tensor: int
     level: int
     row: int
     task: int
     column: int
     entries: int = 0
+    setting: int = 0
+
+
+class Sizes(NamedTuple):
+    """The extent of a launch."""
+
+    rows: int
+    columns: int
+    number: int  # which the formula may read
+    settings: int  # how many times the rows are run through, each time at the next `setting`
+    copies: int  # of each sum over the rows
 
 
 class Value(NamedTuple):
@@ -61,6 +72,11 @@ class Instructions(abc.ABC):
 
     @abc.abstractmethod
     def load(self, place: Place, axes: Axes) -> Value: ...
+
+    def load_if(self, condition: Value, place: Place) -> Value:
+        """A value for each weight, or 0 where the memory has not been written."""
+        stored = self.load(place, TILE)
+        return self.operate("where", condition, stored, self.constant(0, stored.bits))
 
     @abc.abstractmethod
     def store(self, place: Place, value: Value, axes: Axes) -> None: ...
@@ -106,8 +122,8 @@ class Instructions(abc.ABC):
     @abc.abstractmethod
     def total(self, op: str, running: Value) -> Value: ...
 
-    def collapse(self, op: str, terms: Value) -> Value:
-        """The total of terms that are all in hand."""
+    def collapse(self, op: str, terms: Value, steers: bool = False) -> Value:
+        """The total of terms that are all in hand. One that only `steers` need not be widened."""
         running = self.running(op)
         self.include(op, running, terms)
         return self.total(op, running)

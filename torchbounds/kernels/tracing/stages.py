@@ -44,6 +44,15 @@ class Stage:
         self.nodes = graph.ordered(self.effects, self.kept.__contains__)
         self.axes = TILE & frozenset().union(*(x.axes for x in self.nodes))
 
+    def rough_nodes(self) -> set[Node]:
+        """The rough iterations, and each row's values that nothing else uses."""
+
+        def is_rough(x: Node) -> bool:
+            return x.op == "solution" and x.detail[0].rough and x not in self.kept
+
+        exact = graph.ordered(self.effects, lambda x: x in self.kept or is_rough(x))
+        return {x for x in self.nodes if ROW in x.axes} - {x for x in exact if not is_rough(x)}
+
 
 class Stages:
     """The stages that carry out some stores.
@@ -53,8 +62,13 @@ class Stages:
         before, after: The stages on each side of totalling the buffers named "… sums".
     """
 
-    def __init__(self, effects: list[Node], earlier: dict[Node, Place], saves: bool) -> None:
-        """`earlier` is what a forward pass kept, and `saves` keeps what a backward one needs."""
+    def __init__(
+        self, effects: list[Node], earlier: dict[Node, Place], saves: bool, short_rows: bool
+    ) -> None:
+        """`earlier` is what a forward pass kept, and `saves` keeps what a backward one needs.
+
+        With `short_rows` no thread repeats a row's arithmetic, so it stays in the pass.
+        """
         self.kept, self._prefix = dict(earlier), "backward " if earlier else ""
         self.buffers: dict[str, tuple[int, graph.Axes]] = {}
         self._levels: Counter[str] = Counter()
@@ -78,7 +92,7 @@ class Stages:
         passes = self._computed(graph.frontier(rest, self._is_pass))
         solved = self._solved(by_row) if saves else []
         in_tiles = [x for x in solved if COLUMN in x.axes or self._is_pass(x)]
-        if self._cost(rest, passes) <= _CHEAP:
+        if short_rows or self._cost(rest, passes) <= _CHEAP:
             self._add(self.before, by_row, solved)
         else:
             self._add(self.before, over_tiles, passes + in_tiles)

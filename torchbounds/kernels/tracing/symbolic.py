@@ -267,10 +267,17 @@ class Symbolic(Opaque):
         return [_each(lambda x: graph.reduce("sum", x, loop), term) for term in terms(index)]
 
     def iterate(
-        self, others: Sequence["Symbolic"], step: Callable[..., Sequence[Any]], most: int
+        self,
+        others: Sequence["Symbolic"],
+        step: Callable[..., Sequence[Any]],
+        most: int,
+        rough: bool = False,
     ) -> list["Symbolic"]:
         starts = [part.nodes.item().plain for part in (self, *others)]
-        axes, loop = frozenset().union(*(start.axes for start in starts)), Loop(steps=most)
+        axes, loop = (
+            frozenset().union(*(start.axes for start in starts)),
+            Loop(steps=most, rough=rough),
+        )
         while True:  # The state varies along every axis that a step turns out to.
             state = [graph.node("state", (), (loop, i), axes | {loop}) for i in range(len(starts))]
             shaped = (self._like(np.full(self.nodes.shape, part)) for part in state)
