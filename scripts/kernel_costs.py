@@ -20,9 +20,9 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from scripts.benchmarks.machine_code import Counts, count
-from scripts.benchmarks.pretend_card import Launch, compiling_launches
-from scripts.benchmarks.workloads import Workload, workloads
+from scripts.gpu.machine_code import Counts, count
+from scripts.gpu.pretend_card import Launch, compiling_launches
+from scripts.gpu.workloads import Workload, workloads
 
 
 class Card(NamedTuple):

@@ -12,7 +12,7 @@ from benchmarks.counting import counting
 from benchmarks.families import DESIGNS, families, layer, shaped
 from benchmarks.timing import Bench
 
-LAYER_AIMS = {"gaussian": 0.5, "laplace": 1, "student-t": 3, "horseshoe": 5, "scale-mixture": 20}
+LAYER_AIMS = {"gaussian": 0.5, "laplace": 1, "student-t": 3, "horseshoe": 5, "scale-mixture": 5}
 
 
 def _calls(bench: Bench) -> dict[str, tuple[Callable[..., tb.Bound], Tensor]]:

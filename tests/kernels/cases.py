@@ -5,7 +5,8 @@ from unittest import mock
 import torch
 
 import torchbounds as tb
-from torchbounds.kernels import tables
+from torch.testing import assert_close
+from torchbounds.kernels import dispatch, tables
 
 BALL = tb.Design.ball(200, tb.Logistic())
 STANDARDIZED = tb.Design.standardized(30, tb.Linear())
@@ -44,6 +45,9 @@ CASES = {
     "laplace table per feature": (tb.Laplace, [SCALES[:2]], (9, 2), STANDARDIZED, {}),
     "laplace for each weight": (tb.Laplace, [ONE], FLAT, STANDARDIZED, {}),
     "laplace long": (tb.Laplace, [ONE], (2, 70_000), BALL, {}),
+    "laplace short": (tb.Laplace, [ONE], (150, 11), BALL, {}),
+    "laplace whole": (tb.Laplace, [ONE], (21, 256), BALL, {}),
+    "gaussian long": (tb.Gaussian, [ONE, wide(0.2)], (3, 70_001), BALL, {}),
     "tight laplace table": (tb.Laplace, [ONE], FLAT, STANDARDIZED, TIGHT),
     "horseshoe": (tb.Horseshoe, [ONE], (4, 5), STANDARDIZED, {}),
     "scale mixture table": (tb.ScaleMixture, MIXED, FLAT, STANDARDIZED, {}),
@@ -95,3 +99,14 @@ def results(name, theta):
     rows = torch.linspace(0.5, 1.5, len(theta), device=theta.device)
     total = sum((part.movedim(0, -1) * rows).sum() / k for k, part in enumerate(parts, 1))
     return [part.detach() for part in parts], torch.autograd.grad(total, inputs)
+
+
+def reference(name, theta):
+    with dispatch.using("reference"):
+        return results(name, theta.double().cpu())
+
+
+def assert_all_close(found, expected, tolerance):
+    for one, other in zip(found, expected, strict=True):
+        scale = max(1.0, other.abs().median().item())
+        assert_close(one.double().cpu(), other, rtol=tolerance, atol=tolerance * scale)

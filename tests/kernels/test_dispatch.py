@@ -32,7 +32,8 @@ def test_a_compiler_that_fails_warns_once_and_the_reference_answers(device_name,
 
     monkeypatch.setattr(dispatch, "_broken", set())
     monkeypatch.setattr(fusion, "_traces", {})
-    compiler = {"cpu": "_compiled", "cuda": "_jitted"}[device_name]
+    monkeypatch.setattr(fusion, "_calls", {})
+    compiler = {"cpu": "compiled", "cuda": "_jitted"}[device_name]
     monkeypatch.setattr(dispatch.load(device_name, "launch"), compiler, fail)
     theta = torch.randn(100, 50, device=device_name if torch.cuda.is_available() else "cpu")
     with dispatch.using(device_name), warnings.catch_warnings(record=True) as caught:
@@ -67,7 +68,7 @@ def test_a_new_size_is_not_traced_again(fused):
 def test_a_new_width_is_not_compiled_again(monkeypatch):
     from triton import knobs
 
-    for width in 256, 200:  # Triton itself tells multiples of 16 from the rest.
+    for width in 256, 208, 200:  # a whole tile, and a multiple of 16, which Triton tells apart
         laplace(torch.randn(700, width, device="cuda"))
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(1))

@@ -5,7 +5,16 @@ import torch
 from torch.testing import assert_close
 
 import torchbounds as tb
-from tests.kernels.cases import BALL, CAPPED, CASES, is_tabulated, results, weights
+from tests.kernels.cases import (
+    BALL,
+    CAPPED,
+    CASES,
+    assert_all_close,
+    is_tabulated,
+    reference,
+    results,
+    weights,
+)
 from torchbounds.kernels import dispatch, tables
 from torchbounds.kernels.runner import Runner
 
@@ -20,17 +29,6 @@ def launched(monkeypatch):
         tables.Interpolant, "__init__", lambda *a: found["tables"].append(1) or build(*a)
     )
     return found
-
-
-def reference(name, theta):
-    with dispatch.using("reference"):
-        return results(name, theta.double().cpu())
-
-
-def assert_all_close(found, expected, tolerance):
-    for one, other in zip(found, expected, strict=True):
-        scale = max(1.0, other.abs().median().item())
-        assert_close(one.double().cpu(), other, rtol=tolerance, atol=tolerance * scale)
 
 
 @pytest.mark.parametrize("name", CASES)

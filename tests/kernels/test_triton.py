@@ -1,4 +1,4 @@
-import json
+import itertools
 import os
 import subprocess
 import sys
@@ -9,25 +9,37 @@ import torch
 from torch.testing import assert_close
 
 import torchbounds as tb
-from tests.kernels.cases import BALL, CASES, STANDARDIZED
+from tests.kernels.cases import BALL, STANDARDIZED
 from torchbounds.kernels import dispatch
 
 pytest.importorskip("triton")
 
 
-def test_every_kernel_compiles_for_sm_90():
+# scripts/test.sh puts the oldest Triton that is supported beside the one that is installed.
+OLDEST = Path(sys.prefix, "oldest-triton")
+
+
+@pytest.mark.parametrize(
+    ("check", "triton"),
+    [
+        *itertools.product(["costs", "sample"], ["installed", "oldest"]),
+        ("others", "installed"),
+        ("tuning", "installed"),
+    ],
+)
+def test_the_kernels_that_a_card_would_get(check, triton):
+    """Each check is a function of `compiled_checks`, which Triton must not be interpreting."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper"]
+    if triton == "oldest":
+        if not OLDEST.exists():
+            pytest.skip("needs the oldest Triton, which scripts/test.sh installs")
+        environment["PYTHONPATH"] = str(OLDEST)
+    command = [sys.executable, "-m", "tests.kernels.compiled_checks", check]
     done = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    compiled = json.loads(done.stdout)
-    assert len(compiled) > 2 * len(CASES)
-    assert {"resident", "cooperative", "_walk"} <= {
-        kind for k in compiled.values() for kind in k["kinds"]
-    }
-    assert all(k["cubin"] > 0 and k["target"].startswith("sm_90") for k in compiled.values())
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-3000:]
+    assert triton == "installed" or "Triton 3.6." in done.stdout
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,5 +1,6 @@
 """The online Bayesian learner, of which the regret bounds speak."""
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping
@@ -18,7 +19,13 @@ from torchbounds.inference.online.model import Model
 from torchbounds.inference.online.part import Part, first_parts
 from torchbounds.io import atomic
 from torchbounds.likelihoods import Likelihood, Linear
-from torchbounds.numerics.tensors import TensorLike, as_tensor, broadcast_shape, widened
+from torchbounds.numerics.tensors import (
+    TensorLike,
+    as_tensor,
+    broadcast_shape,
+    widened,
+    without_reads,
+)
 from torchbounds.priors import Prior
 
 if TYPE_CHECKING:
@@ -161,20 +168,26 @@ class Learner:
         rows, offset = self._rows(x, offset)
         self._refuse_oversize(tasks)
         others = y.expand(tasks), offset, present
-        if self._model.joins_tasks:
-            parts, losses = self._parts, []
-            for task in range(tasks[-1]):
-                own = [None if v is None else v.expand(tasks)[..., task] for v in others]
-                noise = self._noise.expand(tasks)[..., task]
-                parts, loss = self._updated(parts, rows[..., task, None, :], own, noise)
-                losses.append(loss)
-            loss = torch.stack(losses, -1)
-        else:
-            parts, loss = self._updated(self._parts, rows, others, self._noise)
+        with contextlib.nullcontext() if check else without_reads():
+            parts, loss = self._after_each_task(rows, others, tasks)
         if valid is not None:
             loss = loss.where(valid, math.nan)
         self._parts, self._loss, self._tasks = parts, self._loss + loss, tasks
         self._rounds += 1
+
+    def _after_each_task(
+        self, rows: Tensor, others: Any, tasks: tuple[int, ...]
+    ) -> tuple[list[Part], Tensor]:
+        """The new state and the losses. Tasks that share a hierarchy learn one after another."""
+        if not self._model.joins_tasks:
+            return self._updated(self._parts, rows, others, self._noise)
+        parts, losses = self._parts, []
+        for task in range(tasks[-1]):
+            own = [None if v is None else v.expand(tasks)[..., task] for v in others]
+            noise = self._noise.expand(tasks)[..., task]
+            parts, loss = self._updated(parts, rows[..., task, None, :], own, noise)
+            losses.append(loss)
+        return parts, torch.stack(losses, -1)
 
     def _updated(
         self, parts: list[Part], rows: Tensor, others: Any, noise: Tensor

@@ -35,9 +35,11 @@ def using(backend: Backend) -> Iterator[None]:
         _forced.reset(token)
 
 
-def at_any_size() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def at_any_size() -> Iterator[None]:
     """Use kernels for small calls too, as pays when they repeat or cannot exit early."""
-    return using(_forced.get() or "cpu")
+    with using(_forced.get() or "cpu"):
+        yield
 
 
 def backend_for(data: Tensor, size: float | None = None) -> Backend:

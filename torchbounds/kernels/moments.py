@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchbounds.kernels import dispatch
+from torchbounds.kernels import dispatch, self_check
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import OCTAVES, TERMS, Interpolant, basis, origin_below, unit_points
 from torchbounds.numerics import records
@@ -16,6 +16,7 @@ from torchbounds.numerics.tensors import centered, is_plain_memory, widened
 _FEWEST_COUNTED = 2**22  # weights. Fewer are quicker to add one by one than the bins are to read.
 _COUNTING_ERROR = 1e-7  # relative, in the sum of a function that grows no faster than x²
 _CONDENSED_BITS = 3
+_CHECKED = 256  # rows and columns
 
 
 class Moments:
@@ -40,7 +41,11 @@ class Moments:
         """Count |x − loc| of shape (rows, n), with shares of shape (rows, 1)."""
         if self._can_count(x, loc, shares):
             with contextlib.suppress(dispatch.CannotCompile), dispatch.compiling("cuda"):
-                bins = dispatch.load("cuda", "bins").count(x, loc) * shares[0]
+                count = dispatch.load("cuda", "bins").count
+                few = x[:_CHECKED, :_CHECKED], loc if loc is None else loc[..., :_CHECKED]
+                kind = "bins", x.dtype, loc is None
+                self_check.written_by_hand(kind, lambda *a: count(*a).sum(1), _count_and_sum, *few)
+                bins = count(x, loc) * shares[0]
                 self._counted = bins if self._counted is None else self._counted + bins
                 self.rounding = _COUNTING_ERROR
                 return
@@ -77,6 +82,10 @@ class Moments:
         points = widened(torch.from_numpy(unit_points(self.bits, OCTAVES)), device) * self.origin
         weights = widened(torch.from_numpy(basis()[1]), device).T @ self.sums[:, panels].flatten(1)
         return points[:, panels].flatten(), weights.view(-1, self.sums.shape[2])
+
+
+def _count_and_sum(x: Tensor, loc: Tensor | None) -> list[Tensor]:
+    return [torch.tensor(x.numel()), centered(x, loc).abs().sum()]
 
 
 def _table_sum(

@@ -28,13 +28,13 @@ _passed: set[Hashable] = set()
 
 def forward(trace: Trace, runner: Runner, leaves: Sequence[Any], inputs: Sequence[Tensor]) -> None:
     """Raise `CannotCompile` unless the forward kernels may be used."""
-    if not _is_due(runner.forward_pass):
+    if not _is_due(identity := _identity(runner.forward_pass)):
         return
     sample = _Sample(trace, runner, leaves, inputs)
-    expected = sample.on_the_host(lambda: trace.reference(sample.leaves, *sample.host_inputs))
+    expected = _on_the_host(lambda: trace.reference(sample.leaves, *sample.host_inputs))
     for found, true in zip(sample.outputs, expected, strict=True):
-        _compare(trace, found, true, _IN_VALUES, _EACH_WEIGHT * sample.runner.domain.columns)
-    _passed.add(_identity(runner.forward_pass))
+        _compare(trace.backend, found, true, _IN_VALUES, _EACH_WEIGHT * sample.domain.columns)
+    _passed.add(identity)
 
 
 def backward(
@@ -46,7 +46,7 @@ def backward(
     upstream: Sequence[Tensor | None],
 ) -> None:
     """Raise `CannotCompile` unless the backward kernels may be used."""
-    if not backward_pass.schedule.is_usable or not _is_due(backward_pass):
+    if not backward_pass.schedule.is_usable or not _is_due(identity := _identity(backward_pass)):
         return
     sample = _Sample(trace, runner, leaves, kept[: len(trace.inputs)])
     pairs = zip(upstream, runner.program.outputs, strict=True)
@@ -67,24 +67,54 @@ def backward(
     total = sum(
         _largest(x * seed) + _largest(seed) * sample.runner.domain.columns for x, seed in weighted
     )
-    expected = sample.on_the_host(reference)
+    expected = _on_the_host(reference)
     for found, true, x in zip(gradients, expected, sample.host_inputs, strict=True):
         if found is not None and true is not None and _largest(x) > 0:
-            _compare(trace, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _largest(x))
-    _passed.add(_identity(backward_pass))
+            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _largest(x))
+    _passed.add(identity)
 
 
-def _identity(checked: Pass) -> Hashable:
+def written_by_hand(
+    name: Hashable,
+    kernel: Callable[..., Sequence[Tensor | None]],
+    reference: Callable[..., Sequence[Tensor | None]],
+    *inputs: Tensor | None,
+) -> None:
+    """Raise `CannotCompile` unless a kernel agrees with its reference on these few rows."""
+    assert inputs[0] is not None
+    if not _is_due(identity := (inputs[0].device, name)):
+        return
+    backend, host_inputs = (
+        dispatch.backend_for(inputs[0]),
+        [x if x is None else x.detach().cpu() for x in inputs],
+    )
+    with dispatch.compiling(backend), torch.no_grad():
+        results = kernel(*inputs)
+    for found, true in zip(results, _on_the_host(lambda: reference(*host_inputs)), strict=True):
+        if found is not None and true is not None:
+            _compare(backend, found, true, _IN_VALUES, 0.0)
+    _passed.add(identity)
+
+
+def _identity(checked: Pass) -> tuple[torch.device, Hashable]:
     return checked.schedule.domain.device, checked.schedule.kernels
 
 
-def _is_due(unchecked: Pass) -> bool:
-    device = unchecked.schedule.domain.device
-    if device.type not in CHECKED_DEVICES or _identity(unchecked) in _passed:
+def _is_due(identity: tuple[torch.device, Hashable]) -> bool:
+    if identity[0].type not in CHECKED_DEVICES or identity in _passed:
         return False
-    if is_capturing(device):
+    if is_capturing(identity[0]):
         raise dispatch.CannotCompile  # Nothing can be read now, so this call takes the reference.
     return True
+
+
+def _on_the_host(reference: Callable[[], T]) -> T:
+    def run() -> T:
+        with dispatch.using("reference"), torch.no_grad():
+            return reference()
+
+    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes and hooks
+        return thread.submit(run).result()
 
 
 class _Sample:
@@ -108,15 +138,6 @@ class _Sample:
             return tensor.detach()
         return tensor.detach()[tuple(map(slice, self.domain.shape_of(pattern)))]
 
-    @staticmethod
-    def on_the_host(reference: Callable[[], T]) -> T:
-        def run() -> T:
-            with dispatch.using("reference"), torch.no_grad():
-                return reference()
-
-        with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes and hooks
-            return thread.submit(run).result()
-
 
 def _smaller(domain: Domain) -> Domain:
     longest = max(range(len(domain.batch)), key=domain.batch.__getitem__, default=None)
@@ -130,9 +151,11 @@ def _largest(values: Tensor) -> float:
     return float(values.detach().abs().nan_to_num(0.0, 0.0).max())
 
 
-def _compare(trace: Trace, found: Tensor, true: Tensor, relative: float, absolute: float) -> None:
+def _compare(
+    backend: dispatch.Backend, found: Tensor, true: Tensor, relative: float, absolute: float
+) -> None:
     """Outside its range a kernel gives NaN or infinity on purpose, so only numbers are compared."""
     error = _largest(found.cpu().double() - true)
     if error > relative * _largest(true) + absolute:
-        cause = f"an error of {error:.3g} in {_largest(true):.3g}, from {trace.formula.__name__}"
-        raise dispatch.give_up(trace.backend, "A kernel gives wrong results on this device", cause)
+        cause = f"an error of {error:.3g} in results up to {_largest(true):.3g}"
+        raise dispatch.give_up(backend, "A kernel gives wrong results on this device", cause)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchbounds.kernels import dispatch, replay
+from torchbounds.kernels import dispatch, replay, self_check
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.trace import MOST_TASKS
 from torchbounds.numerics.primitives import precise, sum_up, whole_numbers
 from torchbounds.numerics.tensors import centered, is_plain_memory
 from torchbounds.numerics.tree import Messages, Tree
+
+_CHECKED_WIDTH = 32  # Wider rows take another kernel on a GPU.
 
 
 class Layout(NamedTuple):
@@ -54,7 +56,7 @@ def center_and_spread(theta: Tensor, loc: Tensor | None) -> tuple[Tensor, Tensor
         star = Layout(index[:-1], index[::count].contiguous(), index[:1], index[:1], one, 0 * one)
         return list(_run(_OneLevel, theta, loc, star).split(1, -1))
 
-    center, spread = _guarded(walk, theta, loc)
+    center, spread = _guarded(walk, 2, theta, loc)
     return center, spread
 
 
@@ -77,14 +79,34 @@ def quadratic(theta: Tensor, loc: Tensor | None, tree: Tree, variances: Tensor) 
             layout = _layout(tree, variances, messages)
         return [_run(_Quadratic, theta, loc, layout, variances.flatten())]
 
-    return _guarded(walk, theta, variances, loc)[0]
+    return _guarded(walk, len(variances), theta, variances, loc)[0]
 
 
-def _guarded(walk: Callable[..., list[Tensor]], *tensors: Tensor | None) -> list[Tensor]:
-    given = [tensor for tensor in tensors if tensor is not None]
-    with contextlib.suppress(dispatch.CannotCompile):
-        return replay.with_second_derivatives(walk, given)
-    return walk(*given)  # which now takes the reference
+def _guarded(
+    walk: Callable[..., list[Tensor]], levels: int, theta: Tensor, *others: Tensor | None
+) -> list[Tensor]:
+    given = [tensor for tensor in others if tensor is not None]
+
+    def with_gradients(*tensors: Tensor) -> list[Tensor]:
+        with torch.inference_mode(False), torch.enable_grad(), _own_saved_tensors():
+            leaves = [tensor.detach().clone().requires_grad_() for tensor in tensors]
+            sums = walk(*leaves)
+            return [*sums, *torch.autograd.grad(sum(x.sum() for x in sums), leaves)]
+
+    try:
+        kind = walk.__qualname__, levels, theta.dtype, len(given), theta.shape[-1] > _CHECKED_WIDTH
+        corner = (*[slice(2)] * (theta.ndim - 2), slice(None), slice(2 * _CHECKED_WIDTH))
+        few = theta[corner], *(x[..., : 2 * _CHECKED_WIDTH] for x in given)
+        self_check.written_by_hand(kind, with_gradients, with_gradients, *few)
+        return replay.with_second_derivatives(walk, [theta, *given])
+    except dispatch.CannotCompile:
+        with dispatch.using("reference"):
+            return walk(theta, *given)
+
+
+def _own_saved_tensors() -> contextlib.AbstractContextManager[None]:
+    """Keeps a caller's hooks, such as a checkpoint's, from counting what the check saves."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def _layout(tree: Tree, variances: Tensor, messages: Messages) -> Layout:
@@ -126,8 +148,8 @@ def _gradients(ctx: Any, on_step: Tensor, on_node: Tensor) -> tuple[Tensor | Non
     if not any(ctx.needs_input_grad[:2]):
         return None, None
     upstream = torch.stack([on_step, on_node], -1)
-    theta, loc = ctx.saved_tensors[:2]
-    loc = None if loc is None else loc.contiguous()  # A hook may have given it other strides.
+    theta, loc = ctx.saved_tensors[:2]  # A hook may have given them back in another layout.
+    theta, loc = theta.resolve_neg(), None if loc is None else loc.resolve_neg().contiguous()
     return ctx.kernel.backward(theta, loc, ctx.layout, upstream, ctx.needs_input_grad[:2])
 
 

@@ -75,14 +75,14 @@ class Wrapped(Prior):
         return self._each_kl(theta, phi).sum(-1)
 
     def _each_kl(self, theta: Tensor, phi: Tensor) -> Tensor:
-        here = moved(self.distribution, theta.device)
-        mean = centered(theta, self.loc) / self.scale
-        peaks = shape_of(self.distribution).peaks
-        return gaussian_kl(here.log_prob, mean, phi / self.scale, peaks)
+        shape, mean = shape_of(self.distribution), centered(theta, self.loc) / self.scale
+        here = shape.on(self.distribution, theta.device)
+        return gaussian_kl(here.log_prob, mean, phi / self.scale, shape.peaks)
 
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound:
         tabulated, shape = scale_table.serves(self, theta, spec), shape_of(self.distribution)
         if not tabulated or len(shape.peaks) > 1:
+            shape.on(self.distribution, theta.device)  # which it keeps, if asked before the search
             cost = GAUSSIAN_NODES * len(shape.peaks) ** 2
             return in_blocks(_by_quadrature, self, theta, spec, cost, shape.has_several_scales)
         table = shape.table(self.distribution, theta.device)

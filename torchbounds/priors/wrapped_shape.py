@@ -15,10 +15,10 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution, Transform, transforms
 
 from torchbounds.devices import HOST, entry_point
-from torchbounds.numerics.tensors import widened
+from torchbounds.numerics.tensors import is_capturing, is_transforming, widened
 from torchbounds.priors import scale_table
 
-_SHAPES: "weakref.WeakKeyDictionary[Distribution, Shape]" = weakref.WeakKeyDictionary()
+_SHAPES: "weakref.WeakKeyDictionary[Distribution, tuple[Any, Shape]]" = weakref.WeakKeyDictionary()
 _DECADES, _POINTS = 15, 2**17  # on each side of 1, and in all, on each side of a peak
 _VANISHED = -600.0  # a log density below which it may overflow
 
@@ -33,6 +33,16 @@ class Shape:
         _require_a_smooth_density(distribution, sides)
         self.has_several_scales = len(self.peaks) > 1 or any(map(_has_several_scales, sides))
         self._tables: dict[torch.device, scale_table.CrossEntropy] = {}
+        self._copies: dict[torch.device, Distribution] = {}
+
+    def on(self, distribution: Distribution, device: torch.device) -> Distribution:
+        """The distribution on a device. A search for φ would otherwise copy it at every step."""
+        if device in self._copies:
+            return self._copies[device]
+        if is_transforming() or is_capturing(device):  # What is made now cannot be kept.
+            return moved(distribution, device)
+        with torch.inference_mode(False):
+            return self._copies.setdefault(device, moved(distribution, device))
 
     def table(self, distribution: Distribution, device: torch.device) -> scale_table.CrossEntropy:
         if device not in self._tables:
@@ -100,15 +110,28 @@ def _has_several_scales(side: np.ndarray) -> bool:
 
 def shape_of(distribution: Distribution) -> Shape:
     """Equal distributions of torch's own share a shape, as a loop may wrap one at each step."""
-    if distribution not in _SHAPES:
+    edition, known = _edition(distribution), _SHAPES.get(distribution)
+    if known is None or known[0] != edition:
         try:
             description = json.dumps(describe(distribution))
         except ValueError:
             description = None
-        _SHAPES[distribution] = (
-            _described_shape(description) if description else Shape(distribution)
-        )
-    return _SHAPES[distribution]
+        shape = _described_shape(description) if description else Shape(distribution)
+        known = _SHAPES[distribution] = edition, shape
+    return known[1]
+
+
+def _edition(value: Any) -> Any:
+    """Something that differs once a distribution's parameters have been changed or replaced."""
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if isinstance(value, transforms._InverseTransform):
+        return _edition(value.inv)
+    if isinstance(value, Distribution | Transform):
+        value = [item for name, item in vars(value).items() if name != "_inv"]
+    if isinstance(value, list):
+        return [_edition(item) for item in value]
+    return value if isinstance(value, int | float) else None
 
 
 @functools.lru_cache(16)
@@ -138,7 +161,7 @@ def moved(value: Any, device: torch.device) -> Any:
                 "gradients cannot reach a wrapped distribution's own parameters; pass them as "
                 "scale and loc, or subclass Prior"
             )
-        return widened(value, device)
+        return widened(value, device).clone()  # The caller may go on to change their own.
     if isinstance(value, list):
         return [moved(item, device) for item in value]
     if not isinstance(value, Distribution | Transform):

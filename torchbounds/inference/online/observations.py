@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import in_slices, is_time_to_look
+from torchbounds.kernels.jacobi import must_not_wait, orthogonalizing
 from torchbounds.likelihoods import Likelihood, Linear, Logistic, Softmax
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal
+from torchbounds.numerics.tensors import everywhere
 
 _NODES, _ZOOMS = 64, 8
 _NEGLIGIBLE = 25.0  # nats below the integrand's peak
@@ -75,7 +77,7 @@ def integrand(
             first = (matters.argmax(-1, keepdim=True) - 1).clamp(min=0)
             last = (_NODES - matters.flip(-1).argmax(-1, keepdim=True)).clamp(max=_NODES - 1)
             coarse = last - first < 0.7 * _NODES
-            if is_time_to_look(taken, z.device) and not coarse.any():
+            if is_time_to_look(taken, z.device) and everywhere(~coarse):
                 break
             z = torch.lerp(z.gather(-1, first), z.gather(-1, last), steps).where(coarse, z)
     return z, heights(z) + ((z[..., 1:2] - z[..., :1]) / math.sqrt(2 * math.pi)).log()
@@ -108,6 +110,16 @@ def _margins(mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
     return (mean.unsqueeze(-2) - mean.unsqueeze(-1)) / temperature, temperature
 
 
+def _principal_turn(rows: Tensor) -> Tensor:
+    """The rotation that makes the rows orthogonal, with the shortest first."""
+    rows = rows.detach().nan_to_num(0.0, 0.0, 0.0)
+    if must_not_wait(rows):
+        turn = orthogonalizing(rows)
+        return turn.take_along_dim((turn @ rows).square().sum(-1, keepdim=True).argsort(-2), -2)
+    overlap = (rows @ rows.mT).nan_to_num(0.0, 0.0, 0.0)
+    return in_slices(torch.linalg.eigh, overlap.flatten(0, -3))[1].view_as(overlap).mT
+
+
 def _class_label(y: Tensor, mean: Tensor, root: Tensor) -> Observation:
     """The moments follow from the first two derivatives of ln E p(y | η) in η's mean."""
     seen = (y.unsqueeze(-1) == torch.arange(mean.shape[-1], device=y.device)).double()
@@ -117,10 +129,8 @@ def _class_label(y: Tensor, mean: Tensor, root: Tensor) -> Observation:
     slopes = (root - (root * seen.unsqueeze(-1)).sum(-2, keepdim=True)) / temperature.unsqueeze(-1)
     uphill = -(rivals * slopes).sum(-2, keepdim=True)
     scatter = rivals.sqrt() * (slopes + uphill)  # Its square is minus the Hessian in z.
-    overlap = (scatter @ scatter.mT).detach().nan_to_num(0.0, 0.0, 0.0)
-    turn = in_slices(torch.linalg.eigh, overlap.flatten(0, -3))[1].view_as(overlap)
     # The Hessian has rank K − 1, which leaves the first axis free for the step.
-    axes = torch.cat([uphill, turn.mT[..., 1:, :] @ scatter], -2)
+    axes = torch.cat([uphill, _principal_turn(scatter)[..., 1:, :] @ scatter], -2)
     learned = axes.square().sum(-1).clamp(min=1e-200)
     share = learned.clamp(max=_MOST_LEARNED)
     first = (torch.arange(mean.shape[-1], device=y.device) == 0).double()

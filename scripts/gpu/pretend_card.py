@@ -37,8 +37,8 @@ def pretend_driver(arch: int = 90, processors: int = H100_PROCESSORS) -> Iterato
     )
     triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(launch, "processors", lambda device: processors),
-        mock.patch.object(dispatch, "compiling", lambda backend: contextlib.nullcontext()),
+        mock.patch.object(launch, "processors", return_value=processors),
+        mock.patch.object(dispatch, "compiling", return_value=contextlib.nullcontext()),
         mock.patch.object(fusion, "_calls", {}),
         dispatch.using("cuda"),
     ):

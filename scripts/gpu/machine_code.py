@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from scripts.benchmarks.pretend_card import Launch
+from scripts.gpu.pretend_card import Launch
 
 _CACHE_BYTES = 2**25
 _PIPES = {  # An instruction takes the first that matches.

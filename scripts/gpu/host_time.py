@@ -1,6 +1,6 @@
 """The Python time of warm calls on the CUDA route, with only the driver's launch left out.
 
-    python -m scripts.benchmarks.host_time
+    python -m scripts.gpu.host_time
 
 A card waits for the host whenever its kernels take less than this. It needs no GPU.
 """
@@ -18,8 +18,8 @@ from triton.compiler.compiler import CompiledKernel
 import torchbounds as tb
 from scripts.benchmarks.counting import counting
 from scripts.benchmarks.families import BALL, families, layer
-from scripts.benchmarks.pretend_card import pretend_driver
-from torchbounds.kernels import dispatch
+from scripts.gpu.pretend_card import pretend_driver
+from torchbounds.kernels import dispatch, schedule
 from torchbounds.tuning.objective import Objective
 
 _SHAPE = 4096, 256
@@ -30,17 +30,15 @@ def _launching_nothing() -> Iterator[None]:
     def load_nothing(kernel: Any) -> None:
         kernel.module, kernel._run = 1, lambda *arguments: None
 
-    def empty(*shape: Any, make: Any = torch.empty, **options: Any) -> torch.Tensor:
-        """No kernel fills a result, and the check must still find numbers in it."""
-        blank = make(*shape, **options)
-        return (
-            blank.fill_(1) if blank.dtype == torch.float32 and blank.numel() <= _SHAPE[0] else blank
-        )
+    def blank(make: Any, shape: Any, dtype: torch.dtype, plain: Any = schedule._Blank) -> Any:
+        """No kernel fills the bounds, and the check must still find numbers in them."""
+        are_bounds = dtype == torch.float32 and shape[-1] == 1
+        return plain(torch.zeros if are_bounds else make, shape, dtype)
 
     with (
         pretend_driver(),
         mock.patch.object(CompiledKernel, "_init_handles", load_nothing),
-        mock.patch.object(torch, "empty", empty),
+        mock.patch.object(schedule, "_Blank", blank),
     ):
         yield
 
