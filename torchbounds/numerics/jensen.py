@@ -91,8 +91,11 @@ def jensen_gap_of_matrix(mean: Tensor, factor: Tensor) -> Tensor:
     return jensen_gap(q, lam, n) + _integrals(correction, q, lam, n)[0]
 
 
-def jensen_gap_slopes(q: Tensor, lam: Tensor, n: int) -> list[Tensor]:
-    """The gap's first two derivatives in t, where every λ is proportional to e^(2t)."""
+def jensen_gap_slopes(q: Tensor, lam: Tensor, n: int, coarse: bool = False) -> list[Tensor]:
+    """The gap's first two derivatives in t, where every λ is proportional to e^(2t).
+
+    `coarse` ones have about five digits, and take a third of the nodes.
+    """
 
     def integrands(u: Tensor) -> list[Tensor]:
         x, shift = _terms(u, q, lam)
@@ -108,7 +111,7 @@ def jensen_gap_slopes(q: Tensor, lam: Tensor, n: int) -> list[Tensor]:
             true * (first.square() + second) - at_mean * linear * (linear - 2),
         ]
 
-    return _integrals(integrands, q, lam, n)
+    return _integrals(integrands, q, lam, n, None, _COARSE if coarse else _FINE)
 
 
 def _mean(q: Tensor, lam: Tensor, n: int) -> Tensor:

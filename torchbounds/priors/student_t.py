@@ -24,7 +24,7 @@ from torchbounds.priors.routes import compute_bound, kl_by_route
 from torchbounds.priors.student_t_mixture import NODES, mixture_bound, spectrum
 
 _LAYER_SLACK = 3e-5  # nats a weight, which a series may add where each weight has its own φ
-_FEWEST_TABULATED = 2**13  # rows
+_FEWEST_TABULATED = 2**13  # rows, unless each node of a row's quadrature passes over the features
 _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one.
 
 
@@ -97,11 +97,8 @@ class StudentT(Prior):
             return torch.stack([x for x in (bound.value, bound.kl, bound.phi) if x is not None])
 
         table = None
-        if (
-            summary.numel() >= _FEWEST_TABULATED
-            and self._is_traceable
-            and rows_are_alike(self, spec)
-        ):
+        fewest = _FEWEST_TABULATED if cost <= NODES else _FEWEST_TABULATED // 8
+        if summary.numel() >= fewest and self._is_traceable and rows_are_alike(self, spec):
             origin = fused(_finest_norm, plain, like=self.df)
             table = tabulate(outputs, summary, None, origin, bits=3 + (spec.dtype == torch.float64))
         if table is None:
@@ -124,14 +121,18 @@ class StudentT(Prior):
         if phi is None:
             phi = _closed_phi(squares, precision, df, spec.budget, n)
             if spec.method != "closed":
-                phi = spec.optimal(_exact_phi(phi, squares, precision, df, spec.budget, n))
+                phi = spec.optimal(_exact_phi(phi, squares, precision, df, spec))
         ratios, shared = phi.square() * precision, phi.shape[-1] == 1
         if shared:
             kl = closed_kl(squares, precision, phi.square(), df, n)
         else:
             kl = closed_kl(squares, ratios, 1.0, df, n)
         if spec.method != "closed":
-            slack = 2 * _LAYER_SLACK * n / (df + n) if not shared and is_narrow(ratios) else None
+            slack = None
+            if is_narrow(ratios) and not shared:
+                slack = 2 * _LAYER_SLACK * n / (df + n)
+            elif is_narrow(squares) and spec.envelope:  # `tune` confirms its result in float64.
+                slack = torch.zeros_like(df)
             kl = kl - (df + n) / 2 * jensen_gap(*_per_freedom(squares, ratios, df), n, slack)
         return spec.at_width(kl - kl.detach().clamp(max=0), phi)
 
@@ -195,16 +196,17 @@ def _closed_phi(squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor, 
     return (2 * n / (middle + (middle.square() + 4 * budget * total * n / reach).sqrt())).sqrt()
 
 
-def _exact_phi(
-    closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor, n: int
-) -> Tensor:
+def _exact_phi(closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, spec: BoundSpec) -> Tensor:
+    """An error in φ enters the value squared, so a search for the value alone may be coarse."""
+    n, budget, coarse = spec.features, spec.budget, spec.envelope and is_narrow(squares)
+
     def stationarity(
         log_phi: Tensor, squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor
     ) -> tuple[Tensor, Tensor]:
         variance, reach = (2 * log_phi).exp(), df + squares.sum(-1, keepdim=True)
         ratio = variance * precision.mean(-1, keepdim=True)
         total = reach + n * ratio
-        first, second = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n)
+        first, second = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n, coarse)
         residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * first
         rise = 2 * budget * variance + (df + n) * (
             2 * n * ratio / total * reach / total - second / 2

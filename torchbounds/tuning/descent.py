@@ -1,6 +1,7 @@
 """The stages of one tuning job: a first guess, a warm start on a sample, then all the rows."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative 
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _FLOAT32_NOISE = 2e-8
 _AGREEMENT = 2e-6
+_MANY_WEIGHTS = 2**16
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
 
 
@@ -57,7 +59,9 @@ class Descent:
             # The search must not mistake the error of a single-precision table for a slope.
             self.box, self.tolerance = dataclasses.replace(self.box, noise=_FLOAT32_NOISE), 1e-7
         self.needs_confirming = work.compression is not None
-        if work.source.dtype != torch.float64 and self.sample_helps:
+        many = work.count * math.prod(work.source.row_shape) >= _MANY_WEIGHTS
+        averages = criterion.tail is None and reads_weights and many and not learn_phi
+        if work.source.dtype != torch.float64 and averages:
             # Over this many weights float32's rounding averages out, but its margin does not.
             narrow = work.spec.using(dtype=torch.float32)
             self.objective = dataclasses.replace(self.objective, spec=narrow)
