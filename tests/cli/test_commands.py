@@ -43,7 +43,7 @@ def test_the_example_and_its_summary(capsys):
         "Bound after",
         "1,800 rows",
         "logistic regression; at most 200 examples",
-        "‖x‖ ≤ 1",
+        "norm at most 1",
     ):
         assert words in printed
 

@@ -56,7 +56,7 @@ def test_a_tuned_run(capsys):
     assert f"standard deviation {scale:.4g}" in page.text
     assert f"the mean bound is {up(gaussian_bounds(scale).mean())} nats" in page.text
     assert f"against {up(gaussian_bounds(1).mean())} before" in page.text
-    assert all(x in page.text for x in ("at most 100 examples", "‖x‖ ≤ 2", "800 weights"))
+    assert all(x in page.text for x in ("at most 100 examples", "norm at most 2", "800 weights"))
     assert f"tuned: {scale:.4g}" in page.figures["hyperparameters"]
 
     capsys.readouterr()

@@ -13,6 +13,7 @@ import typer
 
 from torchbounds import __version__
 from torchbounds.cli import output
+from torchbounds.io.names import visible
 from torchbounds.runs.lock import locked
 
 COMMANDS = (
@@ -106,5 +107,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {visible(message)}", file=sys.stderr)
     sys.exit(status)

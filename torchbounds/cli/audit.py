@@ -50,9 +50,11 @@ def command(
     from torchbounds.bounds.plan import row_axes
     from torchbounds.bounds.regret import regret_bound
     from torchbounds.cli import building
-    from torchbounds.runs import stored
+    from torchbounds.runs import ownership, stored
 
     origin = stored.Stored.read(run)
+    if not as_printed:
+        ownership.require_replaceable(origin.folder, "audit.json", "audit.png")
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
     chosen, level = building.design_from(origin, {}, design=design, method=method, **flags)
     if as_printed and (origin.prior.family, chosen.kind, row_axes(origin.prior, chosen)) != (

@@ -41,10 +41,13 @@ def command(
 ) -> None:
     """Rank the fitted prior against simpler ones, on held-out tasks."""
     from torchbounds.io import atomic
+    from torchbounds.runs.ownership import require_replaceable
     from torchbounds.tasks import compare
 
     if folder is not None and folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, so it cannot be a run folder")
+    if folder is not None:
+        require_replaceable(folder, "comparison.json")
     likelihood = likelihood or ("softmax" if exchangeable else None)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
     roles = fit_options.Roles(task, target, features, formula, standard_error, weights)

@@ -50,7 +50,7 @@ Likelihood = Annotated[
     Option(
         "--likelihood",
         metavar="NAME",
-        help="linear, logistic, poisson or softmax.  [default: linear]",
+        help="linear, logistic, poisson or softmax.  [default: linear, unless the target has two values]",
     ),
 ]
 Prior = Annotated[
@@ -134,10 +134,26 @@ def open_tasks(
     if likelihood is None and tasks._formula and tasks._formula.failures:
         likelihood = "logistic"
     elif likelihood is None and not roles.standard_error:
+        _refuse_two_values(tasks)
         output.note("no --likelihood given, so assuming linear")
-        if tasks._table.frame[tasks.target].nunique() == 2:
-            output.note(f"warning: {tasks.target!r} has two values; try --likelihood logistic")
     return tasks, likelihood or "linear"
+
+
+def _refuse_two_values(tasks: "Tasks") -> None:
+    import numpy as np
+
+    from torchbounds.tasks import columns
+
+    assert tasks.target is not None
+    try:
+        values = columns.numbers(tasks._table, tasks.target)
+    except ValueError:
+        values = columns.labels(tasks._table, tasks.target).codes
+    if len(np.unique(values[tasks._order])) == 2:
+        raise ValueError(
+            f"the target {tasks.target!r} has only two values, so give --likelihood: logistic for "
+            "a yes or no, or linear to fit it as a number"
+        )
 
 
 def _tasks(table: "Table", roles: Roles) -> "Tasks":
@@ -161,9 +177,10 @@ def _tasks(table: "Table", roles: Roles) -> "Tasks":
         return Tasks.from_frame(table, task=task, target=target, features=names)
     levels = task_columns(table, task) if task else []
     if names is None and error is None:
-        names = columns.default_features(
-            table, [*levels, *map(table.column, (target, weights or ""))]
-        )[0]
+        taken = [*levels, *map(table.column, (target, weights or ""))]
+        names, notes = columns.default_features(table, taken)
+        for note in notes:
+            output.note(f"warning: {note}")
     terms = " + ".join(["1", *(f"`{name}`" for name in names or ())])
     groups = "/".join(f"`{name}`" for name in levels)
     varying = f" + ({1 if error else terms} | {groups})" if levels else ""

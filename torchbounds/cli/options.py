@@ -29,6 +29,9 @@ RunFolder = Annotated[
 Resume = Annotated[
     bool, Option("--resume", help="Continue --run, or print its result if it has finished.")
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Let --out replace an existing file that is not an input.")
+]
 Seed = Annotated[int, Option("--seed", min=0, help="Seeds whatever is drawn at random.")]
 
 Set = Annotated[

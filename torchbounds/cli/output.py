@@ -11,6 +11,8 @@ from typing import Any
 
 import typer
 
+from torchbounds.io.names import visible
+
 _QUIET_SECONDS = 5.0  # between lines of progress where there is no terminal to redraw
 
 
@@ -24,7 +26,7 @@ def _leads() -> bool:
 
 def note(text: str) -> None:
     if _leads():
-        print(text, file=sys.stderr, flush=True)
+        print(visible(text), file=sys.stderr, flush=True)
 
 
 def show_json(result: dict[str, Any]) -> None:
@@ -53,7 +55,7 @@ def show_facts(facts: Iterable[tuple[str, str | None]]) -> None:
     table.add_column(overflow="fold")
     for label, value in facts:
         if value is not None:
-            table.add_row(label, value)
+            table.add_row(visible(label), visible(value))
     _print(table)
 
 
@@ -63,9 +65,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left", overflow="fold")
+        table.add_column(visible(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(visible, row))
     _print(table)
 
 
@@ -77,7 +79,7 @@ def status() -> Iterator[Callable[[str], None]]:
 
     if sys.stderr.isatty() and _leads():
         with Console(stderr=True).status("starting") as line:
-            yield lambda text: line.update(Text(text))
+            yield lambda text: line.update(Text(visible(text)))
         return
     due = 0.0
 

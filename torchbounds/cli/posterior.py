@@ -14,6 +14,7 @@ def command(
         Path, Argument(metavar="TABLE", help="Tasks' rows, with the columns that were fitted.")
     ],
     out: frames.Out = None,
+    overwrite: options.Overwrite = False,
     level: frames.Level = 0.95,
     delimiter: reading.Delimiter = None,
     decimal: reading.Decimal = None,
@@ -26,11 +27,11 @@ def command(
     """Each task's weights given its rows, with intervals."""
     from torchbounds.tasks import Fitted
 
-    frames.require_writable(out, [table])
+    frames.require_writable(out, overwrite, [table])
     fitted, marks = (
         Fitted.load(folder),
         {"delimiter": delimiter, "decimal": decimal, "encoding": encoding},
     )
     rows = fit_options.open_table(table, header=header, sheet=sheet, **marks)
     found = fitted.posterior(rows, device=options.take_device(device))
-    frames.write(found.to_frame(level), out, as_json)
+    frames.write(found.to_frame(level), out, overwrite, as_json)

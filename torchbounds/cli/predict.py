@@ -19,6 +19,7 @@ def command(
         bool, Option("--point", help="For few-shot heads, use the posterior's mode.")
     ] = False,
     out: frames.Out = None,
+    overwrite: options.Overwrite = False,
     level: frames.Level = 0.95,
     delimiter: reading.Delimiter = None,
     decimal: reading.Decimal = None,
@@ -31,7 +32,7 @@ def command(
     """Predict each row's target, with an interval."""
     from torchbounds.tasks import Fitted
 
-    frames.require_writable(out, [table, given])
+    frames.require_writable(out, overwrite, [table, given])
     fitted, marks = (
         Fitted.load(folder),
         {"delimiter": delimiter, "decimal": decimal, "encoding": encoding},
@@ -41,4 +42,4 @@ def command(
         for path in (table, given)
     )
     found = fitted.predict(rows, seen, point=point, device=options.take_device(device))
-    frames.write(found.to_frame(level), out, as_json)
+    frames.write(found.to_frame(level), out, overwrite, as_json)

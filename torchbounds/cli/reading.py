@@ -9,8 +9,12 @@ Key = Annotated[
     Option("--key", metavar="NAME", help="Which tensors or columns to read. May be a pattern."),
 ]
 Flatten = Annotated[
-    bool,
-    Option("--flatten", help="Read all axes but the first as one θ*, as for a convolution."),
+    bool | None,
+    Option(
+        "--flatten/--no-flatten",
+        help="Whether all axes but the first hold one θ*, as in a convolution.",
+        show_default=False,
+    ),
 ]
 Delimiter = Annotated[
     str | None,

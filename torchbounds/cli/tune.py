@@ -60,7 +60,7 @@ def command(
     shape: options.Shape = None,
     seed: options.Seed = 0,
     key: reading.Key = None,
-    flatten: reading.Flatten = False,
+    flatten: reading.Flatten = None,
     delimiter: reading.Delimiter = None,
     decimal: reading.Decimal = None,
     encoding: reading.Encoding = None,

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,15 @@ from torchbounds.runs import schema
 from torchbounds.runs.folder import Run
 
 _CHECKPOINT_SECONDS = 2.0
-_FACTS = {"done": int, "checksum": int, "sealed": bool, "stamps": [int], "job?": str}
+_FACTS = {
+    "done": int,
+    "checksum": int,
+    "sealed": bool,
+    "stamps": [int],
+    "job?": str,
+    "replaceable?": [[int]],
+    "crcs?": [int],
+}
 
 
 class EvaluationCheckpoint:
@@ -30,6 +39,7 @@ class EvaluationCheckpoint:
     ) -> None:
         self.run, self.stats, self.outputs, self.ranks = run, stats, outputs, ranks
         self.stamps = [path.stat().st_mtime_ns for path in source.paths]
+        self.summed_rows, self.crcs = 0, [0, 0]  # of the output files, on the leader
         saved, facts = ranks.from_leader(self._load)
         self.done, self.sealed = facts.get("done", 0), facts.get("sealed", False)
         self.expected, self.checksum, self.saved_at = facts.get("checksum"), 0, time.monotonic()
@@ -45,12 +55,20 @@ class EvaluationCheckpoint:
         if self.run is None:
             return {}, {}
         saved, facts = self.run.load_checkpoint(self._is_whole)
+        self.outputs.replaceable += facts.get("replaceable") or []
+        self.outputs.require_free(resuming=True)
         if not facts or (facts["sealed"] and facts.get("digests", []) == self.outputs.digests()):
             return saved, facts
         self.run.require_same_data(facts["stamps"] == self.stamps)
         self.outputs.belong_to(facts.get("job", ""))
-        # If the output has gone, or is now another job's, every row must be bounded again.
-        return (saved, facts) if self.outputs.are_claimed() and not facts["sealed"] else ({}, {})
+        # If the output has gone, is damaged or is now another job's, every row is bounded again.
+        if facts["sealed"] or not self.outputs.are_claimed():
+            return {}, {}
+        crcs = self.outputs.crcs(0, facts["done"])
+        if facts.get("crcs", crcs) != crcs:
+            return {}, {}
+        self.summed_rows, self.crcs = facts["done"], crcs
+        return saved, facts
 
     def _is_whole(self, saved: dict[str, Tensor], facts: object) -> bool:
         return schema.conforms(facts, _FACTS) and self.stats.can_merge(saved)
@@ -105,7 +123,7 @@ class EvaluationCheckpoint:
             return
         if not sealed:
             self.outputs.sync()
-        facts = {
+        facts: dict[str, Any] = {
             "done": done,
             "checksum": self._total_checksum(),
             "sealed": sealed,
@@ -113,6 +131,10 @@ class EvaluationCheckpoint:
         }
         state = self._everyone().state()
         if self.ranks.leads:
-            digests = self.outputs.digests() if sealed else []
-            self.run.save_checkpoint(state, facts | {"stamps": self.stamps, "digests": digests})
+            if not sealed:
+                self.crcs = self.outputs.crcs(self.summed_rows, done, self.crcs)
+                self.summed_rows = done
+            facts |= {"digests": self.outputs.digests()} if sealed else {"crcs": self.crcs}
+            facts |= {"stamps": self.stamps, "replaceable": self.outputs.replaceable}
+            self.run.save_checkpoint(state, facts)
         self.saved_at = time.monotonic()

@@ -15,7 +15,7 @@ from torchbounds.devices import entry_point
 from torchbounds.engine.checkpoint import EvaluationCheckpoint
 from torchbounds.engine.grid import Grid, varied
 from torchbounds.engine.job import bounds_per_row
-from torchbounds.engine.opening import open_source
+from torchbounds.engine.opening import mapped_files, open_source
 from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.pieces import Pieces
 from torchbounds.engine.ranks import Ranks
@@ -23,7 +23,7 @@ from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sweep import Sweep
 from torchbounds.numerics.tensors import TensorLike
 from torchbounds.priors.base import Prior
-from torchbounds.runs import stored, words
+from torchbounds.runs import ownership, stored, words
 from torchbounds.runs.folder import Run
 from torchbounds.runs.lock import locked
 from torchbounds.runs.readable import Readable
@@ -84,6 +84,7 @@ def evaluate(
     method: str = "exact",
     grid: Mapping[str, TensorLike] | None = None,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     tail: float = 0.05,
     run: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -101,6 +102,7 @@ def evaluate(
         grid: Values for hyperparameters or "horizon". One pass serves every combination.
         out: A .npy file for each row's bound, of shape (*grid, rows). Without a grid, φ goes
             beside it in NAME.phi.npy.
+        overwrite: Replace those files if they exist. An input is never replaced.
         tail: The share of rows that `cvar` averages.
         run: A folder for checkpoints, the result and TensorBoard histograms.
         resume: Continue that run, if its data and settings are the same.
@@ -120,7 +122,9 @@ def evaluate(
     data = open_source(source, row_axes(prior, design), device, run if resume else None)
     ranks = Ranks.current(distributed, data.device)
     axes = Grid.of(grid or {}, prior, design)
-    outputs = Outputs(out, data, axes)
+    outputs = Outputs(out, data, axes, overwrite, mapped_files(source))
+    if out is not None:
+        ownership.refuse_stored_array(Path(out), run)
     sweep = Sweep(
         prior, design, data, method, axes, outputs, wants_phi=bool(out or run) and not grid
     )
@@ -133,8 +137,14 @@ def evaluate(
         "data": None if run is None else data.identity(),
         **data.draws(),
     }
+
+    def start() -> Run | None:
+        if run is None or not Run(Path(run)).begun:  # A refusal must leave no run to resume.
+            outputs.require_free()
+        return Run.start(run, settings, resume)
+
     with locked(run, ranks.from_leader):
-        folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
+        folder = ranks.from_leader(start)
         stats, stop = RunningStats(axes.size, data.device), 0
         pieces = Pieces(data, stats, sweep.add)
         try:

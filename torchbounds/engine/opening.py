@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchbounds.devices import HOST, resolve_device
@@ -17,6 +18,8 @@ from torchbounds.io.rows import InMemory, Rows
 from torchbounds.io.weights import open_weights
 from torchbounds.numerics.tensors import as_tensor, is_array
 from torchbounds.runs.folder import Run
+
+_WIDEST_KERNEL = 16
 
 
 def choose_device(
@@ -53,8 +56,27 @@ def open_source(
     source = map(tidy, source) if isinstance(source, Iterator) else tidy(source)
     weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
-        return Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
+        theta = as_tensor(source, "theta")
+        _refuse_a_convolution(theta.shape, axes, isinstance(source, torch.nn.Parameter))
+        return Ranges(InMemory("theta", theta), axes, chosen)
     return Iterated(source, axes, chosen)
+
+
+def _refuse_a_convolution(shape: torch.Size, axes: int, is_parameter: bool) -> None:
+    """Other tensors may have any number of axes in front of those that one bound covers."""
+    square_kernel = len(shape) > 3 and shape[-2] == shape[-1] <= _WIDEST_KERNEL
+    if square_kernel or (is_parameter and len(shape) > axes + 1):
+        raise ValueError(
+            f"theta has shape {tuple(shape)}, so it may be a convolution. Pass theta.flatten(1) for "
+            f"one row for each output channel, or theta.flatten(0, {-axes - 1}) for rows of shape "
+            f"{tuple(shape[-axes:])}"
+        )
+
+
+def mapped_files(source: Any) -> list[Path]:
+    """The files behind arrays from `numpy.load(…, mmap_mode="r")`."""
+    items = source if isinstance(source, list | tuple) else [source]
+    return [Path(x.filename) for x in items if isinstance(x, np.memmap) and x.filename]
 
 
 def _tidier() -> Callable[[Any], Any]:

@@ -1,6 +1,8 @@
 """Where `evaluate` streams each row's bound and φ."""
 
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,24 +12,56 @@ from torch import Tensor
 from torchbounds.engine.grid import Grid
 from torchbounds.engine.sources import Source
 from torchbounds.io.npy_writer import NpyWriter
+from torchbounds.io.overwriting import require_free
+
+Stamp = list[int]
+"""A file's size and time of change, which tell it from another that takes its place."""
 
 
 class Outputs:
-    """NAME.npy and NAME.phi.npy, or nothing at all if no path is given."""
+    """NAME.npy and NAME.phi.npy, or nothing at all if no path is given.
 
-    def __init__(self, out: str | os.PathLike[str] | None, source: Source, grid: Grid) -> None:
+    `inputs` are files that the job reads, besides the source's own.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None,
+        source: Source,
+        grid: Grid,
+        overwrite: bool = False,
+        inputs: Sequence[Path] = (),
+    ) -> None:
         self.grid, self.writers = grid, []
         self.row_shapes: list[tuple[int, ...]] = []
         self.dtype = np.dtype(np.float64 if source.dtype == torch.float64 else np.float32)
+        self.overwrite, self.inputs = overwrite, [*source.paths, *inputs]
+        self.replaceable: list[Stamp] = []
         if out is None:
             return
         path = Path(out)
         if path.suffix.lower() != ".npy" or path.is_dir():
             raise ValueError(f"out must name a .npy file; got {path}")
         self.writers = [NpyWriter(path), NpyWriter(path.with_suffix(".phi.npy"))]
-        for writer in self.writers:
-            if writer.path.exists() and any(writer.path.samefile(p) for p in source.paths):
-                raise ValueError(f"out would overwrite the input file {writer.path}")
+
+    def _stale(self) -> list[NpyWriter]:
+        """An earlier job's φ, where this job has none. Anyone else's file of that name stays."""
+        return [
+            writer for writer in self.writers[len(self.row_shapes) :] if writer.wrote_the_path()
+        ]
+
+    def require_free(self, resuming: bool = False) -> None:
+        """Refuse the files in the way, or else note them as `replaceable`.
+
+        A job that is `resuming` may replace what it could when it began, and `evaluate`'s outputs.
+        """
+        stamps = []
+        for writer in self._used() + self._stale():
+            stamp = _stamp(writer.path)
+            allowed = stamp in self.replaceable or (resuming and writer.wrote_the_path())
+            require_free(writer.path, self.overwrite or allowed, self.inputs)
+            stamps += [stamp] if stamp else []
+        self.replaceable = stamps
 
     def expect(self, value: Tensor, phi: Tensor | None) -> None:
         """Learn the shapes of a row's results from those of one row."""
@@ -49,6 +83,14 @@ class Outputs:
 
     def digests(self) -> list[str | None]:
         return [writer.digest() for writer in self._used()]
+
+    def crcs(self, start: int, stop: int, before: Sequence[int] = (0, 0)) -> list[int]:
+        """Each partial file's CRC-32 up to row `stop`, given its CRC-32 up to row `start`."""
+        crcs = []
+        for writer, shape, crc in zip(self._used(), self.row_shapes, before, strict=False):
+            row_bytes = self.grid.size * math.prod(shape) * self.dtype.itemsize
+            crcs.append(writer.crc(start * row_bytes, stop * row_bytes, crc))
+        return crcs
 
     def write(self, start: int, value: Tensor, phi: Tensor | None) -> None:
         """Store bounds of shape (settings, rows, …) and φ of shape (rows, …)."""
@@ -76,9 +118,9 @@ class Outputs:
     def publish(self) -> None:
         """The bounds appear last, so that their file is never beside another job's φ."""
         if self.writers and self.writers[0].partial.exists():
-            self.writers[0].path.unlink(missing_ok=True)
-            for unused in self.writers[len(self.row_shapes) :]:
-                unused.path.unlink(missing_ok=True)
+            self.require_free()  # A file may have appeared while the job ran.
+            for writer in self.writers[0], *self._stale():
+                writer.path.unlink(missing_ok=True)
             for writer in reversed(self._used()):
                 if writer.partial.exists():
                     writer.publish()
@@ -86,3 +128,10 @@ class Outputs:
     def discard(self) -> None:
         for writer in self.writers:
             writer.discard()
+
+
+def _stamp(path: Path) -> Stamp | None:
+    if not os.path.lexists(path):
+        return None
+    about = path.lstat()
+    return [about.st_size, about.st_mtime_ns]

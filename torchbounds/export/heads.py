@@ -1,14 +1,22 @@
 """A prior for few-shot heads, as the linear map after which the weights are N(0, I)."""
 
-from torchbounds.heads.fitted import FACTOR_FILE, NO_BOUND, read_prior
+import hashlib
+
+from torchbounds.heads.fitted import NO_BOUND, read_prior
+from torchbounds.runs.ownership import FACTOR
 from torchbounds.runs.stored import Stored
 
 _OPENING = """\
 # A prior for few-shot heads from torchbounds, on {features:,} features in the order of the fit.
 # {no_bound}. The matrix is read from the run, so keep that file.
+import hashlib
+
 {imports}
 
 scale_tril = np.load({path!a})
+digest = "{digest}"
+if hashlib.sha256(scale_tril.tobytes()).hexdigest() != digest:
+    raise ValueError("the run's scale_tril.npy is damaged, or has been replaced")
 """
 
 _SKLEARN = """\
@@ -52,8 +60,12 @@ _TARGETS = {
 def export_heads(run: Stored, target: str) -> str:
     if target not in _TARGETS:
         raise ValueError(f"a prior for few-shot heads exports to sklearn or torch; got {target!r}")
-    (imports, body), features = _TARGETS[target], len(read_prior(run)[1].features)
-    path = str((run.folder / FACTOR_FILE).resolve())
+    (imports, body), (prior, columns) = _TARGETS[target], read_prior(run)
     return (_OPENING + body).format(
-        features=features, weights=features + 1, no_bound=NO_BOUND, imports=imports, path=path
+        features=len(columns.features),
+        weights=len(columns.features) + 1,
+        no_bound=NO_BOUND,
+        imports=imports,
+        path=str((run.folder / FACTOR).resolve()),
+        digest=hashlib.sha256(prior.scale_tril.numpy().tobytes()).hexdigest(),
     )

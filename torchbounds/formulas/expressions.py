@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 NAME = r"`[^`]+`|(?<![\w.])(?:[^\W\d]|\.[^\W\d])[\w.]*"
+_DEEPEST = 200
+_TOO_DEEP = f"is over {_DEEPEST} operations deep, which is the limit; make that column first"
 LABELLING = ("factor", "as.factor", "C")
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "I": np.positive,
@@ -31,6 +33,15 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
+def _depth(root: ast.AST) -> int:
+    """The longest chain of operations, such as 2 for a + b + c."""
+    depth, level = -1, [root]
+    while level:
+        children = (child for node in level for child in ast.iter_child_nodes(node))
+        depth, level = depth + 1, [x for x in children if not isinstance(x, ast.expr_context)]
+    return depth
+
+
 class Expression:
     """`name` is its one spelling, such as "I(x^2)", and `columns` are those that it reads."""
 
@@ -43,6 +54,10 @@ class Expression:
             )
         except (SyntaxError, ValueError):
             raise self._refusal("cannot be read") from None
+        except (RecursionError, MemoryError):  # Python's parser has limits of its own.
+            raise self._refusal(_TOO_DEEP) from None
+        if _depth(self._tree.body) > _DEEPEST:
+            raise self._refusal(_TOO_DEEP)
         root, self.columns = self._tree.body, list[str]()
         self.is_labels = self._called(root) in LABELLING
         if self.is_labels:

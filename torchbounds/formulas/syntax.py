@@ -14,6 +14,7 @@ Term = tuple[str, ...]
 """The variables that are multiplied. The intercept has none."""
 
 _LONGEST, _DEEPEST, _MOST_PRODUCTS = 5000, 20, 5000
+_HIGHEST_POWER = 20
 _SLOT = r"v\d+"
 
 
@@ -129,6 +130,8 @@ class _Reader:
         unreadable = ValueError(f"cannot read the terms {self._shown(hidden)!r:.200}")
         if not re.fullmatch(rf"(?:{_SLOT}\b|[\s\d+\-*/:^()])*", hidden):
             raise unreadable
+        hidden = re.sub(r"\*\s*\*", "^", hidden)
+        self._require_small_powers(hidden)
         if _products(hidden) > _MOST_PRODUCTS:
             raise ValueError(f"{self._shown(hidden)!r:.200} multiplies out to too many terms")
         try:
@@ -139,6 +142,14 @@ class _Reader:
             raise unreadable
         names = list(self.variables)
         return [tuple(names[at] for at in sorted(int(x[1:]) for x in term)) for term in found]
+
+    def _require_small_powers(self, hidden: str) -> None:
+        for power in re.findall(r"\^\s*(\d+(?!\d|\s*\^)|\(\s*\d+\s*\)(?!\s*\^))?", hidden):
+            if not 1 <= int(power.strip("() ")[:9] or 0) <= _HIGHEST_POWER:
+                raise ValueError(
+                    f"a power of terms must be one whole number from 1 to {_HIGHEST_POWER}; got "
+                    f"{self._shown(hidden)!r:.200}. For a column's own power, write I(x^2)"
+                )
 
     def _shown(self, hidden: str) -> str:
         return re.sub(_SLOT, lambda slot: list(self.variables)[int(slot[0][1:])], hidden).strip()
@@ -153,8 +164,7 @@ def _products(hidden: str) -> float:
         if mark in "+-":
             return sum(sizes)
         if mark == "^":
-            powers = [min(float(x), 20) if x.strip().isdigit() else 20 for x in parts[1:]]
-            return min(sizes[0], 1e6) ** min(20, math.prod(powers))
+            return min(sizes[0], 1e6) ** int(parts[1].strip().strip("()"))
         return math.prod([size + (mark != ":") for size in sizes])
     inner = hidden.strip()
     return _products(inner[1:-1]) if inner[:1] == "(" and 0 not in _depths(inner)[:-1] else 1.0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -14,15 +13,15 @@ from torch import Tensor
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.heads import prediction
 from torchbounds.heads.episodes import Episodes, embeddings
-from torchbounds.io import atomic
 from torchbounds.io.names import listed
 from torchbounds.priors import MultivariateGaussian
 from torchbounds.runs import schema, stored
+from torchbounds.runs.folder import Run
+from torchbounds.runs.ownership import FACTOR
 from torchbounds.tasks.encoding import Encoding
 from torchbounds.tasks.fitted import Fitted, warn_of
 from torchbounds.tasks.new_rows import read_like
 
-FACTOR_FILE = "scale_tril.npy"
 ASSUMPTIONS = {"likelihood": "softmax", "exchangeable": True}
 NO_BOUND = "No regret bound covers a few-shot head"
 
@@ -196,23 +195,17 @@ class FittedHeads(Fitted):
         )
 
 
-def write_prior(
-    folder: Path, prior: MultivariateGaussian, columns: Columns, converged: bool
-) -> None:
+def write_prior(run: Run, prior: MultivariateGaussian, columns: Columns, converged: bool) -> None:
     """The factor is too large for JSON, so it has a file beside `prior.json`."""
-    buffer = io.BytesIO()
-    np.save(buffer, prior.scale_tril.numpy())
-    atomic.write_bytes(folder / FACTOR_FILE, buffer.getvalue())
     document = {
-        "format": stored.FORMAT,
         "family": prior.family,
         "parameters": {},
-        "files": {"scale_tril": FACTOR_FILE},
+        "files": {"scale_tril": FACTOR},
         "assumptions": ASSUMPTIONS,
         "converged": converged,
         "heads": vars(columns),
     }
-    atomic.write_json(folder / "prior.json", document)
+    run.save_document(document, {FACTOR: prior.scale_tril})
 
 
 def read_prior(saved: stored.Stored) -> tuple[MultivariateGaussian, Columns]:
@@ -222,5 +215,5 @@ def read_prior(saved: stored.Stored) -> tuple[MultivariateGaussian, Columns]:
     columns = Columns(*(document["heads"][name] for name in form))
     shape = (1 + len(columns.features),) * 2
     if not isinstance(prior, MultivariateGaussian) or prior.scale_tril.shape != shape:
-        raise ValueError(f"{path} is damaged: its features do not match {FACTOR_FILE}")
+        raise ValueError(f"{path} is damaged: its features do not match {FACTOR}")
     return prior, columns

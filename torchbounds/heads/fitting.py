@@ -86,7 +86,7 @@ class _Job:
                 self.say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.4g} a row")
 
         def keep(folder: Run, blend: Prior) -> None:
-            write_prior(folder.path, self._prior(blend), self.columns, converged=False)
+            write_prior(folder, self._prior(blend), self.columns, converged=False)
 
         try:
             with checkpoint.recording(keep):
@@ -114,7 +114,7 @@ class _Job:
         path = self.folder.path if self.folder else None
         result = FittedHeads(self._prior(best.blend), self.columns, outcome, path)
         if self.folder is not None:
-            write_prior(self.folder.path, result.prior, self.columns, converged)
+            write_prior(self.folder, result.prior, self.columns, converged)
             self.folder.finish(result._as_json() | {"history": checkpoint.history})
         return result
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -16,7 +16,8 @@ from torchbounds.inference.online import checks, predictive
 from torchbounds.inference.online.components import FINE_STEP, Resolution
 from torchbounds.inference.online.model import Model
 from torchbounds.inference.online.part import Part, first_parts
-from torchbounds.io import atomic
+from torchbounds.io import tensor_files
+from torchbounds.io.overwriting import require_free
 from torchbounds.likelihoods import Likelihood, Linear
 from torchbounds.numerics.tensors import TensorLike, as_tensor, broadcast_shape, widened
 from torchbounds.priors import Prior
@@ -268,24 +269,37 @@ class Learner:
         vars(self).update(vars(fresh), _loss=loss, _tasks=tuple(loss.shape), _rounds=rounds)
 
     @entry_point
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the prior and the state to one safetensors file."""
-        tensors = self.state_dict() | {"model": self._model.described()}
-        atomic.write_bytes(Path(path), safetensors.torch.save(tensors))
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the prior and the state to one safetensors file.
+
+        It replaces an earlier save with the same prior and likelihood, and any other file only
+        with `overwrite`.
+        """
+        path, model = Path(path), self._model.described()
+        require_free(path, overwrite or _is_save_of(path, model))
+        tensor_files.save(path, self.state_dict() | {"model": model})
 
     @classmethod
     @entry_point
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The learner that `save` wrote. Nothing in the file is run."""
         try:
-            state = safetensors.torch.load(Path(path).read_bytes())
+            state = tensor_files.load(Path(path))[0]
             if int(state["format"]) != FORMAT:
                 raise ValueError(f"it has format {int(state['format'])}, and not {FORMAT}")
             learner = cls._of(Model.from_description(state["model"]))
             learner.load_state_dict(state)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be read as a Learner: {error}") from error
         return learner
+
+
+def _is_save_of(path: Path, model: Tensor) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return bool(file.get_tensor("model").tobytes() == model.numpy().tobytes())
+    except (safetensors.SafetensorError, OSError, TypeError):
+        return False
 
 
 def _log_weights(parts: list[Part]) -> Tensor:

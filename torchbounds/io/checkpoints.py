@@ -1,9 +1,11 @@
 """Files of named tensors: .safetensors, .npz and PyTorch's .pt. Nothing in them is ever run."""
 
 import contextlib
+import errno
 import functools
 import json
 import math
+import os
 import pickle
 import struct
 import warnings
@@ -18,7 +20,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from torchbounds.io import arrays, limits
+from torchbounds.io import arrays, limits, tensor_files
 from torchbounds.io.rows import InMemory, Rows, Unpacked
 from torchbounds.io.tensor_choice import Entry
 
@@ -28,8 +30,7 @@ _ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the lengths of the name and th
 
 def safetensors_entries(path: Path) -> dict[str, Entry]:
     try:
-        with safetensors.safe_open(path, "pt"):
-            pass  # The library has now checked the header against the file's size.
+        tensor_files.read_notes(path)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
     with path.open("rb") as file:
@@ -117,8 +118,7 @@ def torch_entries(path: Path) -> dict[str, Entry]:
         limits.refuse_oversize(str(path), size, limits.MAX_UNPACKED_BYTES)
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            source = path if mapped else file
-            content = torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
+            content = _mapped(path) if mapped else torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} holds pickled Python objects, which are never loaded, or is not a PyTorch "
@@ -141,6 +141,17 @@ def torch_entries(path: Path) -> dict[str, Entry]:
     }
 
 
+def _mapped(path: Path) -> Any:
+    """The file's content; or, if it is too large to map, tensors that only say where they lie."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except RuntimeError as error:
+        # torch maps the whole file writable, which Linux refuses beyond its memory.
+        if os.strerror(errno.ENOMEM) not in str(error):
+            raise
+    return torch.load(path, "meta", weights_only=True)
+
+
 def _tensors(content: Any) -> Iterator[tuple[str, Tensor]]:
     """Every tensor in nested dictionaries and lists, under a dotted name."""
     pending, seen = [("", content)], set()
@@ -155,9 +166,27 @@ def _tensors(content: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _open_tensor(name: str, path: Path, tensor: Tensor) -> Rows:
-    if tensor.dtype not in _FLOATS.values() or tensor.is_meta:
-        raise _not_floats(name, "no values" if tensor.is_meta else tensor.dtype)
+    if tensor.dtype not in _FLOATS.values():
+        raise _not_floats(name, tensor.dtype)
+    if tensor.is_meta:
+        return _streamed(name, path, tensor)
     size = tensor.numel() * tensor.dtype.itemsize
     if tensor.layout != torch.strided or size > tensor.untyped_storage().nbytes():
         limits.refuse_oversize(name, size, limits.MAX_UNPACKED_BYTES)
     return InMemory(name, tensor.to_dense(), [path])
+
+
+def _streamed(name: str, path: Path, tensor: Tensor) -> Rows:
+    """The rows of a tensor whose values were left in the file."""
+    if tensor.layout != torch.strided or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} is sparse or transposed, and is not in memory, so it cannot be streamed; "
+            "save tensor.to_dense().contiguous()"
+        )
+    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    if start is None:
+        raise ValueError(
+            f"{name} holds no values, or none that fit in memory; save the weights as .safetensors"
+        )
+    offset = start + int(tensor.storage_offset()) * tensor.dtype.itemsize
+    return arrays.Packed(name, path, offset, tuple(tensor.shape), tensor.dtype)

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 _INDEX_NAME = re.compile(r"|unnamed:\d+(\.\d+)?|\.\.\.1|indexlevel\d+")
+# Control characters, line separators, and the marks that reverse the text after them.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _OWNER_NAME = re.compile(r".*([ _.](?i:id|idx)|[a-z]I[Dd])")
 
 
@@ -22,6 +24,11 @@ def names_an_index(name: str) -> bool:
 def names_an_owner(name: str) -> bool:
     """Whether this is a name such as `user_id` or `siteID`."""
     return bool(_OWNER_NAME.fullmatch(name))
+
+
+def visible(text: str, kept: str = "") -> str:
+    """The text with its control characters spelt as in Python, apart from those `kept`."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
 
 
 def listed(names: Sequence[object], most: int = 8) -> str:

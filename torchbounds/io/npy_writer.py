@@ -3,6 +3,8 @@
 import errno
 import hashlib
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,9 @@ from torchbounds.io.atomic import partial_path
 
 _HEADER_BYTES = 512
 _UNFINISHED = b"unfinished, for job "
+# NumPy's own headers are shorter, and end in ", }".
+_SEALED = re.compile(rb"\x93NUMPY\x01\0\xf6\x01\{'descr': [^}]*\)\} *\n")
+_BLOCK_BYTES = 2**22
 
 
 class NpyWriter:
@@ -34,6 +39,21 @@ class NpyWriter:
 
     def is_claimed(self) -> bool:
         return self._header() == self._claim()
+
+    def wrote_the_path(self) -> bool:
+        """Whether the file that is there now came from a writer like this one."""
+        if not self.path.is_file():
+            return False
+        with self.path.open("rb") as file:
+            return bool(_SEALED.fullmatch(file.read(_HEADER_BYTES)))
+
+    def crc(self, start: int, stop: int, before: int = 0) -> int:
+        """The CRC-32 of the unsealed rows' bytes up to `stop`, given that of those to `start`."""
+        with self._open() as file:
+            file.seek(_HEADER_BYTES + start)
+            for at in range(start, stop, _BLOCK_BYTES):
+                before = zlib.crc32(file.read(min(_BLOCK_BYTES, stop - at)), before)
+        return before
 
     def digest(self) -> str | None:
         """Of the sealed file, wherever it now is."""

@@ -3,6 +3,7 @@
 import collections
 import errno
 import glob
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ _NOT_A_SHARD = re.compile(
     re.IGNORECASE,
 )
 _ONE_OF = re.compile(r"(.*?)(\d+)([-_.]of[-_.](\d+).*)")
-_NUMBERED = re.compile(r"((?:.*[-_.])?(?:part|shard|chunk|rank|batch)[-_.]?|)(\d+)(\D.*)")
+_PART = re.compile(r"((?:.*[-_.])?(?:part|shard|chunk|rank|batch)[-_.]?)(\d+)(\D.*)", re.IGNORECASE)
+_NUMBERED = re.compile(r"(\D*)(\d+)(\D.*)")
 _MODEL_FILES = (r"(?!optimizer).*\.safetensors", r"(.*_)?model(\W.*)?\.bin")
 
 
@@ -56,8 +58,9 @@ def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], l
                 f"{path} holds files of several formats, such as {files[0].name} and {file.name}; "
                 f"choose with a pattern such as '*{files[0].suffix}'"
             )
-    if path.is_dir() and (missing := missing_shards([x for x in files if are_one_set([x])])):
-        raise ValueError(f"{path}: {missing}")
+    if missing := missing_shards(files):
+        remedy = "name the files one by one" if of == "weights" else "number them without a gap"
+        raise ValueError(f"{path}: {missing}; if nothing is lost, {remedy}")
     return files, [f"{path}: skipped {listed(others)}"] * bool(others)
 
 
@@ -103,19 +106,51 @@ def are_one_set(files: Sequence[Path]) -> bool:
 
 
 def missing_shards(files: Sequence[Path]) -> str | None:
-    """What the files' numbers say is absent: 2-of-3, or part-2 between part-1 and part-3."""
+    """What the files' numbers say is absent: 2-of-3, or part-2 between part-1 and part-3.
+
+    A shard that lies beside them was left out on purpose.
+    """
+    kinds = {by_name(file) for file in files}
+    beside = [x for folder in {file.parent for file in files} for x in _listing(folder)]
+    on_disk = _numbered([x for x in beside if by_name(x) in kinds])
+    for (folder, stem, total), numbers in _numbered(files).items():
+        like = numbers[min(numbers)]
+        expected = _expected(sorted(numbers), total, like.re is _PART)
+        present = {at for at in [*numbers, *on_disk[folder, stem, total]] if at in expected}
+        if absent := expected.stop - expected.start - len(present):
+            gap = next(at for at in expected if at not in present)
+            name = f"{stem}{gap:0{len(like[2])}}{like[3]}"
+            return f"{absent:,} of {absent + len(present):,} shards missing, starting with {name}"
+    return None
+
+
+def _listing(folder: Path) -> list[Path]:
+    """The finished files, if the folder may be listed."""
+    found = folder.iterdir() if os.access(folder, os.R_OK) else ()
+    return [file for file in found if not _NOT_A_SHARD.fullmatch(file.name)]
+
+
+def _numbered(files: Sequence[Path]) -> dict[tuple[Path, str, int], dict[int, re.Match[str]]]:
+    """By folder, stem and stated total (or 0), the files' names under their numbers."""
     sets: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = collections.defaultdict(dict)
     for file in files:
-        if found := _ONE_OF.fullmatch(file.name) or _NUMBERED.fullmatch(file.name):
+        matches = (pattern.fullmatch(file.name) for pattern in (_ONE_OF, _PART, _NUMBERED))
+        if found := next(filter(None, matches), None):
             total = int(found[4]) if found.re is _ONE_OF else 0
             sets[file.parent, found[1], total][int(found[2])] = found
-    for (_, _, total), numbers in sets.items():
-        low, high = min(numbers), max(numbers)
-        start, count = (min(low, 1), total) if total else (low, high - low + 1)
-        # Numbers that are far apart count something else, such as steps.
-        if (absent := count - len(numbers)) > 0 and (total or absent <= len(numbers) / 2):
-            gap = next(at for at in range(start, start + count) if at not in numbers)
-            like = numbers[low]
-            name = f"{like[1]}{gap:0{len(like[2])}}{like[3]}"
-            return f"{absent:,} of {count:,} shards missing, starting with {name}"
-    return None
+    return sets
+
+
+def _expected(numbers: list[int], total: int, are_parts: bool) -> range:
+    """The numbers that a whole set would have, or none if they count something else."""
+    low, high = numbers[0], numbers[-1]
+    if total:
+        start = min(low, 1)
+        return range(start, start + total)
+    # Numbers that are far apart are steps or offsets, and those far from 1 are years or ids.
+    if not any(b - a <= 2 for a, b in itertools.pairwise(numbers)):
+        return range(0)
+    if are_parts:
+        return range(min(low, 1) if low <= len(numbers) else low, high + 1)
+    mostly_there = high - low + 1 <= 1.5 * len(numbers)
+    return range(low, high + 1) if low <= 1 and mostly_there else range(0)

@@ -24,6 +24,7 @@ _CHECKPOINTS = {
     "torch": checkpoints.torch_entries,
 }
 _LAYER = re.compile(r"\[(.*conv.*|(.*\.)?(weight|kernel)(, …)?)\]$", re.IGNORECASE)
+_CONVOLUTION = re.compile(r"conv(?![a-z])|convolution", re.IGNORECASE)
 _MOST_NOTES = 12
 
 
@@ -38,7 +39,7 @@ def open_weights(
     header: bool | None = None,
     sheet: str | None = None,
     index: bool | None = None,
-    flatten: bool = False,
+    flatten: bool | None = None,
 ) -> Rows:
     """Weights with one θ* a row. `.notes` says what was read and what was skipped.
 
@@ -48,6 +49,7 @@ def open_weights(
         delimiter, decimal, encoding, header, sheet: As for `read_table`.
         index: Whether a table's first column is a row index.
         flatten: Whether all axes but the first hold one θ*, as in a convolution's output channel.
+            None refuses what may be a convolution.
     """
     locations = [where] if isinstance(where, str | os.PathLike) else list(where)
     if not locations:
@@ -61,20 +63,23 @@ def open_weights(
         files += found
         notes += passed_over
     if missing := missing_shards(files):
+        # A folder or a pattern has been refused already, so these were named one by one.
         warnings.warn(f"{locations[0]}: {missing}", stacklevel=2)
     kinds = [formats.identify(file) for file in files]
     held = {x: _CHECKPOINTS[k](x) for x, k in zip(files, kinds, strict=True) if k in _CHECKPOINTS}
     if len(held) == len(files) > 1 and (joined := _one_checkpoint(held, keys)):
-        parts = [choose(str(locations[0]), joined, keys, flatten)]
+        parts = [choose(str(locations[0]), joined, keys, bool(flatten))]
     else:
         parts = [
-            choose(str(file), held[file], keys, flatten)
+            choose(str(file), held[file], keys, bool(flatten))
             if file in held
             else _open_file(file, kind, keys, index, layout)
             for file, kind in zip(files, kinds, strict=True)
         ]
     parts = [flattened(part) if flatten else part for part in parts]
-    _warn_of_a_convolution(parts[0])
+    if flatten is None:
+        for part in parts:
+            _refuse_a_convolution(part)
     notes += [note for part in parts for note in part.notes]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES:,} more notes on what was skipped"]
@@ -100,13 +105,15 @@ def _one_checkpoint(
     return joined if are_one_set(list(held)) or not everywhere else None
 
 
-def _warn_of_a_convolution(rows: Rows) -> None:
-    if len(rows.shape) > 3 or (len(rows.shape) == 3 and _LAYER.search(rows.name)):
-        warnings.warn(
-            f"{rows.name} has shape {rows.shape}, so it is read as vectors of {rows.shape[-1]:,}. "
-            f"If it is a convolution, pass --flatten (in Python, tensor.flatten(1)) for one row of "
-            f"{math.prod(rows.shape[1:]):,} weights for each output channel",
-            stacklevel=3,
+def _refuse_a_convolution(rows: Rows) -> None:
+    """Three axes are K tasks' weights, unless a name says that they are a layer's."""
+    is_layer = _LAYER.search(rows.name) or _CONVOLUTION.search(rows.paths[0].name)
+    if len(rows.shape) > 3 or (len(rows.shape) == 3 and is_layer):
+        raise ValueError(
+            f"{rows.name} has shape {rows.shape}, so it may be a convolution. Pass --flatten for "
+            f"one row of {math.prod(rows.shape[1:]):,} weights for each output channel, or "
+            f"--no-flatten for vectors of {rows.shape[-1]:,}. In Python, load the tensor and pass "
+            "tensor.flatten(1) or tensor.flatten(0, -2)"
         )
 
 

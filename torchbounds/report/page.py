@@ -15,6 +15,7 @@ from torchbounds.report import bound_sections, head_sections, plots, task_sectio
 from torchbounds.report.record import Record
 from torchbounds.report.section import Section
 from torchbounds.runs.events import Events
+from torchbounds.runs.ownership import require_replaceable
 
 _TITLES = {
     "tune": "A tuned {} prior",
@@ -28,6 +29,7 @@ _TITLES = {
 def write_report(run: Path) -> Path:
     """Write RUN/report.html, and return its path."""
     record = Record.read(run.parent if run.name == "prior.json" else run)
+    require_replaceable(record.folder, "report.html")
     with plots.style():
         try:
             sections, alerts = list(_sections(record)), list(_alerts(record))

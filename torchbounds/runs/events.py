@@ -23,7 +23,7 @@ class Events:
         from torch.utils.tensorboard import summary
 
         self._protos, self._summary = event_pb2, summary
-        for old in folder.glob(f"events.out.tfevents.*.{label}"):
+        for old in folder.glob(f"events.out.tfevents.*.{'[0-9]' * 6}.{label}"):
             old.unlink()
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{label}"
         self._file = self._path.open("wb")

@@ -1,7 +1,6 @@
 """A run's files. Each appears by write and rename, and `result.json` marks it finished."""
 
 import contextlib
-import hashlib
 import io
 import json
 import os
@@ -13,16 +12,13 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from torchbounds.design import Design
-from torchbounds.io import atomic
+from torchbounds.io import atomic, tensor_files
 from torchbounds.priors.base import Prior
-from torchbounds.runs import schema, stored
+from torchbounds.runs import ownership, schema, stored
 from torchbounds.runs.events import Events
-
-_CHECKPOINT = "checkpoint.safetensors"
 
 
 @contextlib.contextmanager
@@ -73,9 +69,8 @@ class Run:
         settings = json.loads(json.dumps({"format": stored.FORMAT, **settings}))
         if run.path.exists() and not run.path.is_dir():
             raise ValueError(f"{run.path} is a file, so it cannot be a run folder")
-        if not (run.path / "settings.json").exists():
-            if taken := [n for n in ("prior.json", "result.json") if (run.path / n).exists()]:
-                raise ValueError(f"{run.path} already holds a {taken[0]}; choose a new folder")
+        if not run.begun or not (resume or run._has_our_settings()):
+            ownership.require_room_for_a_run(run.path, settings)
             run.path.mkdir(parents=True, exist_ok=True)
             atomic.write_json(run.path / "settings.json", settings)
         elif not resume:
@@ -88,6 +83,12 @@ class Run:
             run._require_same(settings)
             run.require_whole()
         return run
+
+    def _has_our_settings(self) -> bool:
+        try:
+            return bool(self.read("settings.json"))
+        except ValueError:
+            return False
 
     def _require_same(self, settings: dict[str, Any]) -> None:
         before = self.read("settings.json")
@@ -113,8 +114,11 @@ class Run:
     @property
     def draws(self) -> str | None:
         """The kind of device that would have drawn a `Sampler`'s rows, if the run has begun."""
-        begun = (self.path / "settings.json").exists()
-        return self.read("settings.json").get("draws", "cpu") if begun else None
+        return self.read("settings.json").get("draws", "cpu") if self.begun else None
+
+    @property
+    def begun(self) -> bool:
+        return (self.path / "settings.json").exists()
 
     @property
     def finished(self) -> bool:
@@ -150,9 +154,7 @@ class Run:
         return Events.replacing(self.path)
 
     def save_checkpoint(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        text = json.dumps(facts)
-        data = safetensors.torch.save(tensors, {"facts": text, "sha256": _digest(tensors, text)})
-        atomic.write_bytes(self.path / _CHECKPOINT, data)
+        tensor_files.save(self.path / ownership.CHECKPOINT, tensors, facts)
 
     def load_checkpoint(
         self, is_whole: Callable[[dict[str, Tensor], Any], bool]
@@ -161,36 +163,42 @@ class Run:
 
         Older checkpoints have no digest, so their reader's `is_whole` has the last word.
         """
-        path = self.path / _CHECKPOINT
+        path = self.path / ownership.CHECKPOINT
         if not path.exists():
             return {}, {}
-        damaged = ValueError(f"{path} is damaged; delete it to start again")
+        advice = "move it out of the folder, and the run starts again"
         try:
-            tensors = safetensors.torch.load(path.read_bytes())
-            with safetensors.safe_open(path, "pt") as file:
-                notes = file.metadata() or {}
-            facts = json.loads(notes.get("facts", ""))
+            is_ours = "facts" in tensor_files.read_notes(path)
+            tensors, facts = tensor_files.load(path) if is_ours else ({}, None)
         except (safetensors.SafetensorError, ValueError) as error:
-            raise damaged from error
-        digest = _digest(tensors, notes["facts"])
-        if notes.get("sha256", digest) != digest or not is_whole(tensors, facts):
-            raise damaged
+            raise ValueError(f"{path} is damaged; {advice}") from error
+        if not is_ours:
+            raise ValueError(f"{path} was not written by torchbounds; {advice}")
+        if not is_whole(tensors, facts):
+            raise ValueError(f"{path} is damaged; {advice}")
         return tensors, facts
 
     def save_prior(
         self, prior: Prior, assumptions: dict[str, Any], design: Design | None = None, **more: Any
     ) -> None:
+        arrays = {}
         if design is not None and design.inputs is not None:
+            arrays[ownership.INPUTS] = design.inputs
+        self.save_document({**stored.describe(prior), "assumptions": assumptions, **more}, arrays)
+
+    def save_document(self, document: dict[str, Any], arrays: dict[str, Tensor]) -> None:
+        """Write `prior.json`, and beside it the arrays that are too large for it, by file name."""
+        path = self.path / "prior.json"
+        digests = {name: tensor_files.digest(array) for name, array in arrays.items()}
+        if arrays:
+            # A job killed between the writes must not leave the old digests beside new arrays.
+            path.unlink(missing_ok=True)
+            document = document | {"sha256": digests}
+        for name, array in arrays.items():
             buffer = io.BytesIO()
-            np.save(buffer, design.inputs.detach().cpu().double().numpy())
-            atomic.write_bytes(self.path / "inputs.npy", buffer.getvalue())
-        document = {"format": stored.FORMAT, **stored.describe(prior), "assumptions": assumptions}
-        atomic.write_json(self.path / "prior.json", document | more)
+            np.save(buffer, array.detach().cpu().double().numpy())
+            atomic.write_bytes(self.path / name, buffer.getvalue())
+        atomic.write_json(path, {"format": stored.FORMAT, **document})
 
     def finish(self, result: dict[str, Any]) -> None:
         atomic.write_json(self.path / "result.json", result)
-
-
-def _digest(tensors: dict[str, Tensor], facts: str) -> str:
-    parts = [(name, stored.digest(tensors[name])) for name in sorted(tensors)]
-    return hashlib.sha256(json.dumps([facts, parts]).encode()).hexdigest()

@@ -34,6 +34,8 @@ def _take(folder: Path, name: str, stack: contextlib.ExitStack) -> None:
     claim = threading.get_ident(), path
     if claim in _held or (folder.exists() and not os.access(folder, os.W_OK)):
         return  # A read-only run can still be shown.
+    if path.is_symlink() or (path.exists() and path.stat().st_size):  # Ours is always empty.
+        raise ValueError(f"{folder} holds another program's {name}; choose a new folder")
     missing = list(itertools.takewhile(lambda above: not above.exists(), path.parents))
     folder.mkdir(parents=True, exist_ok=True)
     try:

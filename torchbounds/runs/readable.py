@@ -1,7 +1,8 @@
 """Results that print as labelled lines in a terminal, and as a table in a notebook."""
 
 import html
-import sys
+
+from torchbounds.io.names import visible
 
 
 class Readable:
@@ -9,12 +10,9 @@ class Readable:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        lines = self._lines()
+        lines = [(visible(label), visible(text)) for label, text in self._lines()]
         width = max(len(label) for label, _ in lines)
-        whole = "\n".join(f"{label:{width}}  {text}" for label, text in lines)
-        # Printing must not fail after the work is done, as it would in a legacy code page.
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        return whole.encode(encoding, "backslashreplace").decode(encoding)
+        return "\n".join(f"{label:{width}}  {text}" for label, text in lines)
 
     def _repr_html_(self) -> str:
         row = '<tr><th style="text-align: left">{}</th><td style="text-align: left">{}</td></tr>'

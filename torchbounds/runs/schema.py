@@ -33,6 +33,7 @@ def _one_of(*choices: Any) -> Any:
     return lambda value: value in choices
 
 
+_DIGESTS = {"sha256?": {"*": str}}  # of the files that go with this one, by their names
 _PRIOR = {"family": str, "parameters": dict}
 _LIKELIHOOD = {"likelihood": _one_of(*LIKELIHOODS)}
 _DESIGN = _LIKELIHOOD | {
@@ -82,6 +83,7 @@ _ONE_SETTING = {
     "worst": [{"row": int, "bound": _number}],
 }
 _FITTED = _SEARCH | {
+    **_DIGESTS,
     "log_loss": _number,
     "tasks": _count,
     "choices": [str],
@@ -150,7 +152,8 @@ def _over(grid: dict[str, list[float]]) -> dict[str, Any]:
 
 def require_assumptions(path: Path, document: dict[str, Any]) -> None:
     """Those of a `prior.json`. Only a prior that was fitted, or written by hand, has no design."""
-    require(path, document, {"assumptions": dict, "row_shape?": [_count], "fit?": _FIT})
+    others = {"row_shape?": [_count], "fit?": _FIT}
+    require(path, document, {"assumptions": dict} | others | _DIGESTS)
     facts = document["assumptions"]
     form = _DESIGN if "design" in facts or "horizon" in facts else _LIKELIHOOD if facts else {}
     if "design" in facts and facts.get("likelihood") in ("linear", "smooth"):

@@ -1,20 +1,22 @@
 """Priors and assumptions as JSON: the format of `prior.json`."""
 
 import dataclasses
-import hashlib
 import os
+import tokenize
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
+from torchbounds.io.tensor_files import digest
 from torchbounds.likelihoods import LIKELIHOODS
 from torchbounds.priors.base import FAMILIES, Prior
-from torchbounds.runs import schema
+from torchbounds.runs import ownership, schema
 
 FORMAT = 1
 
@@ -52,13 +54,6 @@ def build(description: dict[str, Any]) -> Prior:
     return family(**parameters)
 
 
-def digest(tensor: Tensor | None) -> str | None:
-    if tensor is None:
-        return None
-    values = tensor.detach().cpu().double().contiguous().numpy()
-    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()
-
-
 def assumptions(design: Design, method: str) -> dict[str, Any]:
     """What must be true of the data for a bound to hold. Known inputs are stored beside it."""
     facts = {"design": design.kind, "horizon": _plain(design.horizon)}
@@ -76,18 +71,32 @@ def design_from(facts: dict[str, Any], folder: Path) -> Design:
     names = [field.name for field in dataclasses.fields(kind)]
     likelihood = kind(**{name: facts[name] for name in names if name in facts})
     if facts["design"] == "inputs":
-        return Design.from_inputs(_array(folder / "inputs.npy"), likelihood)
+        return Design.from_inputs(
+            _array(folder / ownership.INPUTS, _digest_of_inputs(folder)), likelihood
+        )
     if facts["design"] == "ball":
         return Design.ball(facts["horizon"], likelihood, facts.get("radius", 1.0))
     return Design.standardized(facts["horizon"], likelihood)
 
 
-def _array(path: Path) -> np.ndarray:
+def _array(path: Path, expected: str | None) -> Tensor:
+    """A stored array, which must have the `expected` digest if the run kept one."""
     with path.open("rb") as file:
         try:
-            return np.lib.format.read_array(file)
-        except ValueError as error:
+            array = torch.from_numpy(np.lib.format.read_array(file))
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError, MemoryError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
+    if expected not in (None, digest(array)):
+        raise ValueError(f"{path} is damaged: its contents do not match their SHA-256 digest")
+    return array
+
+
+def _digest_of_inputs(folder: Path) -> str | None:
+    """From `prior.json`. The earliest runs have it only among their settings."""
+    prior, asked = (folder / name for name in ("prior.json", "settings.json"))
+    if prior.exists() and (kept := read_json(prior).get("sha256")):
+        return kept.get(ownership.INPUTS)
+    return read_json(asked).get("inputs") if asked.exists() else None
 
 
 def settings(command: str, prior: Prior, design: Design, method: str) -> dict[str, Any]:
@@ -119,7 +128,8 @@ class Stored:
             )
         try:
             for name, file in dict(document.get("files", {})).items():  # too large for JSON
-                document["parameters"][name] = _array(path.with_name(file))
+                expected = dict(document.get("sha256", {})).get(file)
+                document["parameters"][name] = _array(path.with_name(file), expected)
             prior = build(document)
         except KeyError as error:
             raise ValueError(f"{path} lacks the key {error}") from error

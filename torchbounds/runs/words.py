@@ -21,7 +21,7 @@ def assumptions_in_words(facts: dict[str, Any], best: dict[str, Any] | None = No
     elif facts["likelihood"] == "smooth":
         loss = f"a loss with curvature at most {_amount(facts['curvature'])}"
     inputs = {
-        "ball": f"every input has ‖x‖ ≤ {_amount(facts.get('radius', 1))}",
+        "ball": f"every input has norm at most {_amount(facts.get('radius', 1))}",
         "standardized": "each feature has mean square at most 1",
         "inputs": "the inputs are the ones given",
     }[facts["design"]]

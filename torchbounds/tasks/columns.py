@@ -21,6 +21,8 @@ _READ_BACK = re.compile(r"X(\.\d+|\.\.\.1)?|index|level_0")
 # Another file's 1.1 is not this one's 1.10, nor its 5 this one's 5%.
 _MORE_THAN_A_NUMBER = re.compile(r"\d+[.,]\d*0|.*[^-+\d.,eE].*")
 _SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+[1-9]\d")  # as a spreadsheet shows a long id
+_MOST_LOST = 0.2  # the share of the rows that gaps in features that nobody named may cost
+_FEW_ROWS = 10
 _LARGEST = 1e150  # whose square is still finite
 
 
@@ -36,20 +38,46 @@ def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], l
     others = [name for name in table.frame.columns if name not in taken]
     indexes = [name for name in others if is_row_index(table, name)]
     opaque = [name for name in others if _holds_bytes(table.frame[name])]
-    chosen = [name for name in others if name not in {*indexes, *opaque}]
-    ids = [x for x in chosen if names_an_owner(x) and table.frame[x].dtype.kind in "iu"]
+    skipped = {*indexes, *opaque}
+    ids = [name for name in others if name not in skipped and _is_id(table, name)]
+    skipped.update(ids)
+    chosen = [name for name in others if name not in skipped]
+    _refuse_costly_gaps(table, taken, chosen)
     notes = {
         "looks like a row index, so it is not a feature": indexes,
         "holds neither numbers nor text, so it is not a feature": [*opaque, *table.unread],
-        "looks like an id, but is read as a number with a slope; name the features": ids,
+        "looks like an id, so it is not a feature unless you name it": ids,
     }
     return chosen, [f"{listed(names)} {note}" for note, names in notes.items() if names]
+
+
+def _is_id(table: Table, name: str) -> bool:
+    """Whether whole numbers stand under a name such as `site_id`. A gap makes them floats."""
+    column = table.frame[name]
+    if not names_an_owner(name) or column.dtype.kind not in "iuf":
+        return False
+    return bool((column.dropna() % 1 == 0).all())
+
+
+def _refuse_costly_gaps(table: Table, taken: Collection[str], unnamed: Sequence[str]) -> None:
+    """Columns that nobody asked for must not decide which rows are fitted."""
+    usable = table.frame[list(taken)].notna().all(axis=1).to_numpy()
+    gaps = table.frame[list(unnamed)].isna()[usable]
+    if (lost := int(gaps.any(axis=1).sum())) > _MOST_LOST * len(gaps):
+        counts = gaps.sum().sort_values(ascending=False, kind="stable")
+        raise ValueError(
+            f"{table.name}: {lost:,} of {len(gaps):,} rows would be left out for missing values in "
+            f"{listed(list(counts.index[counts > 0]))}; name the features (--features), either "
+            "without those columns or with them"
+        )
 
 
 def is_row_index(table: Table, name: str) -> bool:
     """Whether the column is a row index as pandas or R writes one, or reads one back."""
     column, names = table.frame[name], list(table.frame.columns)
-    if names_an_index(name) or name == table.index:
+    if names_an_index(name) or name in table.indexes:
+        return True
+    if name == names[0] and _names_each_row(table, name):
         return True
     if _ROW_NAMES.fullmatch(fold(name)) and column.is_unique:
         return True
@@ -62,6 +90,14 @@ def is_row_index(table: Table, name: str) -> bool:
     if not name.startswith("X"):
         return bool(leads and column.min() == 0 and column.nunique() > 2)
     return bool(column.is_unique and column.min() >= 1 and (leads or column.max() == len(column)))
+
+
+def _names_each_row(table: Table, name: str) -> bool:
+    """Whether the column is words that differ in every row, as an index with a name may be."""
+    column = table.frame[name]
+    if len(column) <= _FEW_ROWS or not pd.api.types.is_string_dtype(column) or not column.is_unique:
+        return False
+    return not meant_as_numbers(list(column.dropna()), np.ones(column.count()), table.notation)
 
 
 def _holds_bytes(column: pd.Series) -> bool:
@@ -125,15 +161,22 @@ def label_notes(labelled: Mapping[str, Sequence[Any]]) -> list[str]:
     ]
 
 
-def code_notes(table: Table, names: Sequence[str]) -> list[str]:
-    """Notes on those columns of numbers that are written like codes, as in 02134."""
-    heads = {x: table.frame[x].iloc[:1000] for x in names if table.frame[x].dtype.kind == "O"}
+def code_notes(table: Table, labelled: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Notes on those features whose labels could be taken for numbers, as 02134 could."""
     return [
-        f"{name!r} holds codes such as {code!r}, but is read as a number with a slope; make it a "
-        "category, or leave it out of the features"
-        for name, head in heads.items()
-        if (code := next((x for x in map(str, head) if re.fullmatch(IDENTIFIER, x)), None))
+        f"{name!r} holds codes such as {code!r}, so it is read as categories; for a slope, remove "
+        "the leading zeros, or write I(name) in a formula"
+        for name, names in labelled.items()
+        if not isinstance(table.frame[table.column(name)].dtype, pd.CategoricalDtype)
+        and (code := _first_code(names))
     ]
+
+
+def _first_code(names: Sequence[str]) -> str | None:
+    """A label such as 02134, if all of them are digits or gaps."""
+    if not all(name.isdecimal() or name in MAYBE_GAPS for name in names):
+        return None
+    return next((name for name in names if re.fullmatch(IDENTIFIER, name)), None)
 
 
 def _with_column(table: Table, name: str, cells: np.ndarray) -> Table:
@@ -182,4 +225,4 @@ def numbers_or_labels(table: Table, name: str) -> Column:
         return found
     counts = np.bincount(found.codes[found.codes >= 0], minlength=len(found.categories))
     numeric = meant_as_numbers(list(found.categories), counts, table.notation)
-    return numbers(table, name) if numeric else found
+    return numbers(table, name) if numeric and not _first_code(found.categories) else found

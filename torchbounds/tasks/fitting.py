@@ -17,6 +17,7 @@ from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
 from torchbounds.runs.lock import locked
+from torchbounds.runs.ownership import CHOICE
 from torchbounds.tasks import columns, diagnostics, display
 from torchbounds.tasks.choice import Choice, choose, fit_choice, is_choice, other_reasons
 from torchbounds.tasks.dataset import Dataset
@@ -166,7 +167,9 @@ class _Job:
             self._keep(self.folder, result.prior, model, result.converged)
             extras = {"history": checkpoint.history, **self._task_weights(encoded, model, means)}
             self.say("working out intervals and held-out calibration")
-            draws = result._uncertainty.store(self.folder.path)
+            extras["sha256"] = result._uncertainty.store(self.folder.path)
+            draws = result._uncertainty.draws
+            assert draws is not None
             extras["task_intervals"] = display.task_intervals(encoded, model, draws)
             extras["calibration"] = display.calibration(dataset, model, self.request, choice)
             self.folder.finish(as_json(result) | extras)
@@ -174,7 +177,7 @@ class _Job:
 
     def _choose(self) -> Choice:
         """Validation takes most of the time, so a run keeps its outcome for resuming."""
-        path = self.folder and self.folder.path / "choice.json"
+        path = self.folder and self.folder.path / CHOICE
         if path and path.exists():
             saved = atomic.read_json(path)
             if is_choice(saved):

@@ -62,8 +62,8 @@ class Tasks:
             task: The column that names each row's task. For nested tasks, several from the
                 outermost in, as a list or as "lea/school". A label is read within its parent.
             target: The column to predict.
-            features: By default all other columns but a row index. Text and `category` columns
-                are categorical. An empty list leaves the intercept alone.
+            features: By default all other columns but a row index and ids. Text and `category`
+                columns are categorical. An empty list leaves the intercept alone.
 
         Rows with a missing value are left out, and `fit`, `compare` and `certify` warn of it.
         """
@@ -250,17 +250,17 @@ class Tasks:
         return tasks if target is None else tasks._with_doubts(fresh=categorical is None)
 
     def _with_doubts(self, fresh: bool) -> Self:
-        """With warnings of labels that may be gaps, and of `fresh` features that may be labels."""
-        labelled, plain = dict[str, Any](zip(self.task, self._labels, strict=False)), []
-        for name, column in self._columns.items() if fresh else ():
-            if isinstance(column, pd.Categorical):
-                labelled[name] = column.categories
-            else:
-                plain.append(self._table.column(name))
+        """With warnings of labels that may be gaps, and of `fresh` features that may be numbers."""
+        features = {
+            name: column.categories
+            for name, column in self._columns.items()
+            if fresh and isinstance(column, pd.Categorical)
+        }
+        labelled = dict[str, Any](zip(self.task, self._labels, strict=False)) | features
         targets = self._table.frame[self.target].iloc[self._order]
         if fresh and targets.dtype.kind == "O":
             labelled[str(self.target)] = targets.astype(str).unique()
-        doubts = (*columns.label_notes(labelled), *columns.code_notes(self._table, plain))
+        doubts = (*columns.label_notes(labelled), *columns.code_notes(self._table, features))
         return dataclasses.replace(self, warnings=(*self.warnings, *doubts))
 
     def __len__(self) -> int:

@@ -34,14 +34,13 @@ def sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[T
         nodes = number_nodes(labels)
         found = nodes[-1][len(given) :]
         new = found >= len(given)
+        _refuse_near_matches(given, asked, new)
         if not np.isin(nodes[0, len(given) :], nodes[0, : len(given)]).any():
             warnings.warn(
                 f"the given rows are of {listed(given.names)}, so they say nothing of "
                 f"{listed(asked.names)}, which the prior alone predicts",
                 stacklevel=5,
             )
-        else:
-            _warn_of_near_matches(given, asked, new)
         if given._estimates is None:
             kept = np.concatenate([np.ones(len(given), dtype=bool), new])
             lengths = np.concatenate([given._lengths, 0 * found[new]])
@@ -54,14 +53,16 @@ def sources(model: Model, asked: Tasks, given: Tasks | None) -> Iterator[tuple[T
             yield unseen, np.where(new, everyone, -1)
 
 
-def _warn_of_near_matches(given: Tasks, asked: Tasks, new: np.ndarray) -> None:
-    known = {loosely(name): name for name in given.names} if new.any() else {}
+def _refuse_near_matches(given: Tasks, asked: Tasks, new: np.ndarray) -> None:
+    """Labels such as 5 and 005 may be one task. If both are asked about, they are two."""
+    unused = set(given.names).difference(asked.names) if new.any() else ()
+    known = {loosely(name): name for name in sorted(unused)}
     names = asked._names(np.flatnonzero(new))
     if near := [name for name in names if loosely(name) in known]:
-        warnings.warn(
+        raise ValueError(
             f"the tasks {listed(near)} get no given rows, which call them "
-            f"{listed([known[loosely(name)] for name in near])}; spell the labels alike in both",
-            stacklevel=6,
+            f"{listed([known[loosely(name)] for name in near])}; spell the labels alike in both, "
+            "or leave those rows out if they are of other tasks"
         )
 
 

@@ -3,10 +3,19 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from torchbounds.io.pairing import with_columns_of
-from torchbounds.io.tables.weight_columns import Column, not_weights, phrases
+from torchbounds.io.tables.weight_columns import (
+    Column,
+    counts_among,
+    describe_counts,
+    not_weights,
+    phrases,
+)
+
+_SAMPLE_ROWS = 1024
 
 
 class FrameWeights:
@@ -31,8 +40,17 @@ class FrameWeights:
 def _weights(frame: pd.DataFrame) -> list[int]:
     """Text stays, to be refused by its name, since it may be numbers that were never parsed."""
     kinds = [dtype.kind for dtype in frame.dtypes]
-    columns = [Column(str(x), str(x), False, kinds[at] in "iu") for at, x in enumerate(frame)]
+    columns = [Column(str(x), str(x), False, kinds[at] in "iub") for at, x in enumerate(frame)]
     labels, diagnostics = not_weights(columns)
     for phrase in phrases(columns, labels, diagnostics):
         warnings.warn(f"theta: skipped {phrase}", stacklevel=2)
-    return [at for at in range(len(columns)) if at not in labels and at not in diagnostics]
+    kept = [at for at in range(len(columns)) if at not in labels and at not in diagnostics]
+    numeric = [at for at in kept if kinds[at] in "iufb"]
+    sample = np.full((min(len(frame), _SAMPLE_ROWS), len(columns)), np.nan)
+    sample[:, numeric] = frame.iloc[: len(sample), numeric].to_numpy(float, na_value=np.nan)
+    if odd := counts_among(numeric, columns, sample):
+        raise ValueError(
+            f"theta: {describe_counts(odd, columns, sample)}; drop what is not, or keep every "
+            "column with .to_numpy()"
+        )
+    return kept

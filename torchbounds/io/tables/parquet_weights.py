@@ -19,7 +19,7 @@ from torchbounds.io.tables.labels import SPELT_VECTOR
 from torchbounds.io.tables.weight_columns import Column, choose_weights
 
 _VALUES_A_BATCH = 2**21
-_SAMPLE_ROWS = 1024
+_SAMPLE_ROWS, _FEWEST_SAMPLED = 1024, 8
 _FRACTIONS = rf"\s*([-+]?[0-9]*[.,][0-9]+(e[-+]?[0-9]+)?|{SPELT_VECTOR})\s*"
 _VECTOR_NAME = re.compile(r"w|theta|(weight|coef|param|vec|emb|tensor).*", re.IGNORECASE)
 
@@ -143,11 +143,8 @@ def _plain_columns(
     columns = [
         Column(x.name, x.name, _holds_names(file, x), pa.types.is_integer(x.type)) for x in fields
     ]
-    first = np.empty(0)
-    if parquet.is_number(fields[0].type):
-        head = _head(file, fields[0].name, _SAMPLE_ROWS).cast(pa.float64(), safe=False)
-        first = head.to_numpy(zero_copy_only=False)
-    kept, skipped = choose_weights(name, columns, first, key, index)
+    sample = np.empty((0, len(fields))) if key else _sample(file, fields)
+    kept, skipped = choose_weights(name, columns, sample, key, index)
     for at in kept:
         if not parquet.is_number(fields[at].type):
             raise ValueError(
@@ -157,6 +154,17 @@ def _plain_columns(
     indexes = [column for column in stored_index if isinstance(column, str)]
     skipped += [f"{listed(indexes)}, pandas' index"] * bool(indexes)
     return [fields[at].name for at in kept], skipped
+
+
+def _sample(file: pq.ParquetFile, fields: list[pa.Field]) -> np.ndarray:
+    """The first rows, with NaN for whatever is no number."""
+    numeric = {field.name: at for at, field in enumerate(fields) if parquet.is_number(field.type)}
+    count = min(_SAMPLE_ROWS, max(_FEWEST_SAMPLED, _VALUES_A_BATCH // len(fields)))
+    batch = next(file.iter_batches(count, columns=list(numeric), use_threads=False), ())
+    sample = np.full((len(batch), len(fields)), np.nan)
+    for name, at in numeric.items() if len(batch) else ():
+        sample[:, at] = batch[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return sample
 
 
 def _holds_names(file: pq.ParquetFile, field: pa.Field) -> bool:

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import os
 import unicodedata
 from collections.abc import Callable, Collection
@@ -18,6 +20,7 @@ from torchbounds.io.names import counted, listed, match_column, names_an_index
 from torchbounds.io.shard_files import find_files
 from torchbounds.io.tables import labels, numerals, parquet
 from torchbounds.io.tables.body import Body, read_body
+from torchbounds.io.tables.writing import GUARDED, unguarded
 
 _LEAST_OF_LENGTH = np.array([0, 0, *10.0 ** np.arange(1, 15), np.inf])
 
@@ -33,7 +36,7 @@ class Table:
         spelling: A column's cells as they were written, if the file is text and any were read as
             numbers or gaps. What looks like a number or a missing value may be a label.
         unread: The columns that were left out because they hold lists or records.
-        index: The column that pandas stored as its index, if that differs in every row.
+        indexes: The columns that pandas or R stored as the rows' names.
     """
 
     frame: pd.DataFrame
@@ -44,7 +47,7 @@ class Table:
     has_header: bool = True
     spelling: Callable[[str], np.ndarray | None] = lambda name: None
     unread: tuple[str, ...] = ()
-    index: str | None = None
+    indexes: tuple[str, ...] = ()
 
     def column(self, name: str) -> str:
         """The real name of a column, ignoring letter case, spaces and underscores."""
@@ -101,25 +104,45 @@ def read_table(
 
 def _from_body(body: Body, more_notes: list[str]) -> Table:
     names, columns, skipped, changed = [], [], [], {}
-    texts = map(body.text, range(len(body.columns)))
-    typed = numerals.mapped(_typed, len(body.rows), texts, body.kinds.T, body.values.T)
+    texts, is_text = map(body.text, range(len(body.columns))), body.cells.delimiter is not None
+    typed = numerals.mapped(
+        functools.partial(_typed, guarded=is_text),
+        len(body.rows),
+        texts,
+        body.kinds.T,
+        body.values.T,
+    )
     for at, column in enumerate(typed):
         if body.header and names_an_index(body.header[at]) and column.dtype.kind == "i":
             skipped.append(f"column {at + 1}, a row index")
         else:
-            names.append(body.column_name(at))
+            names.append(unguarded(body.column_name(at)) if is_text else body.column_name(at))
             columns.append(column)
             if column.dtype.kind in "if" or column.isna().any():
                 changed[names[-1]] = at
 
     def spelling(name: str) -> np.ndarray | None:
-        return _labels(body.text(changed[name])).to_numpy(object) if name in changed else None
+        if name not in changed:
+            return None
+        return _labels(body.text(changed[name]), guarded=is_text).to_numpy(object)
 
     name = body.cells.name
     frame = _frame(name, names, columns)
     notes = [f"{name}: read {_size(frame)} ({', '.join(body.details)})", *body.skip_notes(skipped)]
     has_header = body.header is not None
-    return Table(frame, name, notes + more_notes, body.place, body.notation, has_header, spelling)
+    unnamed = itertools.takewhile(lambda at: body.header and not body.header[at], range(len(typed)))
+    indexes = tuple(x for x in map(body.column_name, unnamed) if x in names)
+    return Table(
+        frame,
+        name,
+        notes + more_notes,
+        body.place,
+        body.notation,
+        has_header,
+        spelling,
+        (),
+        indexes,
+    )
 
 
 def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str | None) -> Table:
@@ -142,8 +165,8 @@ def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str 
     source = f" ({len(files):,} files)" * (len(files) > 1)
     notes.insert(0, f"{path}: read {_size(frame)}{source}")
     notation = numerals.Notation(decimal or ".", grouped=decimal is not None)
-    index = next((x for x in names if [x] == levels and frame[x].is_unique), None)
-    return Table(frame, str(path), notes, place, notation, unread=tuple(unread), index=index)
+    indexes = tuple(x for x in names if [x] == levels and frame[x].is_unique)
+    return Table(frame, str(path), notes, place, notation, unread=tuple(unread), indexes=indexes)
 
 
 def _stored(column: pa.ChunkedArray, kind: pa.DataType, category: bool) -> Any:
@@ -166,9 +189,9 @@ def _stored(column: pa.ChunkedArray, kind: pa.DataType, category: bool) -> Any:
     return pd.Categorical(cells, order.dropna().unique())
 
 
-def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray) -> Any:
+def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray, guarded: bool) -> Any:
     if (kinds == numerals.TEXT).any():
-        return _labels(text, labels.GAPS)
+        return _labels(text, labels.GAPS, guarded)
     if (kinds == numerals.MISSING).all():
         return values if len(text.unique()) == 1 else _labels(text, labels.GAPS)
     if any((np.floor(x) < x).any() for x in (values[:64], values)):
@@ -182,8 +205,11 @@ def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray) -> Any:
     return values.astype(np.int64) if sizes.max() < 2**53 else values
 
 
-def _labels(text: numerals.Text, gaps: Collection[str] = ("",)) -> pd.Series:
-    """Text without outer spaces, in one Unicode form, and with NaN for the gaps."""
+def _labels(text: numerals.Text, gaps: Collection[str] = ("",), guarded: bool = False) -> pd.Series:
+    """Text without outer spaces, in one Unicode form, and with NaN for the gaps.
+
+    In `guarded` text, an apostrophe may be there only to keep a label from becoming a formula.
+    """
     encoded = (
         pa.chunked_array(getattr(text, "chunks", [text]), text.type)
         .fill_null("")
@@ -191,6 +217,8 @@ def _labels(text: numerals.Text, gaps: Collection[str] = ("",)) -> pd.Series:
         .combine_chunks()
     )
     distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+    if guarded:
+        distinct = pc.replace_substring_regex(distinct, GUARDED, r"\1")
     if not pc.all(pc.string_is_ascii(distinct), min_count=0).as_py():
         distinct = pa.array([unicodedata.normalize("NFC", x) for x in distinct.to_pylist()])
     names = distinct.to_pandas()

@@ -15,7 +15,12 @@ from torchbounds.io.tables.weight_columns import Column, choose_weights
 
 def weights_of(body: Body, path: Path, key: Sequence[str] | None, index: bool | None) -> Rows:
     name = body.cells.name
-    kept, skipped = choose_weights(name, _columns(body), body.values[:, 0], key, index)
+    kept, skipped = choose_weights(name, _columns(body), body.values, key, index)
+    if body.header is None and not key and len(body.rows) > len(body.columns) == 1:
+        raise ValueError(
+            f"{name} is one column of {len(body.rows):,} numbers, so it may be one θ* or many; put "
+            "one θ* on one line, or for many of one weight each, add a heading or --key column1"
+        )
     values = np.ascontiguousarray(body.values[:, kept])
     unusable = ~np.isfinite(values)
     if unusable.any():

@@ -20,6 +20,7 @@ _DIAGNOSTIC = re.compile(
     r"n_steps|is_accept|acceptance_rate|log_density|(max_)?hamiltonian_energy(_error)?|tree_depth|"
     r"numerical_error|(nom_)?step_size|diverging|energy_error"
 )
+_FAR_LARGER, _ENOUGH_ROWS = 10, 8
 _MAYBE_DIAGNOSTIC = {"lp", "deviance", "energy", "logprior", "loglikelihood", "logjoint"}
 
 
@@ -33,12 +34,15 @@ class Column(NamedTuple):
 def choose_weights(
     file: str,
     columns: Sequence[Column],
-    first_values: np.ndarray,
+    sample: np.ndarray,
     key: Sequence[str] | None,
     index: bool | None,
 ) -> tuple[list[int], list[str]]:
-    """The positions of the weights, and phrases for what was skipped."""
-    names = [column.name for column in columns]
+    """The positions of the weights, and phrases for what was skipped.
+
+    `sample` holds some or all of the rows, with NaN for whatever is no number.
+    """
+    names, first_values = [column.name for column in columns], sample[:, 0]
     if key:
         rank = {name: at for at, name in enumerate(select(key, names, file, "column"))}
         kept = [at for _, at in sorted((rank[x], at) for at, x in enumerate(names) if x in rank)]
@@ -63,7 +67,36 @@ def choose_weights(
             f"{file} has no column of weights, only {listed(names)}; if these should be numbers, "
             "check --delimiter and --decimal"
         )
+    # With --no-index the user has vouched for the first column.
+    if odd := [at for at in counts_among(kept, columns, sample) if at or index is not False]:
+        raise ValueError(
+            f"{file}: {describe_counts(odd, columns, sample)}; name the weights with --key, or keep "
+            "every column with --key '*'"
+        )
     return kept, phrases(columns, labels, diagnostics)
+
+
+def counts_among(kept: Sequence[int], columns: Sequence[Column], sample: np.ndarray) -> list[int]:
+    """The columns of whole numbers among real-valued ones, such as a year, a size or a flag.
+
+    Weights may be whole by chance in a few rows, or be written as 1.0 where they are held fixed.
+    """
+    sizes = np.abs(np.nan_to_num(sample[:, kept], posinf=0, neginf=0))
+    largest, has_fractions = sizes.max(0, initial=0), (sizes != np.rint(sizes)).any(0)
+    if not has_fractions.any():
+        return []
+    far_larger = largest > _FAR_LARGER * largest[has_fractions].max()
+    as_integers = np.array([columns[at].is_whole for at in kept])
+    beyond_chance = as_integers & (largest > 0) & (len(sample) >= _ENOUGH_ROWS)
+    return [kept[at] for at in np.flatnonzero(~has_fractions & (far_larger | beyond_chance))]
+
+
+def describe_counts(odd: Sequence[int], columns: Sequence[Column], sample: np.ndarray) -> str:
+    shown = ", ".join(f"{value:.0f}" for value in sample[:3, odd[0]])
+    return (
+        f"among real-valued columns, there are only whole numbers in "
+        f"{listed([columns[at].name for at in odd])} ({shown}, …), which may not be weights"
+    )
 
 
 def not_weights(columns: Sequence[Column]) -> tuple[set[int], set[int]]:

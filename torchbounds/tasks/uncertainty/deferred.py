@@ -1,23 +1,22 @@
 """What a fit works out only when it is first wanted, since it can take longer than the fit."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors
-import safetensors.torch
-
 from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
-from torchbounds.io import atomic
+from torchbounds.io import atomic, tensor_files
+from torchbounds.runs import schema
+from torchbounds.runs.ownership import DRAWS, PAST_TASKS
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.uncertainty import spreads
 from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Evidence, drawn
 from torchbounds.tasks.whitening import Form
 
-_DRAWS_FILE, _NAMES_FILE = "draws.safetensors", "past_tasks.json"
 _MOST_TASKS = {True: 4096, False: 512}  # to solve many times, with summaries and with rows
 
 
@@ -43,17 +42,24 @@ class Uncertainty:
 
     @classmethod
     def stored(cls, folder: Path, result: dict[str, Any], model: Model) -> Self:
-        path, names = folder / _DRAWS_FILE, folder / _NAMES_FILE
+        for name, expected in (result.get("sha256") or {}).items():
+            if not (folder / name).exists():
+                raise ValueError(f"{folder / name} is missing; restore it, or fit again")
+            if _digest(folder / name) != expected:
+                raise ValueError(
+                    f"{folder / name} is damaged, or is another run's; restore it, or fit again"
+                )
+        path, names = folder / DRAWS, folder / PAST_TASKS
         draws = _read_draws(path, model) if path.exists() else None
-        past = atomic.read_json(names).get("names") if names.exists() else None
+        past = _read_names(names) if names.exists() else None
         return _known(cls, {"spreads": result.get("spreads"), "draws": draws, "past": past})
 
-    def store(self, folder: Path) -> Draws:
-        draws: Draws = self._get("draws")
-        tensors = {name: x.contiguous() for name, x in draws._asdict().items()}
-        atomic.write_bytes(folder / _DRAWS_FILE, safetensors.torch.save(tensors))
-        atomic.write_json(folder / _NAMES_FILE, {"names": self.past})
-        return draws
+    def store(self, folder: Path) -> dict[str, str]:
+        """Write the draws and the names. `result.json` must keep the digests that this returns."""
+        tensors = {name: x.contiguous() for name, x in self._get("draws")._asdict().items()}
+        tensor_files.save(folder / DRAWS, tensors)
+        atomic.write_json(folder / PAST_TASKS, {"names": self.past})
+        return {name: _digest(folder / name) for name in (DRAWS, PAST_TASKS)}
 
     @entry_point
     def _get(self, name: str) -> Any:
@@ -86,11 +92,33 @@ def _known(kind: Any, found: dict[str, Any]) -> Any:
     return uncertainty
 
 
+def _digest(path: Path) -> str:
+    # Git may change a JSON file's line ends on Windows, which is no damage.
+    data = path.read_bytes()
+    return hashlib.sha256(data.replace(b"\r", b"") if path.suffix == ".json" else data).hexdigest()
+
+
+def _read_names(path: Path) -> list[str]:
+    document = atomic.read_json(path)
+    schema.require(path, document, {"names": [str]})
+    return document["names"]
+
+
 def _read_draws(path: Path, model: Model) -> Draws:
-    try:
-        draws = Draws(**safetensors.torch.load(path.read_bytes()))
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    tensors = tensor_files.load(path)[0]
+    if set(tensors) != set(Draws._fields):
+        raise ValueError(f"{path} is damaged: it must hold {', '.join(Draws._fields)}")
+    draws = Draws(**tensors)
     if draws.shifts.shape[1:] != (model.encoding.size,):
         raise ValueError(f"{path} belongs to another model")
+    if not _could_be_drawn(draws):
+        raise ValueError(f"{path} is damaged: no fit gives such draws")
     return draws
+
+
+def _could_be_drawn(draws: Draws) -> bool:
+    """The earliest files have no digest, so this is all that can be told of them."""
+    same_count = len({len(x) for x in (draws.spreads, draws.noise, draws.shifts, draws.roots)}) == 1
+    known_axes = ((draws.axes >= -1) & (draws.axes < draws.spreads.shape[-1])).all()
+    positive = all(((x > 0) & x.isfinite()).all() for x in (draws.spreads, draws.noise))
+    return bool(same_count and known_axes and positive)
