@@ -51,7 +51,7 @@ def test_every_source_gives_every_row(memory, device):
     ordered = EXPECTED.value.sort(descending=True)
     for source in sources():
         found = tb.evaluate(
-            PRIOR, source, BALL, out="out.npy", memory=memory, tail=0.1, device=device
+            PRIOR, source, BALL, out="out.npy", overwrite=True, memory=memory, tail=0.1, device=device
         )
         assert found.rows == 301
         assert_close((found.mean, found.max), (EXPECTED.value.mean(), EXPECTED.value.max()))
@@ -141,9 +141,8 @@ def test_a_grid_over_one_level_of_a_hierarchy():
 def test_a_sampler_depends_on_its_seed_alone():
     def bounds(seed, memory):
         sampler = tb.Sampler(tb.Gaussian(2.0), (5000, 64), seed)
-        tb.evaluate(
-            tb.Gaussian(2.0), sampler, tb.Design.ball(0, tb.Linear()), out="out.npy", memory=memory
-        )
+        design = tb.Design.ball(0, tb.Linear())
+        tb.evaluate(tb.Gaussian(2.0), sampler, design, out="out.npy", overwrite=True, memory=memory)
         return np.load("out.npy")
 
     first = bounds(1, 2**28)
@@ -224,14 +223,14 @@ def test_a_failure_keeps_the_old_output_and_leaves_no_partial_one(monkeypatch):
     np.save("a.npy", bad[:200])
     np.save("b.npy", bad[200:])
     with pytest.raises(ValueError, match=r"b\.npy: row 100 holds nan at position 2"):
-        tb.evaluate(PRIOR, ["a.npy", "b.npy"], BALL, out="out.npy", memory=9000)
+        tb.evaluate(PRIOR, ["a.npy", "b.npy"], BALL, out="out.npy", overwrite=True, memory=9000)
 
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space.*out\.npy"):
-        tb.evaluate(PRIOR, THETA, BALL, out="out.npy")
+        tb.evaluate(PRIOR, THETA, BALL, out="out.npy", overwrite=True)
     assert np.load("out.npy").tolist() == [7]
     assert not list(Path().glob(".*.partial"))
 
@@ -301,7 +300,7 @@ def test_resume_never_adopts_another_jobs_output(finished, other_finished, monke
     if finished:
         tb.evaluate(PRIOR, THETA, BALL, run="run", out="out.npy", resume=True)
     with contextlib.nullcontext() if other_finished else pytest.raises(KeyboardInterrupt):
-        another_job(run="other", progress=None if other_finished else stop_early)
+        another_job(run="other", overwrite=True, progress=None if other_finished else stop_early)
     tb.evaluate(PRIOR, THETA, BALL, run="run", out="out.npy", resume=True)
     assert_close(torch.from_numpy(np.load("out.npy")), EXPECTED.value)
     assert_close(torch.from_numpy(np.load("out.phi.npy")), EXPECTED.phi)

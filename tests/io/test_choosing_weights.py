@@ -53,7 +53,7 @@ def test_a_sharded_checkpoint_is_one_checkpoint(save, suffix, indexed):
     for place in places:
         with pytest.raises(ValueError, match=r"missing.*model-00002-of-00003"):
             open_weights(place, "heads.*.weight")
-    with pytest.warns(UserWarning, match=r"1 of 3 shards missing.*00002-of"):
+    with pytest.raises(ValueError, match=r"1 of 3 shards missing.*00002-of"):
         open_weights(f"model/model-*.{suffix}", "heads.*.weight")
 
 
@@ -71,6 +71,13 @@ def test_shards_of_rows_must_each_hold_the_key():
         (["part-08", "part-09", "part-11"], "part-10.npy"),
         (["w-0-of-3", "w-1-of-3"], "w-2-of-3.npy"),
         (["w-1-of-3", "w-2-of-3"], "w-3-of-3.npy"),
+        (["part-1", "part-2", "part-4"], "part-3.npy"),
+        (["part-2", "part-3", "part-4"], "part-1.npy"),
+        (["Shard_0", "Shard_3"], "Shard_1.npy"),
+        (["part-00000", "part-00001", "part-00009"], "part-00002.npy"),
+        (["w1", "w2", "w4"], "w3.npy"),
+        (["2019", "2020", "2022"], None),
+        (["seed0", "seed1", "seed42"], None),
         (["w-0-of-2", "w-1-of-2", "v-1-of-1"], None),
         (["0", "100", "200"], None),
     ],
@@ -79,8 +86,11 @@ def test_a_gap_in_the_shards_numbers_is_named(stems, missing):
     for stem in stems:
         np.save(stem, THETA)
     if missing:
-        with pytest.raises(UserWarning, match=f"starting with {missing}"):
-            open_weights("*.npy")
+        for place in ".", "*.npy":
+            with pytest.raises(ValueError, match=f"starting with {missing}"):
+                open_weights(place)
+        with pytest.warns(UserWarning, match=f"starting with {missing}"):
+            assert open_weights([f"{x}.npy" for x in stems]).shape == (23 * len(stems), 5)
     else:
         assert open_weights("*.npy").shape == (69, 5)
 
@@ -122,8 +132,9 @@ def test_integers_beside_a_scale_are_quantised_and_a_mask_is_not():
 def test_a_convolution_is_named_and_may_be_flattened(shape, save):
     expected = np.arange(23 * 18.0).reshape(23, 18)
     save({"stem.weight": torch.tensor(expected).view(shape)}, "w.bin")
-    with pytest.warns(UserWarning, match=r"vectors of 3\..*--flatten.* 18 weights"):
-        assert open_weights("w.bin").shape == shape
+    with pytest.raises(ValueError, match=r"--flatten.* 18 weights.*--no-flatten for vectors of 3"):
+        open_weights("w.bin")
+    assert open_weights("w.bin", flatten=False).shape == shape
     rows = open_weights("w.bin", flatten=True)
     assert_holds(rows, expected)
     mean = ((expected**2).sum(1) / 8 + 9 * np.log1p(100 * 4 / 18)).mean()
@@ -180,7 +191,6 @@ def tensors(expected):
 CUBE = np.arange(23 * 24.0).reshape(23, 2, 3, 4)
 
 
-@pytest.mark.filterwarnings("ignore:.*convolution")
 @pytest.mark.parametrize(
     ("column", "expected"),
     [
@@ -192,7 +202,7 @@ CUBE = np.arange(23 * 24.0).reshape(23, 2, 3, 4)
 )
 def test_parquet_vectors_in_any_layout(column, expected):
     pq.write_table(pa.table({"loss": THETA[:, 0], "w": column}), "w.parquet", row_group_size=10)
-    assert_holds(open_weights("w.parquet"), expected)
+    assert_holds(open_weights("w.parquet", flatten=False), expected)
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,9 @@ SAME_TABLE = {
     "no last line end": CLEAN.rstrip(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
     "semicolons and decimal commas": EUROPEAN,
-    "all at once": ("Versuch 3;;\r\n;;\r\n" + EUROPEAN + ";;\r\n").encode("cp1252"),
+    "all at once": ("Versuch 3;;\r\n;;\r\n" + EUROPEAN + ";;\r\n").encode("utf-16"),
     "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
     "spaces before quotes": CLEAN.replace("São Paulo,", '"São Paulo", "').replace(",7", '",7'),
     "pipes": CLEAN.replace(",", " | "),
@@ -90,7 +89,7 @@ def test_other_formats_give_the_same_table():
 def test_notes_say_what_was_read_and_skipped():
     assert read_table(saved(SAME_TABLE["all at once"])).notes == [
         "table.csv: read 4 rows of 3 columns "
-        "(semicolon-separated, cp1252, decimal commas, header on line 3)",
+        "(semicolon-separated, utf_16, decimal commas, header on line 3)",
         "table.csv: skipped 1 line above the table",
     ]
 
@@ -280,6 +279,23 @@ def test_named_encoding_and_delimiter():
     for option in "encoding", "delimiter", "decimal":
         with pytest.raises(ValueError, match=f"--{option}"):
             read_table("table.csv", **{"encoding": "cp1251", option: "nonsense"})
+
+
+@pytest.mark.parametrize(
+    ("city", "encoding"),
+    [("Москва", "cp1251"), ("Zürich", "cp1252"), ("Łódź", "cp1250"), ("東京", "shift_jis")],
+)
+def test_a_code_page_is_asked_for_and_never_guessed(city, encoding):
+    text = "city,y\n" + "Oslo,0.25\n" * 500 + f"{city},1.5\n"
+    saved(text.encode(encoding))
+    with pytest.raises(ValueError, match="name its code page with --encoding"):
+        read_table("table.csv")
+    assert read_table("table.csv", encoding=encoding).frame.city.iloc[-1] == city
+
+
+@pytest.mark.parametrize("label", ["IL-1β", "Б", "Ã©", "Ìîñêâà", "é\x1b[0m"])
+def test_utf_8_is_read_as_such_however_unlikely_its_text(label):
+    assert columns(read_table(saved(f"a,y\n{label},1.5\n"))) == {"a": [label], "y": [1.5]}
 
 
 def test_sheets():

@@ -255,6 +255,7 @@ def test_a_folder_of_shards():
     assert rows.locate(12) == (str(folder / "part-10.npy"), 1)
     assert "4 files" in rows.notes[0]
     assert all(name in rows.notes[1] for name in ("part-11.npy.partial", "README.txt", "old/"))
+    assert "6 of 10 shards missing" in rows.notes[2]
     assert_holds(open_weights("**/part-*"), THETA)
     np.savetxt(folder / "copy.csv", THETA)
     with pytest.raises(ValueError, match="several formats"):

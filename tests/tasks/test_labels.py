@@ -73,6 +73,6 @@ def test_a_cell_that_holds_a_list_is_named():
 
 
 @pytest.mark.parametrize("spelt", [["005", "120"], ["5 ", "120"], ["5.0", "120"]])
-def test_labels_that_nearly_match_the_given_rows_draw_a_warning(spelt):
-    with pytest.warns(UserWarning, match=f"'5' get no given rows, which call them '{spelt[0]}'"):
+def test_labels_that_nearly_match_the_given_rows_are_refused(spelt):
+    with pytest.raises(ValueError, match=f"'5' get no given rows, which call them '{spelt[0]}'"):
         fitted(table()).predict(relabelled([5, 120]), given=relabelled(spelt))

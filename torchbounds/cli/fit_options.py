@@ -50,7 +50,7 @@ Likelihood = Annotated[
     Option(
         "--likelihood",
         metavar="NAME",
-        help="linear, logistic, poisson or softmax.  [default: linear, unless the target has two values]",
+        help="linear, logistic, poisson or softmax.  [default: linear, but asks for two values]",
     ),
 ]
 Prior = Annotated[

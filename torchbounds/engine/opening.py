@@ -19,8 +19,6 @@ from torchbounds.io.weights import open_weights
 from torchbounds.numerics.tensors import as_tensor, is_array
 from torchbounds.runs.folder import Run
 
-_WIDEST_KERNEL = 16
-
 
 def choose_device(
     device: str | torch.device, source: Any, resumed: str | os.PathLike[str] | None
@@ -56,20 +54,20 @@ def open_source(
     source = map(tidy, source) if isinstance(source, Iterator) else tidy(source)
     weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
-        theta = as_tensor(source, "theta")
-        _refuse_a_convolution(theta.shape, axes, isinstance(source, torch.nn.Parameter))
-        return Ranges(InMemory("theta", theta), axes, chosen)
-    return Iterated(source, axes, chosen)
+        opened: Source = Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
+    else:
+        opened = Iterated(source, axes, chosen)
+    _refuse_a_convolution(opened.row_shape, axes, isinstance(source, torch.nn.Parameter))
+    return opened
 
 
-def _refuse_a_convolution(shape: torch.Size, axes: int, is_parameter: bool) -> None:
-    """Other tensors may have any number of axes in front of those that one bound covers."""
-    square_kernel = len(shape) > 3 and shape[-2] == shape[-1] <= _WIDEST_KERNEL
-    if square_kernel or (is_parameter and len(shape) > axes + 1):
+def _refuse_a_convolution(row_shape: tuple[int, ...], axes: int, is_parameter: bool) -> None:
+    """Rows of shape (K, n) are K tasks' weights, unless they are a layer's."""
+    if len(row_shape) > (axes if is_parameter else 2):
         raise ValueError(
-            f"theta has shape {tuple(shape)}, so it may be a convolution. Pass theta.flatten(1) for "
-            f"one row for each output channel, or theta.flatten(0, {-axes - 1}) for rows of shape "
-            f"{tuple(shape[-axes:])}"
+            f"theta has rows of shape {row_shape}, so it may be a convolution. Pass "
+            "theta.flatten(1) for one row for each output channel, or "
+            f"theta.flatten(0, {-axes - 1}) for rows of shape {row_shape[-axes:]}"
         )
 
 

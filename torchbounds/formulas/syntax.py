@@ -136,7 +136,7 @@ class _Reader:
             raise ValueError(f"{self._shown(hidden)!r:.200} multiplies out to too many terms")
         try:
             found = [[x.expr for x in term.factors if x.expr != "1"] for term in Formula(hidden)]
-        except FormulaicError:
+        except (FormulaicError, SyntaxError):  # It reads a power such as 02 as Python.
             raise unreadable from None
         if not all(re.fullmatch(_SLOT, slot) for term in found for slot in term):
             raise unreadable

@@ -272,12 +272,10 @@ class Learner:
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the prior and the state to one safetensors file.
 
-        It replaces an earlier save with the same prior and likelihood, and any other file only
-        with `overwrite`.
+        It replaces a file that a learner saved, and any other only with `overwrite`.
         """
-        path, model = Path(path), self._model.described()
-        require_free(path, overwrite or _is_save_of(path, model))
-        tensor_files.save(path, self.state_dict() | {"model": model})
+        require_free(Path(path), overwrite or _holds_a_learner(Path(path)))
+        tensor_files.save(Path(path), self.state_dict() | {"model": self._model.described()})
 
     @classmethod
     @entry_point
@@ -294,11 +292,11 @@ class Learner:
         return learner
 
 
-def _is_save_of(path: Path, model: Tensor) -> bool:
+def _holds_a_learner(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return bool(file.get_tensor("model").tobytes() == model.numpy().tobytes())
-    except (safetensors.SafetensorError, OSError, TypeError):
+            return {"format", "model", "log_loss", "rounds"} <= set(file.keys())
+    except (safetensors.SafetensorError, OSError):
         return False
 
 

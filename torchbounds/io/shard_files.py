@@ -6,8 +6,9 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torchbounds.io.atomic import read_json
 from torchbounds.io.formats import by_name
@@ -23,6 +24,11 @@ _ONE_OF = re.compile(r"(.*?)(\d+)([-_.]of[-_.](\d+).*)")
 _PART = re.compile(r"((?:.*[-_.])?(?:part|shard|chunk|rank|batch)[-_.]?)(\d+)(\D.*)", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\D*)(\d+)(\D.*)")
 _MODEL_FILES = (r"(?!optimizer).*\.safetensors", r"(.*_)?model(\W.*)?\.bin")
+
+
+class Gap(NamedTuple):
+    text: str
+    is_clear: bool  # False where most numbers are absent, so that they may count something else
 
 
 def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], list[str]]:
@@ -58,10 +64,13 @@ def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], l
                 f"{path} holds files of several formats, such as {files[0].name} and {file.name}; "
                 f"choose with a pattern such as '*{files[0].suffix}'"
             )
-    if missing := missing_shards(files):
-        remedy = "name the files one by one" if of == "weights" else "number them without a gap"
-        raise ValueError(f"{path}: {missing}; if nothing is lost, {remedy}")
-    return files, [f"{path}: skipped {listed(others)}"] * bool(others)
+    notes = [f"{path}: skipped {listed(others)}"] if others else []
+    for gap in gaps_in(files):
+        if gap.is_clear:
+            remedy = "name the files one by one" if of == "weights" else "number them without a gap"
+            raise ValueError(f"{path}: {gap.text}; if nothing is lost, {remedy}")
+        notes.append(f"{path}: if the files' numbers count them, {gap.text}")
+    return files, notes
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -105,7 +114,7 @@ def are_one_set(files: Sequence[Path]) -> bool:
     return all(_ONE_OF.fullmatch(file.name) for file in files)
 
 
-def missing_shards(files: Sequence[Path]) -> str | None:
+def gaps_in(files: Sequence[Path]) -> Iterator[Gap]:
     """What the files' numbers say is absent: 2-of-3, or part-2 between part-1 and part-3.
 
     A shard that lies beside them was left out on purpose.
@@ -120,8 +129,9 @@ def missing_shards(files: Sequence[Path]) -> str | None:
         if absent := expected.stop - expected.start - len(present):
             gap = next(at for at in expected if at not in present)
             name = f"{stem}{gap:0{len(like[2])}}{like[3]}"
-            return f"{absent:,} of {absent + len(present):,} shards missing, starting with {name}"
-    return None
+            text = f"{absent:,} of {absent + len(present):,} shards missing, starting with {name}"
+            is_padded = len(like[2]) > len(str(min(numbers)))
+            yield Gap(text, bool(total) or is_padded or absent <= len(present))
 
 
 def _listing(folder: Path) -> list[Path]:
@@ -142,15 +152,16 @@ def _numbered(files: Sequence[Path]) -> dict[tuple[Path, str, int], dict[int, re
 
 
 def _expected(numbers: list[int], total: int, are_parts: bool) -> range:
-    """The numbers that a whole set would have, or none if they count something else."""
+    """The numbers that a whole set would have, or none if they seem to count something else."""
     low, high = numbers[0], numbers[-1]
     if total:
         start = min(low, 1)
         return range(start, start + total)
-    # Numbers that are far apart are steps or offsets, and those far from 1 are years or ids.
-    if not any(b - a <= 2 for a, b in itertools.pairwise(numbers)):
+    # Numbers that are all far apart are steps or offsets.
+    if all(b - a > 3 for a, b in itertools.pairwise(numbers)):
         return range(0)
     if are_parts:
         return range(min(low, 1) if low <= len(numbers) else low, high + 1)
+    # Without a word such as "part", they may also be years, ids or seeds.
     mostly_there = high - low + 1 <= 1.5 * len(numbers)
     return range(low, high + 1) if low <= 1 and mostly_there else range(0)

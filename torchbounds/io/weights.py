@@ -13,7 +13,7 @@ from torchbounds.devices import entry_point
 from torchbounds.io import arrays, checkpoints, formats
 from torchbounds.io.names import counted
 from torchbounds.io.rows import Rows, Shards, flattened
-from torchbounds.io.shard_files import are_one_set, find_files, missing_shards
+from torchbounds.io.shard_files import are_one_set, find_files, gaps_in
 from torchbounds.io.tensor_choice import Entry, choose
 
 Location = str | os.PathLike[str]
@@ -62,9 +62,9 @@ def open_weights(
         found, passed_over = find_files(location, "weights")
         files += found
         notes += passed_over
-    if missing := missing_shards(files):
-        # A folder or a pattern has been refused already, so these were named one by one.
-        warnings.warn(f"{locations[0]}: {missing}", stacklevel=2)
+    for gap in gaps_in(files):
+        if gap.is_clear:  # A folder or a pattern has been refused, so these were named one by one.
+            warnings.warn(f"{locations[0]}: {gap.text}", stacklevel=2)
     kinds = [formats.identify(file) for file in files]
     held = {x: _CHECKPOINTS[k](x) for x, k in zip(files, kinds, strict=True) if k in _CHECKPOINTS}
     if len(held) == len(files) > 1 and (joined := _one_checkpoint(held, keys)):

@@ -2,16 +2,22 @@
 
 The checkpoint holds every evaluation of the objective, and no optimiser state. A resumed search
 starts from the beginning and finds its answers ready, so it takes the very same path.
+
+An answer is found by its point's exact bytes, but a GPU's sums differ in their last bits from one
+run to the next. So whatever else the path depends on, such as its start and its coordinates, is
+pinned: stored the first time, and taken from the checkpoint from then on.
 """
 
+import collections
 import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from torchbounds.engine.ranks import Ranks
 from torchbounds.optimize.lbfgs import Function, Point
@@ -20,6 +26,7 @@ from torchbounds.runs import schema
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
 
+T = TypeVar("T")
 Progress = Callable[[int, float], None]
 _LARGEST_REMEMBERED = 2**14  # coordinates; a larger search is computed again instead
 _ENTRIES_LOGGED = 8
@@ -46,7 +53,29 @@ class SearchCheckpoint:
             key: (value, tensors["gradients"][index].numpy(), parts)
             for index, (key, value, parts) in enumerate(facts.get("evaluations", []))
         }
+        self.pins = {name: tensor for name, tensor in tensors.items() if name != "gradients"}
+        self.times_pinned = collections.Counter[str]()
         self.next_save = 0.0
+
+    def pinned(self, label: str, value: T) -> T:
+        """The value, or the one that an earlier attempt had on the same call with this label.
+
+        It holds floats, and float64 tensors on the CPU, in tuples, lists, dictionaries and priors.
+        """
+        if not self.remembering:
+            return value
+        self.times_pinned[label] += 1
+        leaves, structure = pytree.tree_flatten(value)
+        kept = []
+        for at, leaf in enumerate(leaves):
+            name = f"{label} {self.times_pinned[label]}.{at}"
+            if name in self.pins:
+                kept.append(self.pins[name] if torch.is_tensor(leaf) else self.pins[name].item())
+            else:
+                own = torch.as_tensor(leaf, dtype=torch.float64, device="cpu").detach()
+                self.pins[name] = own.clone(memory_format=torch.contiguous_format)
+                kept.append(leaf)
+        return pytree.tree_unflatten(kept, structure)
 
     def remembered(self, function: Function, stage: str) -> Function:
         def recall(x: np.ndarray) -> Point:
@@ -68,7 +97,7 @@ class SearchCheckpoint:
         began, entries = time.monotonic(), list(self.known.items())
         gradients = torch.from_numpy(np.array([entry[1] for _, entry in entries]))
         facts = {"evaluations": [(key, entry[0], entry[2]) for key, entry in entries]}
-        self.run.save_checkpoint({"gradients": gradients}, facts)
+        self.run.save_checkpoint({"gradients": gradients, **self.pins}, facts)
         # Saving never takes more than a twentieth of the time.
         self.next_save = time.monotonic() + max(0.2, 20 * (time.monotonic() - began))
 

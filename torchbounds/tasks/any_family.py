@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import Population
+from torchbounds.inference.population import Noise, Population
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import triangular
 from torchbounds.optimize.coordinates import Coordinates, Moments
@@ -51,9 +51,13 @@ def fit_any_family(
     start = off_zero(pilot.population, standardized, form)
     gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
     loc, factor = matrix @ gaussian.loc + offset, matrix @ torch.cat([*gaussian.factors], 1)
+    label = f"{[tuple(x.shape) for _, x, _ in prior._hyperparameters()]} {noise}"
+    loc, factor, *level_and_spread = controls.pinned(
+        f"{label} pilot", (loc, factor, start.noise.level, start.noise.spread)
+    )
     moments = Moments(loc.view(encoding.shape), factor.square().sum(1).view(encoding.shape))
     frame = Coordinates(prior, moving, moments)
-    noises = NoiseCoordinates(start.noise, noise, dataset)
+    noises = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
 
     def decode(x: Tensor) -> Population:
         return Population(frame.prior(x[: frame.size]), noises.noise(x[frame.size :]))
@@ -77,7 +81,8 @@ def fit_any_family(
     if not (usable := [point for point in points if point.usable]):
         raise ValueError(OVERFLOW)
     dataset.forget()
-    log(point := objective(min(usable, key=lambda point: point.value).x))
+    point = objective.first_point(min(usable, key=lambda point: point.value).x, controls, label)
+    log(point)
     # A scale of 0 is an optimum like any other here, and not a boundary to report.
     scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
     blocks = [Block(x.name, x.axes) if x.name.startswith(scales) else x for x in frame.blocks()]

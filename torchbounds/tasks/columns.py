@@ -23,6 +23,7 @@ _MORE_THAN_A_NUMBER = re.compile(r"\d+[.,]\d*0|.*[^-+\d.,eE].*")
 _SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+[1-9]\d")  # as a spreadsheet shows a long id
 _MOST_LOST = 0.2  # the share of the rows that gaps in features that nobody named may cost
 _FEW_ROWS = 10
+_MOST_LEVELS = 8
 _LARGEST = 1e150  # whose square is still finite
 
 
@@ -31,6 +32,11 @@ def as_table(source: Any) -> Table:
     if isinstance(source, Table):
         return source
     return read_table(source) if isinstance(source, str | os.PathLike) else from_frame(source)
+
+
+def refuse_deep_nesting(levels: int) -> None:
+    if levels > _MOST_LEVELS:
+        raise ValueError(f"tasks are nested {levels} deep; the limit is {_MOST_LEVELS}")
 
 
 def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], list[str]]:

@@ -53,6 +53,7 @@ class Formula:
                 f"the formula must name the tasks, as in '{text:.200} + (1 | group)'; only with a "
                 "standard error is each row a task of its own"
             )
+        columns.refuse_deep_nesting(len(groups))
         named = [None if x is None else table.column(str(x)) for x in (standard_error, weights)]
         return cls(text, named[0], named[1], _nested(table, groups), {})
 

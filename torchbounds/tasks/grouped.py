@@ -19,8 +19,6 @@ from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.tasks import columns, estimates
 from torchbounds.tasks.formula import Exposure, Formula
 
-MAX_DEPTH = 8
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tasks:
@@ -309,8 +307,7 @@ def task_columns(table: Table | None, task: str | Sequence[str]) -> list[str]:
     if isinstance(task, str):
         task = [task] if table and task in table.frame.columns else task.split("/")
     names = [str(name) for name in (task if isinstance(task, Sequence) else [task])]
-    if len(names) > MAX_DEPTH:
-        raise ValueError(f"tasks are nested {len(names)} deep; the limit is {MAX_DEPTH}")
+    columns.refuse_deep_nesting(len(names))
     return [table.column(name) for name in names] if table else names
 
 

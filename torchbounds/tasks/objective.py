@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class Controls:
     Attributes:
         on_step: Called with the total log-loss in the table's units, and the prior that has it.
         remembered: Wraps an objective, as `SearchCheckpoint.remembered` does.
+        pinned: Keeps a value the same for a resumed search, as `SearchCheckpoint.pinned` does.
         near: The same model's fit to nearly the same tasks, to start from.
     """
 
@@ -35,6 +36,7 @@ class Controls:
     max_steps: int = 1000
     on_step: Callable[[float, Population], None] = lambda loss, population: None
     remembered: Callable[[Function, str], Function] = lambda function, stage: function
+    pinned: Callable[[str, Any], Any] = lambda label, value: value
     near: Population | None = None
 
 
@@ -68,6 +70,16 @@ class Objective:
             self.baseline = total / count
         parts = {"objective": total + float(dataset.offsets.sum())}
         return Point(x, LEVEL + total / count - self.baseline, gradient.numpy() / count, parts)
+
+    def first_point(self, x: np.ndarray, controls: Controls, label: str) -> Point:
+        """The point where a search begins, pinned together with the baseline that it sets."""
+        point = self(x)
+        if not point.usable:
+            raise ValueError(OVERFLOW)
+        arrays = torch.from_numpy(np.stack([x, point.gradient]))
+        found = arrays, point.value, self.baseline, point.parts
+        arrays, value, self.baseline, parts = controls.pinned(f"{label} first point", found)
+        return Point(arrays[0].numpy(), value, arrays[1].numpy(), parts)
 
     def _terms(self, population: Population) -> Iterator[Tensor]:
         placed = self.dataset.placed(population)

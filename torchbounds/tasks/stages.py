@@ -1,6 +1,7 @@
 """Fitting a Gaussian, Student-t or Laplace prior, in stages with coordinates of their own."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -73,6 +74,11 @@ class _Stages:
     form: Form
     controls: Controls
 
+    @property
+    def _label(self) -> str:
+        """A run whose choice is made again must not take the pins of another form."""
+        return f"{self.form.covariance} {self.form.noise}"
+
     def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
         flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
         reml = restriction_of(self.dataset, self.form)
@@ -96,14 +102,15 @@ class _Stages:
             budget = min(budget * 3 // 2, 100)
 
     def _coordinates(self, origin: Population) -> WhitenedCoordinates:
-        self.dataset.forget()  # A resumed search must arrive at the very same coordinates.
+        self.dataset.forget()  # A resumed search has other sites, having skipped evaluations.
         total = whitening.sensitivities(
             self.dataset, origin, True, max(1e-8, 100 * self.controls.tolerance**2)
         ).information
         if not total.isfinite().all():
             raise ValueError(OVERFLOW)
         information = total.numpy() / len(self.dataset.groups)
-        return WhitenedCoordinates(origin, self.form, self.dataset, information)
+        pin = functools.partial(self.controls.pinned, f"{self._label} coordinates")
+        return WhitenedCoordinates(origin, self.form, self.dataset, information, pin)
 
     def _stage(
         self, objective: Objective, frame: WhitenedCoordinates, budget: int, steps: int
@@ -111,11 +118,10 @@ class _Stages:
         def log(point: Point) -> None:
             self.controls.on_step(point.parts["objective"], objective.population(point.x))
 
-        point = objective(np.zeros(len(frame.box.low)))
-        if not point.usable:
-            raise ValueError(OVERFLOW)
+        point = objective.first_point(np.zeros(len(frame.box.low)), self.controls, self._label)
         if not steps:
             log(point)
+        # The baseline is pinned, so this name is the same to the bit when the search resumes.
         function = self.controls.remembered(objective, f"from step {steps}, {objective.baseline!r}")
         blocks, tolerance = [Block("prior", slice(None))], self.controls.tolerance / LEVEL
         search = Search(function, frame.box, blocks, budget, tolerance, on_step=log)

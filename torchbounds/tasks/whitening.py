@@ -4,12 +4,14 @@ They serve the families that are a linear map of a fixed shape: Gaussian, Studen
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.inference.solution import Sensitivity
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal
@@ -82,12 +84,18 @@ class WhitenedCoordinates:
     """x = 0 is `origin`. Scales are signed, so that 0 is a point like any other.
 
     A full factor moves in all its entries: a triangular one has false minima where it is singular.
+    `pin` is given all that the coordinates take from sums over the data, and may return others.
     """
 
     def __init__(
-        self, origin: Population, form: Form, dataset: Dataset, information: np.ndarray
+        self,
+        origin: Population,
+        form: Form,
+        dataset: Dataset,
+        information: np.ndarray,
+        pin: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self.origin, self.form, encoding = origin.prior, form, dataset.encoding
+        self.form, encoding = form, dataset.encoding
         # Separable tasks have ever less information, which must not make the steps ever longer.
         least = 1e-300 if dataset.summarized else 1e-3
 
@@ -98,22 +106,28 @@ class WhitenedCoordinates:
             whiten = torch.from_numpy(basis @ vectors / np.sqrt(np.maximum(values, floor)))
             return whiten, float(values.min(initial=np.inf))
 
-        self.loc_basis, self.least_information = whitened(0, encoding.effects.shared)
-        self.blocks = [
-            (level, encoding.positions(block), whitened(level, block)[0])
-            for level, blocks in enumerate(encoding.effects.blocks)
-            for block in (blocks if form.covariance == "full" else ())
+        shared = whitened(0, encoding.effects.shared)
+        blocks = [
+            (level, block)
+            for level, own_blocks in enumerate(encoding.effects.blocks)
+            for block in (own_blocks if form.covariance == "full" else ())
         ]
+        bases = [whitened(level, block)[0] for level, block in blocks]
         own = information.diagonal(axis1=1, axis2=2)
         varies = diagonal(encoding.pattern).numpy() if form.covariance else np.ones_like(own)
         own = (own * varies).sum(1, keepdims=True) if form.covariance == "scalar" else own * varies
         units = varies * (own != 0) / np.sqrt(np.maximum(own, max(1e-14 * own.max(), least)))
-        self.units, self.stretches = (
-            torch.from_numpy(units),
-            [len(columns) * whiten.shape[1] for _, columns, whiten in self.blocks],
+        noise = origin.noise.level, origin.noise.spread
+        self.origin, noise, (self.loc_basis, self.least_information), bases, self.units = pin(
+            (origin.prior, noise, shared, bases, torch.from_numpy(units))
         )
+        self.blocks = [
+            (level, encoding.positions(block), basis)
+            for (level, block), basis in zip(blocks, bases, strict=True)
+        ]
+        self.stretches = [len(columns) * whiten.shape[1] for _, columns, whiten in self.blocks]
         moving = {"full": sum(self.stretches), None: 0}.get(form.covariance, own.size)
-        self.noise = NoiseCoordinates(origin.noise, form.noise, dataset)
+        self.noise = NoiseCoordinates(Noise(*noise), form.noise, dataset)
         shifts = self.loc_basis.shape[1] * form.loc
         boxes = [Box.unbounded(shifts), Box.unbounded(moving), self.noise.box]
         boxes.append(

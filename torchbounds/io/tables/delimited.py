@@ -19,7 +19,8 @@ from torchbounds.io.tables.numerals import count_numbers, holding, matches
 
 # In order of preference: a comma comes late because it also appears inside numbers.
 DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+# No one-byte code page is among them, as nothing in a table tells "Москва" from "Ìîñêâà".
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 _SAMPLE_LINES, _SAMPLE_WIDTH = 200, 2000
 _ARROW_WIDTH = 2**12  # Arrow takes 10 kB and 20 µs for each column.
 
@@ -49,9 +50,7 @@ def read_delimited(
 
     head = collect(name, _rows(name, text, delimiter, 2 if declared else 1), delimiter)
     called = {mark: word for word, mark in DELIMITERS.items()}.get(delimiter, repr(delimiter))
-    return Sheet(
-        head, below, [f"{called}-separated"] + [encoding] * (encoding not in ("ascii", "utf_8"))
-    )
+    return Sheet(head, below, [f"{called}-separated"] + [encoding] * (encoding != "utf_8"))
 
 
 def _regular_rows(
@@ -94,17 +93,20 @@ def _regular_rows(
 
 
 def _decode(data: bytes, encoding: str | None, name: str) -> tuple[str, str]:
-    # A guess is refused if it gives unlikely text, as Windows-1252 does of Cyrillic or Greek.
+    # Judging by one character keeps statistics out of it: valid UTF-8 is always read as UTF-8.
     found = charset_normalizer.from_bytes(
         data,
-        threshold=math.inf if encoding else 0.2,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
         cp_isolation=[encoding] if encoding else _ENCODINGS,
         preemptive_behaviour=False,
     ).best()
     if found is None or "\0" in str(found)[:4]:
         raise ValueError(
-            f"{name} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; "
-            "if it is a table, save it as UTF-8 or name its encoding, as in --encoding cp1251"
+            f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; if it is a table, save it as "
+            "UTF-8, or name its code page with --encoding (in Python, encoding=). Excel saves "
+            "Western European text as cp1252, Central European as cp1250 and Cyrillic as cp1251"
         )
     return str(found), found.encoding
 

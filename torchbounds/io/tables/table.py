@@ -129,19 +129,12 @@ def _from_body(body: Body, more_notes: list[str]) -> Table:
     name = body.cells.name
     frame = _frame(name, names, columns)
     notes = [f"{name}: read {_size(frame)} ({', '.join(body.details)})", *body.skip_notes(skipped)]
+    notes += more_notes
     has_header = body.header is not None
     unnamed = itertools.takewhile(lambda at: body.header and not body.header[at], range(len(typed)))
     indexes = tuple(x for x in map(body.column_name, unnamed) if x in names)
     return Table(
-        frame,
-        name,
-        notes + more_notes,
-        body.place,
-        body.notation,
-        has_header,
-        spelling,
-        (),
-        indexes,
+        frame, name, notes, body.place, body.notation, has_header, spelling, indexes=indexes
     )
 
 
@@ -218,7 +211,7 @@ def _labels(text: numerals.Text, gaps: Collection[str] = ("",), guarded: bool = 
     )
     distinct = pc.utf8_trim_whitespace(encoded.dictionary)
     if guarded:
-        distinct = pc.replace_substring_regex(distinct, GUARDED, r"\1")
+        distinct = pc.utf8_trim_whitespace(pc.replace_substring_regex(distinct, GUARDED, r"\1"))
     if not pc.all(pc.string_is_ascii(distinct), min_count=0).as_py():
         distinct = pa.array([unicodedata.normalize("NFC", x) for x in distinct.to_pylist()])
     names = distinct.to_pandas()

@@ -11,8 +11,8 @@ from torchbounds.io.tables import labels
 
 # A spreadsheet computes a cell that starts with one of these signs, unless an apostrophe guards it.
 # Apostrophes that were there already count as part of the start, so that the guard can be undone.
-_FORMULA_START = r"[' \t\r\n]*[-=+@－＝＋＠]"
-GUARDED = rf"^'[ \t\r\n]*({_FORMULA_START})"
+_FORMULA_START = r"[' \t\r\n]*[-=+@－＝＋＠]|'*[\t\r]"
+GUARDED = rf"^'({_FORMULA_START})"
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # The csv module leaves these bare, and some readers end a row or a cell at them.
 _SEPARATORS = re.compile(r"[\r\t;|]")
@@ -24,7 +24,7 @@ def guarded(label: str) -> str:
 
 
 def unguarded(label: str) -> str:
-    return re.sub(GUARDED, r"\1", label)
+    return re.sub(GUARDED, r"\1", label).strip()
 
 
 def to_csv(frame: pd.DataFrame, shown: Callable[[str], str] = str) -> str:

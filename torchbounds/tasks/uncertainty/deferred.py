@@ -1,7 +1,7 @@
 """What a fit works out only when it is first wanted, since it can take longer than the fit."""
 
 import functools
-import hashlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -42,24 +42,28 @@ class Uncertainty:
 
     @classmethod
     def stored(cls, folder: Path, result: dict[str, Any], model: Model) -> Self:
-        for name, expected in (result.get("sha256") or {}).items():
-            if not (folder / name).exists():
-                raise ValueError(f"{folder / name} is missing; restore it, or fit again")
-            if _digest(folder / name) != expected:
+        # Each run with tasks' intervals stored both files. Only later ones kept their digests.
+        expected = result.get("sha256") or {}
+        draws = past = None
+        if (folder / DRAWS).exists():
+            draws = _read_draws(folder / DRAWS, model)
+        if (folder / PAST_TASKS).exists():
+            past = _read_names(folder / PAST_TASKS)
+        for name, digest in _digests(draws, past).items():
+            if digest is not None and expected.get(name, digest) != digest:
                 raise ValueError(
                     f"{folder / name} is damaged, or is another run's; restore it, or fit again"
                 )
-        path, names = folder / DRAWS, folder / PAST_TASKS
-        draws = _read_draws(path, model) if path.exists() else None
-        past = _read_names(names) if names.exists() else None
+            if digest is None and "task_intervals" in result:
+                raise ValueError(f"{folder / name} is missing; restore it, or fit again")
         return _known(cls, {"spreads": result.get("spreads"), "draws": draws, "past": past})
 
-    def store(self, folder: Path) -> dict[str, str]:
+    def store(self, folder: Path) -> dict[str, str | None]:
         """Write the draws and the names. `result.json` must keep the digests that this returns."""
         tensors = {name: x.contiguous() for name, x in self._get("draws")._asdict().items()}
         tensor_files.save(folder / DRAWS, tensors)
         atomic.write_json(folder / PAST_TASKS, {"names": self.past})
-        return {name: _digest(folder / name) for name in (DRAWS, PAST_TASKS)}
+        return _digests(self.draws, self.past)
 
     @entry_point
     def _get(self, name: str) -> Any:
@@ -92,10 +96,11 @@ def _known(kind: Any, found: dict[str, Any]) -> Any:
     return uncertainty
 
 
-def _digest(path: Path) -> str:
-    # Git may change a JSON file's line ends on Windows, which is no damage.
-    data = path.read_bytes()
-    return hashlib.sha256(data.replace(b"\r", b"") if path.suffix == ".json" else data).hexdigest()
+def _digests(draws: Draws | None, past: list[str] | None) -> dict[str, str | None]:
+    return {
+        DRAWS: None if draws is None else tensor_files.digest_of_all(draws._asdict()),
+        PAST_TASKS: None if past is None else tensor_files.digest_of_all({}, json.dumps(past)),
+    }
 
 
 def _read_names(path: Path) -> list[str]:
