@@ -51,7 +51,14 @@ def test_every_source_gives_every_row(memory, device):
     ordered = EXPECTED.value.sort(descending=True)
     for source in sources():
         found = tb.evaluate(
-            PRIOR, source, BALL, out="out.npy", overwrite=True, memory=memory, tail=0.1, device=device
+            PRIOR,
+            source,
+            BALL,
+            out="out.npy",
+            overwrite=True,
+            memory=memory,
+            tail=0.1,
+            device=device,
         )
         assert found.rows == 301
         assert_close((found.mean, found.max), (EXPECTED.value.mean(), EXPECTED.value.max()))

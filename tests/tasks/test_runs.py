@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchbounds as tb
 from tests.tasks.oracles import designs, linear_loss
 from tests.tasks.samples import fitted, table
 from torchbounds import cli
-from torchbounds.tasks import whitening
+from torchbounds.optimize.checkpoint import SearchCheckpoint
+from torchbounds.tasks import objective, whitening
 
 FORMAT_1 = Path(__file__).parent / "format_1_run"
 EXAMPLE = Path(tb.__file__).parent / "examples" / "grunfeld.csv"
@@ -87,6 +89,57 @@ def test_a_run_resumes_where_eigenvectors_have_other_signs(monkeypatch):
     resumed, whole = (read(f"{run}/result.json")["history"] for run in ("r", "whole"))
     np.testing.assert_allclose(resumed[:10], whole[:10], rtol=1e-7)
     assert resumed[-1] == pytest.approx(whole[-1], abs=1e-6)
+
+
+def add_in_any_order(monkeypatch):
+    """As a GPU does: a sum's last bits differ each time. Gives the list of the points computed."""
+    random, points = np.random.default_rng(0), []
+    evaluate, sensitivities = objective.Objective.__call__, whitening.sensitivities
+
+    def terms(self, population, own=objective.Objective._terms):
+        return (term * (1 + 1e-14 * random.normal()) for term in own(self, population))
+
+    def rough_sensitivities(*given):
+        sums = sensitivities(*given)
+        return type(sums)(*(x * (1 + 1e-14 * torch.randn_like(x)) for x in sums))
+
+    monkeypatch.setattr(objective.Objective, "_terms", terms)
+    monkeypatch.setattr(whitening, "sensitivities", rough_sensitivities)
+    monkeypatch.setattr(
+        objective.Objective, "__call__", lambda self, x: points.append(x) or evaluate(self, x)
+    )
+    return points
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"noise": "per-task"}, {"prior": tb.Gaussian(torch.ones(3), torch.zeros(3))}]
+)
+def test_a_run_resumes_where_sums_differ_in_their_last_bits(monkeypatch, options):
+    options = options | ({"covariance": None, "fallback": None} if "prior" in options else {})
+    expected, points, histories = fitted(table(), **options), add_in_any_order(monkeypatch), []
+
+    def step(self, loss, *more, own=SearchCheckpoint.step):
+        histories[-1].append((loss, len(points)))
+        own(self, loss, *more)
+
+    monkeypatch.setattr(SearchCheckpoint, "step", step)
+    for resume in False, True:
+        points.clear()
+        histories.append([])
+        with pytest.raises(KeyboardInterrupt):
+            fitted(table(), run="r", resume=resume, progress=interrupt, **options)
+    (losses, work), (losses_again, work_again) = (zip(*x, strict=True) for x in histories)
+    assert losses_again == losses
+    assert work[-1] - work[0] >= 10
+    assert work_again[-1] - work_again[0] <= 2  # A later stage's first point is computed anew.
+    resumed = fitted(table(), run="r", resume=True, **options)
+    assert resumed.log_loss == pytest.approx(expected.log_loss, abs=1e-5)
+
+
+def test_a_search_that_was_stored_without_pins_resumes():
+    shutil.copytree(FORMAT_1.with_name("format_1_interrupted_search"), "r")
+    resumed = fitted(table(), run="r", resume=True)
+    assert resumed.log_loss == pytest.approx(fitted(table()).log_loss, abs=1e-6)
 
 
 def test_a_format_1_run_still_reads():

@@ -133,7 +133,10 @@ class _Job:
     def run(self, max_steps: int) -> Fitted:
         dataset, checkpoint, choice = self.dataset, self.checkpoint, self._choose()
         controls = Controls(
-            max_steps=max_steps, on_step=self._log, remembered=checkpoint.remembered, pinned=checkpoint.pinned
+            max_steps=max_steps,
+            on_step=self._log,
+            remembered=checkpoint.remembered,
+            pinned=checkpoint.pinned,
         )
         with checkpoint.recording(
             lambda folder, prior: self._keep(folder, prior, self.best, False)

@@ -70,8 +70,8 @@ def choose_weights(
     # With --no-index the user has vouched for the first column.
     if odd := [at for at in counts_among(kept, columns, sample) if at or index is not False]:
         raise ValueError(
-            f"{file}: {describe_counts(odd, columns, sample)}; name the weights with --key, or keep "
-            "every column with --key '*'"
+            f"{file}: {describe_counts(odd, columns, sample)}; name the weights with --key, or "
+            "keep every column with --key '*'"
         )
     return kept, phrases(columns, labels, diagnostics)
 
