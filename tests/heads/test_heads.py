@@ -184,6 +184,8 @@ def test_the_first_format_still_loads():
     given = pd.DataFrame({"x1": [1.0, -1.0], "y": ["a", "b"]})
     chance = float(stored.predict(given, given, point=True).mean[0, 0])
     assert special.logit(chance) / (1 - chance) == pytest.approx(4)
+    exec(export(Stored.read(stored.run), "torch"), names := {})
+    assert names["scale_tril"].tolist() == [[1, 0], [0, 1]]
 
 
 def test_ctrl_c_keeps_the_best_prior_and_the_run_goes_on(fitted, past):

@@ -48,9 +48,15 @@ def test_a_fits_draws_and_names(fits, name):
     shutil.copy(fits / "1" / name, path)
     with pytest.raises(ValueError, match=f"{name} is damaged, or is another run's"):
         tb.Fitted.load("r")
-    path.unlink()
-    with pytest.raises(ValueError, match=f"{name} is missing"):
-        tb.Fitted.load("r")
+
+
+def test_a_run_that_has_lost_its_draws_gives_means_but_no_intervals(fits):
+    shutil.copytree(fits / "0", "r")
+    Path("r/draws.safetensors").unlink()
+    whole, without = (tb.Fitted.load(run).posterior(table(tasks=8)) for run in (fits / "0", "r"))
+    assert without.mean.equal(whole.mean)
+    with pytest.raises(ValueError, match=r"draws\.safetensors is missing"):
+        without.interval()
 
 
 def test_draws_without_a_digest_open_unless_they_are_impossible():

@@ -42,21 +42,23 @@ class Uncertainty:
 
     @classmethod
     def stored(cls, folder: Path, result: dict[str, Any], model: Model) -> Self:
-        # Each run with tasks' intervals stored both files. Only later ones kept their digests.
-        expected = result.get("sha256") or {}
-        draws = past = None
-        if (folder / DRAWS).exists():
-            draws = _read_draws(folder / DRAWS, model)
-        if (folder / PAST_TASKS).exists():
-            past = _read_names(folder / PAST_TASKS)
+        draws = _read_draws(folder / DRAWS, model) if (folder / DRAWS).exists() else None
+        past = _read_names(folder / PAST_TASKS) if (folder / PAST_TASKS).exists() else None
+        expected = result.get("sha256") or {}  # The earliest runs kept none.
         for name, digest in _digests(draws, past).items():
             if digest is not None and expected.get(name, digest) != digest:
                 raise ValueError(
                     f"{folder / name} is damaged, or is another run's; restore it, or fit again"
                 )
-            if digest is None and "task_intervals" in result:
-                raise ValueError(f"{folder / name} is missing; restore it, or fit again")
-        return _known(cls, {"spreads": result.get("spreads"), "draws": draws, "past": past})
+
+        def required_draws() -> Draws | None:
+            if draws is None and "task_intervals" in result:  # so it once had them
+                raise ValueError(
+                    f"{folder / DRAWS} is missing, and intervals need it; restore it, or fit again"
+                )
+            return draws
+
+        return cls(spreads=lambda: result.get("spreads"), draws=required_draws, past=lambda: past)
 
     def store(self, folder: Path) -> dict[str, str | None]:
         """Write the draws and the names. `result.json` must keep the digests that this returns."""
