@@ -93,7 +93,7 @@ def test_results_do_not_depend_on_the_default_device(device):
     model = {"covariance": "diagonal", "noise": "pooled", "device": device}
 
     def results(folder):
-        bounds = tb.evaluate(prior, "w.npy", DESIGN, out="b.npy", run=folder, device=device)
+        bounds = tb.evaluate(prior, "w.npy", DESIGN, out=f"{folder}.npy", run=folder, device=device)
         grid = tb.evaluate(prior, "w.npy", DESIGN, grid={"scale": [1, 2]}, device=device)
         result = fitted(frame, run=f"{folder}-fit", device=device)
         arrays = tb.Tasks.from_arrays(frame[["a"]].to_numpy().tolist(), frame.y, frame.shop)
@@ -147,7 +147,11 @@ def test_priors_and_designs_made_under_a_cuda_default_are_taken(device):
         job = prior, "w.npy", design
         played = trials.play(prior, design, (1, 1), horizons=2, count=2, steps=1)
         grid = tb.evaluate(*job, grid={"df": [3, 5], "horizon": [9, 99]}, device=device)
-        return tb.evaluate(*job, out="b.npy", device=device).mean, grid.mean, played.regret
+        return (
+            tb.evaluate(*job, out="b.npy", overwrite=True, device=device).mean,
+            grid.mean,
+            played.regret,
+        )
 
     np.save("w.npy", THETA)
     with default_elsewhere():

@@ -48,6 +48,7 @@ def test_two_ranks_equal_one_process(capsys):
             "5KB",
             "--out",
             "out.npy",
+            "--overwrite",
             "--run",
             "e",
         ],

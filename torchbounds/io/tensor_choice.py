@@ -95,10 +95,10 @@ def _quantisation(entries: dict[str, Entry]) -> tuple[set[str], set[str]]:
             continue
         has_scales = bool(_scales_of(name, owners))
         if entry.floating:
-            is_code = has_scales and _ONLY_CODES.fullmatch(last)
+            is_code = has_scales and bool(_ONLY_CODES.fullmatch(last))
         else:
             narrow = re.search(r"^f[468](_|$)|float[48]_|qu?int", entry.dtype, re.IGNORECASE)
-            is_code = has_scales or narrow or (owner and _PACKED.fullmatch(last))
+            is_code = bool(has_scales or narrow or (owner and _PACKED.fullmatch(last)))
         if is_code:
             codes.add(name)
     return codes, {scale for name in codes for scale in _scales_of(name, owners)}

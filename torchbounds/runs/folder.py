@@ -169,7 +169,7 @@ class Run:
         advice = "move it out of the folder, and the run starts again"
         try:
             is_ours = "facts" in tensor_files.read_notes(path)
-            tensors, facts = tensor_files.load(path) if is_ours else ({}, None)
+            tensors, facts = tensor_files.load(path) if is_ours else ({}, {})
         except (safetensors.SafetensorError, ValueError) as error:
             raise ValueError(f"{path} is damaged; {advice}") from error
         if not is_ours:

@@ -88,7 +88,7 @@ def counts_among(kept: Sequence[int], columns: Sequence[Column], sample: np.ndar
     far_larger = largest > _FAR_LARGER * largest[has_fractions].max()
     as_integers = np.array([columns[at].is_whole for at in kept])
     beyond_chance = as_integers & (largest > 0) & (len(sample) >= _ENOUGH_ROWS)
-    return [kept[at] for at in np.flatnonzero(~has_fractions & (far_larger | beyond_chance))]
+    return list(itertools.compress(kept, ~has_fractions & (far_larger | beyond_chance)))
 
 
 def describe_counts(odd: Sequence[int], columns: Sequence[Column], sample: np.ndarray) -> str:
