@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchbounds.devices import HOST, resolve_device
@@ -53,8 +54,27 @@ def open_source(
     source = map(tidy, source) if isinstance(source, Iterator) else tidy(source)
     weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
-        return Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
-    return Iterated(source, axes, chosen)
+        opened: Source = Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
+    else:
+        opened = Iterated(source, axes, chosen)
+    _refuse_a_convolution(opened.row_shape, axes, isinstance(source, torch.nn.Parameter))
+    return opened
+
+
+def _refuse_a_convolution(row_shape: tuple[int, ...], axes: int, is_parameter: bool) -> None:
+    """Rows of shape (K, n) are K tasks' weights, unless they are a layer's."""
+    if len(row_shape) > (axes if is_parameter else 2):
+        raise ValueError(
+            f"theta has rows of shape {row_shape}, so it may be a convolution. Pass "
+            "theta.flatten(1) for one row for each output channel, or "
+            f"theta.flatten(0, {-axes - 1}) for rows of shape {row_shape[-axes:]}"
+        )
+
+
+def mapped_files(source: Any) -> list[Path]:
+    """The files behind arrays from `numpy.load(…, mmap_mode="r")`."""
+    items = source if isinstance(source, list | tuple) else [source]
+    return [Path(x.filename) for x in items if isinstance(x, np.memmap) and x.filename]
 
 
 def _tidier() -> Callable[[Any], Any]:

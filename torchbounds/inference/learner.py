@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -17,7 +17,8 @@ from torchbounds.inference.online import checks, predictive
 from torchbounds.inference.online.components import FINE_STEP, Resolution
 from torchbounds.inference.online.model import Model
 from torchbounds.inference.online.part import Part, first_parts
-from torchbounds.io import atomic
+from torchbounds.io import tensor_files
+from torchbounds.io.overwriting import require_free
 from torchbounds.likelihoods import Likelihood, Linear
 from torchbounds.numerics.tensors import (
     TensorLike,
@@ -281,24 +282,35 @@ class Learner:
         vars(self).update(vars(fresh), _loss=loss, _tasks=tuple(loss.shape), _rounds=rounds)
 
     @entry_point
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the prior and the state to one safetensors file."""
-        tensors = self.state_dict() | {"model": self._model.described()}
-        atomic.write_bytes(Path(path), safetensors.torch.save(tensors))
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the prior and the state to one safetensors file.
+
+        It replaces a file that a learner saved, and any other only with `overwrite`.
+        """
+        require_free(Path(path), overwrite or _holds_a_learner(Path(path)))
+        tensor_files.save(Path(path), self.state_dict() | {"model": self._model.described()})
 
     @classmethod
     @entry_point
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The learner that `save` wrote. Nothing in the file is run."""
         try:
-            state = safetensors.torch.load(Path(path).read_bytes())
+            state = tensor_files.load(Path(path))[0]
             if int(state["format"]) != FORMAT:
                 raise ValueError(f"it has format {int(state['format'])}, and not {FORMAT}")
             learner = cls._of(Model.from_description(state["model"]))
             learner.load_state_dict(state)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be read as a Learner: {error}") from error
         return learner
+
+
+def _holds_a_learner(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {"format", "model", "log_loss", "rounds"} <= set(file.keys())
+    except (safetensors.SafetensorError, OSError):
+        return False
 
 
 def _log_weights(parts: list[Part]) -> Tensor:

@@ -19,7 +19,8 @@ from torchbounds.io.tables.numerals import count_numbers, holding, matches
 
 # In order of preference: a comma comes late because it also appears inside numbers.
 DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# No one-byte code page is among them, as nothing in a table tells "Москва" from "Ìîñêâà".
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 _SAMPLE_LINES, _SAMPLE_WIDTH = 200, 2000
 _ARROW_WIDTH = 2**12  # Arrow takes 10 kB and 20 µs for each column.
 
@@ -103,8 +104,9 @@ def _decode(data: bytes, encoding: str | None, name: str) -> tuple[str, str]:
     ).best()
     if found is None or "\0" in str(found)[:4]:
         raise ValueError(
-            f"{name} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; "
-            "if it is a table, name its encoding with --encoding"
+            f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; if it is a table, save it as "
+            "UTF-8, or name its code page with --encoding (in Python, encoding=). Excel saves "
+            "Western European text as cp1252, Central European as cp1250 and Cyrillic as cp1251"
         )
     return str(found), found.encoding
 
