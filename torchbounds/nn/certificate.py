@@ -1,20 +1,20 @@
 """A bound on a stochastic classifier's error, from its errors on a sample."""
 
-import contextlib
 import math
 import numbers
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import AveragedModel
 
 from torchbounds.bounds.risk import risk_bound
 from torchbounds.devices import entry_point
-from torchbounds.nn import examples
+from torchbounds.nn.as_wrapped import as_wrapped
+from torchbounds.nn.batches import Inputs
 from torchbounds.nn.draws import Draws
+from torchbounds.nn.examples import Examples
 from torchbounds.nn.stochastic import Stochastic
 from torchbounds.runs.readable import Readable
 
@@ -29,9 +29,10 @@ class RiskCertificate(Readable):
         risk: With probability 1 − δ, the error on new examples is at most this.
         empirical: The share of the draws that were wrong. It is an estimate, and no bound.
         kl: KL(Q‖prior) in nats, with the price of any `Tunable`.
-        samples: How many draws there were: passes × examples.
-        examples: How many examples were certified.
+        samples: How many draws there were: passes × rows.
+        examples: How many independent examples were certified.
         delta: δ, which covers both the examples and the draws.
+        copies: How many more rows there were, each equal to one of those examples.
     """
 
     risk: float
@@ -40,9 +41,14 @@ class RiskCertificate(Readable):
     samples: int
     examples: int
     delta: float
+    copies: int = 0
 
     def _lines(self) -> list[tuple[str, str]]:
         rounded_up = math.ceil(self.risk * 1e4) / 1e4
+        copies = (
+            f"{self.copies:,} rows equal an earlier one, and are not counted as examples; if they "
+            "are separate observations, pass independent_rows=True"
+        )
         return [
             ("Risk", f"at most {rounded_up:.2%}, except with probability {self.delta:g}"),
             ("Sampled error", f"{self.empirical:.2%} of {self.samples:,} draws"),
@@ -50,58 +56,75 @@ class RiskCertificate(Readable):
             (
                 "Assumptions",
                 f"{self.examples:,} independent examples from one distribution, which neither the "
-                "prior nor the network as it was wrapped has seen; weights drawn for each use",
+                "prior nor the network as first wrapped has seen; weights drawn for each use",
             ),
+            *([("Copies", copies)] if self.copies else []),
         ]
 
 
 @entry_point
 @torch.no_grad()
 def certify_risk(
-    model: nn.Module, data: Any, delta: float = 0.05, passes: int | None = None
+    model: nn.Module,
+    data: Any,
+    delta: float = 0.05,
+    passes: int | None = None,
+    *,
+    independent_rows: bool = False,
 ) -> RiskCertificate:
     """With probability 1 − δ, a bound on the 0–1 error of the network with weights drawn from Q.
 
     It is `risk_bound(empirical, kl, T, delta=δ, samples=passes × T)`, where each of the T examples
     gets a fresh draw in each pass. The examples must be i.i.d., and Q may have been trained on
-    them. The prior, and the network as it was when wrapped, must not have seen them.
+    them. The prior, and the network as it was when first wrapped, must not have seen them.
+
+    Equal rows may be copies, or may be equal by chance. The bound holds either way: T counts them
+    once, and the error is that over all the rows or over the different ones, whichever bounds higher.
 
     Args:
-        model: A `Stochastic`, which may be compiled or in DistributedDataParallel. It is run in
-            evaluation mode, and gives scores (examples, classes) or one logit an example.
-        data: (x, y) or a DataLoader of such pairs. Labels count classes from 0. For one logit,
-            which predicts 1 if it is positive, they are 0 and 1 or −1 and 1. A tie is an error.
+        model: A `Stochastic`, which may be compiled, averaged or in DistributedDataParallel. It is
+            run in evaluation mode and left as it was. It gives scores (examples, classes) or one
+            logit an example, as a tensor or as its output's `logits`.
+        data: (x, y), a dictionary with "labels", or a DataLoader of either. x is a tensor, an
+            array, a DataFrame, a tuple of arguments or a dictionary of keywords. Labels count
+            classes from 0. For one logit, which predicts 1 if it is positive, they are 0 and 1 or
+            −1 and 1. A tie is an error.
         delta: The chance that the bound fails, over both the examples and the draws.
-        passes: Draws for each example. None takes enough for 200,000 in all.
+        passes: Draws for each row. None takes enough for 200,000 in all.
+        independent_rows: States that equal rows are separate observations, so that each counts.
 
     Raises:
-        ValueError: Also if a frozen parameter or a buffer has changed since the wrapping.
+        ValueError: Also if anything that no KL pays for has changed since the first wrapping.
     """
     network = _unwrapped(model)
     if not (isinstance(delta, numbers.Real) and 0 < delta < 1):
         raise ValueError(f"delta must be a probability between 0 and 1; got {delta!r}")
     if passes is not None and not (isinstance(passes, numbers.Integral) and passes > 0):
         raise ValueError(f"passes must be a positive whole number; got {passes!r}")
-    if not (expected := examples.count(data)):
-        raise ValueError("data holds no examples")
-    repeats, kl = int(passes or math.ceil(_SAMPLES / expected)), network._certified_kl()
-    draws, like = Draws(network), network._means()[0]
-    wrong, seen = like.new_zeros((), dtype=torch.int64), 0
-    # The data are read once, so that a loader that shuffles or drops rows gives one sample.
-    with _evaluating(network):
-        for x, y in examples.batches(data):
-            x = x.to(like.dtype if x.is_floating_point() else x.dtype).to(like.device)
-            wrong, seen = wrong + _errors(draws, x, y, repeats).to(wrong), seen + len(y)
-    network._commitment.require_kept(network._unpaid_for(), network.tunables)
-    samples = repeats * seen
-    empirical = int(wrong) / samples
-    risk = float(risk_bound(empirical, kl, seen, delta=delta, samples=samples))
-    return RiskCertificate(risk, empirical, kl, samples, seen, float(delta))
+    examples = Examples(data, network.module, independent_rows)
+    passes = int(passes or math.ceil(_SAMPLES / max(examples.expected, 1)))
+    errors, is_new = _errors(network, examples, passes)
+    kl, distinct = network._certified_kl(), int(is_new.sum())
+
+    def bound(counted: Tensor) -> float:
+        samples = passes * len(counted)
+        error = int(counted.sum()) / samples
+        return float(risk_bound(error, kl, distinct, delta=delta, samples=samples))
+
+    return RiskCertificate(
+        risk=max(bound(errors), bound(errors[is_new])),
+        empirical=int(errors.sum()) / (passes * len(errors)),
+        kl=kl,
+        samples=passes * len(errors),
+        examples=distinct,
+        delta=float(delta),
+        copies=len(errors) - distinct,
+    )
 
 
 def _unwrapped(model: Any) -> Stochastic:
     while not isinstance(model, Stochastic):
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | AveragedModel):
             model = model.module
         elif hasattr(model, "_orig_mod"):  # from torch.compile
             model = model._orig_mod
@@ -110,36 +133,34 @@ def _unwrapped(model: Any) -> Stochastic:
     return model
 
 
-@contextlib.contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    for name, part in network.named_modules():
-        if isinstance(part, _BatchNorm) and not part.track_running_stats:
-            raise ValueError(
-                f"{name} normalises by each batch's own statistics, so one example's result "
-                "depends on others; use track_running_stats=True"
-            )
-    modes = {part: part.training for part in network.modules()}
-    network.eval()
-    try:
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+def _errors(model: Stochastic, examples: Examples, passes: int) -> tuple[Tensor, Tensor]:
+    """For each row, how many of its draws were wrong, and whether it is a new example."""
+    errors, are_new, weight = [], [], model._means()[0]
+    with as_wrapped(model) as network:
+        draws = Draws(model, network.contents)
+        for given, labels, is_new in examples:
+            inputs = given.like(weight)
+            if not errors:  # A refusal should come before the work.
+                network.require_same_scores(inputs[:1], 1)
+            errors.append(_wrong_draws(draws, inputs, labels, passes))
+            are_new.append(is_new)
+            network.require_same_scores(inputs, draws.examples_at_once(inputs, passes))
+    if not errors:
+        raise ValueError("data holds no examples")
+    return torch.cat(errors).cpu(), torch.cat(are_new)
 
 
-def _errors(draws: Draws, x: Tensor, y: Tensor, repeats: int) -> Tensor:
-    """How many of `repeats` draws for each example are not strictly right."""
-    wrong, done, total = x.new_zeros((), dtype=torch.int64), 0, repeats * len(y)
-    while done < total:
-        scores = draws(x, done, total)
-        if not done:
-            labels = _labels(y, scores.shape[1]).to(scores.device)[:, None]
-        if scores.shape[1] == 1:
-            scores = torch.cat([torch.zeros_like(scores), scores], 1)
-        rows = torch.arange(done, done + len(scores), device=scores.device) % len(y)
-        own = scores.gather(1, labels[rows])
-        wrong = wrong + ((own > scores).sum(1) < scores.shape[1] - 1).sum().to(wrong)
-        done += len(scores)
+def _wrong_draws(draws: Draws, inputs: Inputs, y: Tensor, passes: int) -> Tensor:
+    """How many of each row's draws are not strictly right."""
+    wrong, labels = torch.zeros(len(y), dtype=torch.int64, device=inputs.device), None
+    for rows, scores in draws.scores(inputs, passes):
+        if labels is None:
+            labels = _labels(y, scores.shape[2]).to(inputs.device)
+        scores = scores.to(inputs.device)
+        if scores.shape[2] == 1:
+            scores = torch.cat([torch.zeros_like(scores), scores], 2)
+        own = scores.gather(2, labels[rows, None, None].expand(-1, scores.shape[1], 1))
+        wrong[rows] += ((own > scores).sum(2) < scores.shape[2] - 1).sum(1)
     return wrong
 
 

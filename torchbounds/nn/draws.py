@@ -1,122 +1,154 @@
-"""A network's outputs when every example has a draw of the weights to itself."""
+"""A network's scores when every example has draws of the weights to itself."""
 
+import enum
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from torchbounds.devices import is_out_of_memory
-from torchbounds.nn.stochastic import Stochastic, draw
+from torchbounds.nn import randomness
+from torchbounds.nn.batches import Inputs
+from torchbounds.nn.frozen import FrozenLayers
+from torchbounds.nn.holdings import Contents
+from torchbounds.nn.lanes import Diverged, Lanes, MustBeDrawn, in_lanes
+from torchbounds.nn.room import Room, ran_out
+from torchbounds.nn.stochastic import Stochastic
+from torchbounds.nn.weights import Holding, draw
 from torchbounds.numerics.tensors import result_dtype
 
-_VALUES_AT_ONCE = {"cpu": 2**22}
-_DEVICE_VALUES = 2**27
-_FEWEST_VALUES = 2**10  # An example counts as at least this, for its activations.
+_LOOPED_DRAWS = 2**10  # the most whose scores are held at once
 
 
-class _UsedOtherwise(Exception):
-    """A matrix did more than multiply one vector, so it must really be drawn."""
+class Way(enum.IntEnum):
+    """What one call of the module covers, from the fastest way to the most general."""
 
-
-class _UsedOnce(Tensor):
-    """Stands for a matrix W that multiplies one vector x, and is used for nothing else.
-
-    Then W x ~ N(mean x, width² x²) exactly, at the cost of a draw for each output. Its own values
-    are NaN, so a use that escapes notice can only count as an error.
-    """
-
-    label: str
-    moments: tuple[Tensor, Tensor] | None
-
-    @classmethod
-    def of(cls, label: str, mean: Tensor, variance: Tensor) -> "_UsedOnce":
-        blank = mean.new_full((), torch.nan).expand_as(mean).as_subclass(cls)
-        blank.label, blank.moments = label, (mean, variance)
-        return blank
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        used = [leaf for leaf in leaves if isinstance(leaf, cls)]
-        if func is functional.linear and len(used) == 1 and len(args) > 1 and args[1] is used[0]:
-            (moments, used[0].moments), x = (used[0].moments, None), args[0]
-            if moments is not None and x.numel() == x.shape[-1]:
-                center = func(x, moments[0], *args[2:], **kwargs or {})
-                return draw(center, func(x.square(), moments[1]).sqrt())
-        elif getattr(func, "__name__", "") == "__get__":  # such as its shape or dtype
-            found = super().__torch_function__(func, types, args, kwargs)
-            if not isinstance(found, Tensor):
-                return found
-        raise _UsedOtherwise(*(matrix.label for matrix in used))
+    MANY_EXAMPLES = 0
+    ONE_EXAMPLE = 1
+    ONE_DRAW = 2
 
 
 class Draws:
-    """Each example goes through the module alone, so none can affect another's result.
+    """Takes the fastest way that the module allows, in calls that fit in memory.
 
-    It takes the fastest way that the module allows: sampling a linear layer's outputs, `vmap` over
-    real draws, or a loop. Which one depends on shapes and code, and never on what was drawn.
+    A call that fails is made again with new draws. That biases nothing, since whether it fails
+    depends on the examples and the code: `vmap` refuses any look at a drawn value.
     """
 
-    def __init__(self, model: Stochastic) -> None:
-        self.module = model.module
-        self.widths = {name: width.detach() for name, width in model.widths().items()}
-        self.means = {k: v.detach() for k, v in zip(self.widths, model._means(), strict=True)}
+    def __init__(self, model: Stochastic, contents: Contents) -> None:
+        """`contents` is restored after every call, so that no call leaves anything for the next."""
+        self._module, self._places, self._contents = model.module, model._places, contents
+        self._moments = [(mean.detach(), width.detach()) for mean, width in model._moments()]
         # In half precision a draw's rounding matters, so the outputs are not Gaussian.
-        matrices = [k for k, v in self.means.items() if v.ndim == 2 and v.dtype == result_dtype(v)]
-        self.variances = {name: self.widths[name].square() for name in matrices}
-        self.is_batched = True
-
-    def __call__(self, x: Tensor, first: int, stop: int) -> Tensor:
-        """The outputs for x[i % len(x)] from i = first, as far towards `stop` as fits at once."""
-        with torch.enable_grad():  # Nothing that is drawn has a gradient, so this records nothing.
-            outputs = self._outputs(x.detach(), first, stop)
-        if outputs.requires_grad:
-            raise ValueError(
-                "the module uses a trainable tensor that was not drawn, such as a parameter kept "
-                "in a plain list, or one unfrozen since the wrapping; a certificate would be void"
-            )
-        return outputs
-
-    def _outputs(self, x: Tensor, first: int, stop: int) -> Tensor:
-        def some() -> Tensor:
-            last = min(stop, first + self._room(x))
-            return x[torch.arange(first, last, device=x.device) % len(x)]
-
-        while self.is_batched:
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "There is a performance drop")
-                    return torch.vmap(self._alone, randomness="different")(some())
-            except _UsedOtherwise as signal:
-                self.variances = {k: v for k, v in self.variances.items() if k not in signal.args}
-            except RuntimeError as error:  # If the fault is the module's, the loop meets it too.
-                if is_out_of_memory(error):
-                    raise
-                self.is_batched, self.variances = False, {}
-        return torch.stack([self._alone(example) for example in some()])
-
-    def _room(self, x: Tensor) -> int:
-        drawn = sum(len(v) if k in self.variances else v.numel() for k, v in self.means.items())
-        each = max(_FEWEST_VALUES, drawn + x[0].numel())
-        return max(1, _VALUES_AT_ONCE.get(x.device.type, _DEVICE_VALUES) // each)
-
-    def _alone(self, example: Tensor) -> Tensor:
-        weights = {
-            name: _UsedOnce.of(name, mean, self.variances[name])
-            if name in self.variances
-            else draw(mean, self.widths[name])
-            for name, mean in self.means.items()
+        self.shortcuts = {
+            index: (mean, width.square())
+            for index, (mean, width) in enumerate(self._moments)
+            if mean.ndim == 2 and mean.dtype == result_dtype(mean)
         }
-        output = torch.func.functional_call(self.module, weights, (example[None],))
-        if not isinstance(output, Tensor) or output.squeeze().ndim > 1:
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        self.way, self.room = Way.MANY_EXAMPLES, Room(self._moments[0][0].device)
+        self._frozen = FrozenLayers(model.module, model._means())
+        self._has_tried_one = False
+
+    def scores(self, inputs: Inputs, passes: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pairs of some rows' numbers and their scores, of shape (rows, draws, classes).
+
+        In all, each row gets `passes` draws.
+        """
+        numbers = torch.arange(len(inputs), device=inputs.device)
+        if not self._has_tried_one:
+            self._try_one(inputs)
+        yield from self._cover(inputs, numbers, passes)
+
+    def examples_at_once(self, inputs: Inputs, passes: int) -> int:
+        if self.way is not Way.MANY_EXAMPLES:
+            return 1
+        return max(1, self.room.pairs(inputs.size) // passes)
+
+    def _try_one(self, inputs: Inputs) -> None:
+        """A trial, which does not count. NaN may mean that compiled code got a blank for a matrix."""
+        self._has_tried_one = True
+        [(_, scores)] = self._cover(inputs, torch.arange(1, device=inputs.device), 1)
+        if scores.isnan().any():
+            self.shortcuts = {}
+
+    def _cover(
+        self, inputs: Inputs, numbers: Tensor, passes: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        waiting = [(numbers, passes)]
+        while waiting:
+            rows, needed = waiting.pop()
+            examples = self.examples_at_once(inputs, needed)
+            if len(rows) > examples:
+                waiting += [(rows[examples:], needed), (rows[:examples], needed)]
+                continue
+            most = _LOOPED_DRAWS if self.way is Way.ONE_DRAW else self.room.pairs(inputs.size)
+            draws = min(needed, most)
+            try:
+                scores = self._call(inputs[rows], draws)
+            except Diverged as split:
+                waiting += [(rows[group], needed) for group in split.groups]
+            except Exception as error:
+                if not self._adapt(error, len(rows), draws):
+                    raise
+                waiting.append((rows, needed))
+            else:
+                yield rows, scores
+                waiting += [(rows, needed - draws)] if draws < needed else []
+
+    def _adapt(self, error: Exception, examples: int, draws: int) -> bool:
+        """Change the way so as to avoid this error. If the fault is the module's, none does."""
+        if self.way is Way.ONE_DRAW:
+            return False
+        if isinstance(error, MustBeDrawn):
+            self.shortcuts = {k: v for k, v in self.shortcuts.items() if k not in error.args}
+        elif ran_out(error):
+            self.room.halve(examples * draws)
+            return examples * draws > 1
+        else:
+            self.way = Way.ONE_EXAMPLE if examples > 1 else Way.ONE_DRAW
+        return True
+
+    def _call(self, inputs: Inputs, draws: int) -> Tensor:
+        try:
+            if self.way is Way.ONE_DRAW:
+                return self._in_a_loop(inputs, draws)
+            return self._at_once(inputs, draws)
+        finally:
+            self._contents.restore()
+
+    def _at_once(self, inputs: Inputs, draws: int) -> Tensor:
+        lanes, generators = Lanes(self.shortcuts), randomness.state_outside_torch()
+        with warnings.catch_warnings(), self.room.measuring(len(inputs) * draws, inputs.size):
+            warnings.filterwarnings("ignore", "There is a performance drop|torch.searchsorted")
+            scores = in_lanes(
+                lambda one: self._once(inputs, one, lanes), inputs.tensors, draws, lanes
+            )
+        if generators != randomness.state_outside_torch():
+            raise RuntimeError("the draws have shared the module's own random numbers")
+        return scores
+
+    def _in_a_loop(self, inputs: Inputs, draws: int) -> Tensor:
+        scores = []
+        self._frozen.forget()
+        for count in range(draws):
+            with self._frozen.reused(is_first=count == 0):
+                scores.append(self._once(inputs, inputs.tensors, Lanes({})))
+            if self._contents.restore():  # A frozen layer may have had that side effect.
+                self._frozen.forget()
+        return torch.stack(scores)[None]
+
+    def _once(self, inputs: Inputs, example: Sequence[Tensor], lanes: Lanes) -> Tensor:
+        """One example's scores under one draw, of shape (classes,)."""
+        weights = [
+            lanes.blanks[index] if index in lanes.blanks else draw(mean, width)
+            for index, (mean, width) in enumerate(self._moments)
+        ]
+        own = [part.clone() for part in example]  # The module may write to its input.
+        with Holding(self._module, self._places, weights), lanes:
+            scores = inputs.scores(self._module, own)
+        if scores.squeeze().ndim > 1:
             raise ValueError(
                 "the module must give a tensor of scores, (examples, classes), or one logit an "
-                f"example; for one example it gave {found}"
+                f"example; for one example it gave shape {tuple(scores.shape)}"
             )
-        return output.reshape(-1)
+        return scores.reshape(-1)

@@ -1,60 +1,135 @@
-"""The certified rows, each of which must come exactly once."""
+"""The certified rows, and which of them are new.
 
+A bound falls with the number of independent examples, so a copy must never count as one. Two rows
+are copies if they are equal, or if the dataset gives equal items for them once its random
+augmentation is held still. A loader that is built to repeat its examples is refused.
+"""
+
+import bisect
+import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch import Tensor, nn
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+)
 
-from torchbounds.devices import as_the_caller
+from torchbounds.devices import HOST, as_the_caller
+from torchbounds.nn import batches, randomness
+from torchbounds.nn.batches import Inputs
+from torchbounds.nn.fingerprints import fingerprint
 
-
-def count(data: Any) -> int:
-    """How many examples there are. A loader that could repeat one is refused."""
-    if not isinstance(data, DataLoader):
-        return len(_pair(data)[1])
-    if isinstance(data.dataset, IterableDataset):
-        if data.num_workers > 1:
-            raise ValueError(
-                "each worker may give the same examples of an IterableDataset, which would make "
-                "the certificate too low; use num_workers=0 or 1"
-            )
-        return sum(len(y) for _, y in batches(data))
-    with as_the_caller():
-        listed = list(data.sampler if data.batch_sampler is None else data.batch_sampler)
-    indices = [i for entry in listed for i in np.ravel(entry).tolist()]
-    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
-    is_biased = isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
-    if is_biased or len(set(indices)) < len(indices):
-        raise ValueError(
-            "the loader repeats or weights its examples, which would make the certificate too low; "
-            "give one that takes each example once"
-        )
-    return len(indices)
+_ONCE = "which would make the certificate too low; give a loader that takes each example once"
 
 
-def batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    with as_the_caller():
-        items, end = iter(data if isinstance(data, DataLoader) else [data]), object()
-    while True:
+class Examples:
+    """One sample from `data`, to be gone through once.
+
+    Attributes:
+        expected: How many rows there will be.
+    """
+
+    def __init__(self, data: Any, module: nn.Module, independent_rows: bool) -> None:
+        self._module, self._are_independent = module, independent_rows
+        self._seen: set[bytes] = set()
+        self._items: list[list[bytes]] | None = None  # their fingerprints, batch by batch
+        if not isinstance(data, DataLoader):
+            self._source: Any = [data]
+        elif isinstance(data.dataset, IterableDataset):
+            if data.num_workers > 1:
+                raise ValueError(
+                    "each worker may give the same examples of an IterableDataset, which would "
+                    "make the certificate too low; use num_workers=0 or 1"
+                )
+            self._source = data
+        else:
+            self._source, order = _in_a_fixed_order(data)
+            if data.batch_sampler is not None or any(np.ndim(entry) for entry in order):
+                self._items = self._fingerprints_of_items(data.dataset, order)
+        if self._items is None:
+            self.expected = sum(len(labels) for _, labels in self._batches())
+        else:
+            self.expected = sum(map(len, self._items))
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+        """Each batch's inputs and labels, and which of its rows are no copy of an earlier one."""
+        listed = itertools.repeat(None) if self._items is None else self._items
+        for (inputs, labels), items in zip(self._batches(), listed, strict=self._items is not None):
+            if items is not None and len(labels) > len(items):
+                raise ValueError(
+                    f"the loader made {len(labels)} rows from {len(items)} examples, so it repeats "
+                    f"them, {_ONCE}"
+                )
+            if len(labels):
+                yield inputs, labels, self._are_new(inputs, labels, items)
+
+    def _are_new(self, inputs: Inputs, labels: Tensor, items: list[bytes] | None) -> Tensor:
+        if self._are_independent:
+            return torch.ones(len(labels), dtype=torch.bool)
+        are_new = [self._is_new(row) for row in batches.row_fingerprints(inputs, labels)]
+        if items is not None:
+            are_new_items = [self._is_new(b"item" + item) for item in items]
+            if len(items) > len(labels):  # Some were dropped, so the rest cannot be told apart.
+                are_new_items = sorted(are_new_items)[: len(labels)]
+            are_new = [row and item for row, item in zip(are_new, are_new_items, strict=True)]
+        return torch.tensor(are_new)
+
+    def _is_new(self, key: bytes) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _batches(self) -> Iterator[tuple[Inputs, Tensor]]:
         with as_the_caller():
-            item = next(items, end)
-        if item is end:
-            return
-        yield _pair(item)
+            source, end = iter(self._source), object()
+        while True:
+            with as_the_caller():
+                batch = next(source, end)
+            if batch is end:
+                return
+            yield batches.read(batch, self._module)
+
+    def _fingerprints_of_items(self, dataset: Any, order: list[Any]) -> list[list[bytes]]:
+        def held_still(index: Any) -> bytes:
+            if self._are_independent:
+                return b""
+            randomness.reset(HOST)
+            return fingerprint(dataset[index])
+
+        with randomness.set_aside(HOST), as_the_caller():
+            return [[held_still(index) for index in entry] for entry in order]
 
 
-def _pair(item: Any) -> tuple[Tensor, Tensor]:
-    wanted = "data must be a pair (x, y) of tensors or arrays, or a DataLoader of such pairs"
-    try:
-        x, y = (torch.as_tensor(part) for part in item if isinstance(item, list | tuple))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{wanted}; got {item!r:.80}") from error
-    if x.ndim == 0 or y.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(
-            f"y must hold one label for each row of x; got shapes {tuple(x.shape)} and "
-            f"{tuple(y.shape)}"
-        )
-    return x, y.reshape(-1)
+def _in_a_fixed_order(loader: DataLoader) -> tuple[DataLoader, list[Any]]:
+    """A copy of the loader that takes the indices which were checked here, and those indices."""
+    attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    with as_the_caller():
+        order = list(getattr(loader, attribute))
+    sources = [_source(loader.dataset, i) for entry in order for i in np.ravel(entry).tolist()]
+    sampler = getattr(getattr(loader, attribute), "sampler", loader.sampler)
+    is_biased = isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
+    if is_biased or len(set(sources)) < len(sources):
+        raise ValueError(f"the loader repeats or weights its examples, {_ONCE}")
+    fixed = copy.copy(loader)
+    vars(fixed).update({attribute: order}, in_order=True, persistent_workers=False, _iterator=None)
+    return fixed, order
+
+
+def _source(dataset: Any, index: Any) -> tuple[int, Any]:
+    """The innermost dataset that an index leads to, and the index there."""
+    if isinstance(dataset, Subset | ConcatDataset) and index < 0:
+        index += len(dataset)
+    if isinstance(dataset, Subset):
+        return _source(dataset.dataset, np.asarray(dataset.indices[index]).item())
+    if isinstance(dataset, ConcatDataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return _source(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return id(dataset), index

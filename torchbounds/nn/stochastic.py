@@ -1,7 +1,6 @@
 """Any module, with a Gaussian posterior over its weights."""
 
-import functools
-import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -13,7 +12,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchbounds.bounds.plan import plan
 from torchbounds.bounds.regret import kl_divergence
 from torchbounds.devices import HOST
-from torchbounds.nn.commitment import Commitment
+from torchbounds.nn import commitment, parallel, recomputing
+from torchbounds.nn.weights import Holding, Place, draw, places, set_to_evaluate, submodule
 from torchbounds.numerics.tensors import TensorLike, checked, result_dtype
 from torchbounds.priors.base import Prior, center_and_spread
 from torchbounds.tuning.tunable import Tunable
@@ -27,8 +27,8 @@ class Stochastic(nn.Module):
     """The module with each weight drawn from Q = N(mean, width²), afresh at every call.
 
     The means are the module's own parameters, so `.module` is the network at its mean. The prior
-    is about each weight's move from the value that it had when wrapped. Parameters that were
-    frozen then stay as they are, and batch norm keeps the statistics that it had.
+    is about each weight's move from its origin, the value that it had when it was first wrapped.
+    Frozen parameters, batch norm's statistics and an embedding's padding row stay as they were.
 
     Args:
         module: It is held, not copied.
@@ -36,6 +36,8 @@ class Stochastic(nn.Module):
             submodule. The longest name wins, and "" covers everything. A prior sees a parameter
             as a matrix with a row for each output, and its hyperparameters broadcast against that.
         width: Where the widths start, or a dictionary as for `prior`. None is the prior's scale.
+        recenter: Forget any earlier wrapping of the module or of a `Tunable`, so that the origins
+            are today's weights. That is valid only if they have not seen the rows to be certified.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class Stochastic(nn.Module):
         module: nn.Module,
         prior: Prior | Tunable | Mapping[str, Prior | Tunable],
         width: TensorLike | Mapping[str, TensorLike] | None = None,
+        *,
+        recenter: bool = False,
     ) -> None:
         super().__init__()
         means = _trainable(module)
@@ -54,8 +58,10 @@ class Stochastic(nn.Module):
                     f"{name} needs a Prior or a Tunable, or else requires_grad=False; "
                     f"got {priors.get(name)!r:.80}"
                 )
-        distinct = list(dict.fromkeys(priors.values()))
+        distinct, every = list(dict.fromkeys(priors.values())), places(module)
         self.module, self._names = module, list(means)
+        self._places = [every[name][1] for name in means]
+        self._padding = [_padding_rows(module, where) for where in self._places]
         self.log_widths = nn.ParameterList()
         self.tunables = nn.ModuleList(p for p in distinct if isinstance(p, Tunable))
         self._priors = [p if isinstance(p, Tunable) else _copy(p) for p in distinct]
@@ -68,21 +74,36 @@ class Stochastic(nn.Module):
                 self.log_widths.append(_log_width(widths.get(name), start, mean, shape))
             except ValueError as error:
                 raise ValueError(f"{name}, of shape {tuple(mean.shape)}: {error}") from error
-            self.register_buffer(f"origin_{index}", mean.detach().clone())
-            shares = mean.numel() < _SMALL and _is_the_same_for_every_weight(start)
+            is_small = mean.numel() < _SMALL and not self._padding[index]
+            shares = is_small and _is_the_same_for_every_weight(start)
             key = (which, (1, -1), mean.device) if shares else (which, shape, name)
             calls.setdefault(key, []).append(index)
         self._calls = [(which, shape, members) for (which, shape, _), members in calls.items()]
-        self._commitment = Commitment(self._unpaid_for(), self.tunables)
+        self._commit(recenter)
         self._follow_the_weights()
+        self.register_load_state_dict_post_hook(Stochastic._leave_marks)
+        self._has_shared_buffers = False
         self.training = module.training
         self._hold_statistics()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's result under one draw of the weights, in evaluation mode too."""
-        triples = zip(self._names, self._means(), self.log_widths, strict=True)
-        drawn = {name: draw(mean, log_width.exp()) for name, mean, log_width in triples}
-        return torch.func.functional_call(self.module, drawn, args, kwargs)
+        wrapper = parallel.enclosing()
+        if wrapper is not None and not (wrapper.broadcast_buffers or self._has_shared_buffers):
+            parallel.share_buffers(self, wrapper)
+            self._has_shared_buffers = True
+        drawn = [draw(mean, width) for mean, width in self._moments()]
+        if wrapper is not None and wrapper.find_unused_parameters:
+            zero = parallel.zero_from_every_parameter(self)
+            drawn = [weight + zero.to(weight) for weight in drawn]
+        holding = Holding(self.module, self._places, drawn)
+        with holding:
+            output = self.module(*args, **kwargs)
+        holding.derive_from_the_means()
+        # A compiled graph passes the draw to its own checkpoints.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            recomputing.keep_the_draw(self.module, self._places, drawn, output)
+        return output
 
     def kl(self) -> Tensor:
         """KL(Q‖prior) over all the weights, in nats. No value is read back from the device."""
@@ -90,12 +111,38 @@ class Stochastic(nn.Module):
 
     def widths(self) -> dict[str, Tensor]:
         """Q's standard deviations, by the name of the module's parameter."""
-        return {name: x.exp() for name, x in zip(self._names, self.log_widths, strict=True)}
+        return {name: width for name, (_, width) in zip(self._names, self._moments(), strict=True)}
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self._hold_statistics()
+        if mode:
+            super().train(mode)
+            self._hold_statistics()
+        else:
+            set_to_evaluate(self.module)
+            for part in self, *self.log_widths.modules(), *self.tunables.modules():
+                part.training = False
         return self
+
+    def _commit(self, recenter: bool) -> None:
+        if recenter:
+            commitment.forget(self)
+        origins = commitment.origins(self.module, self._names)
+        for index, origin in enumerate(origins):
+            self.register_buffer(f"origin_{index}", origin)
+        self._commitment = commitment.Commitment(self.module, self.tunables, self._names)
+        if not all(
+            x.is_meta or torch.equal(x, y) for x, y in zip(origins, self._means(), strict=True)
+        ):
+            warnings.warn(
+                "this network has moved since it was first wrapped, so the prior stays centred "
+                "where it was then; if it has seen none of the rows to be certified, pass "
+                "recenter=True",
+                stacklevel=3,
+            )
+
+    def _leave_marks(self, *_: Any) -> None:
+        origins = [self._origin(index) for index in range(len(self._names))]
+        self._commitment.leave_marks(self.module, self.tunables, origins)
 
     def _hold_statistics(self) -> None:
         """Statistics learned from the certified rows would be parameters that no KL pays for."""
@@ -112,39 +159,57 @@ class Stochastic(nn.Module):
         """Fixed priors keep their precision, which Apple's GPUs could not hold."""
         place = self.log_widths[0].device if self.log_widths[0].is_cuda else HOST
         self._priors = [p.to(place) if isinstance(p, Prior) else p for p in self._priors]
+        self._leave_marks()
+
+    def _origin(self, index: int) -> Tensor:
+        return getattr(self, f"origin_{index}")
 
     def _means(self) -> list[Tensor]:
-        paths = (name.split(".") for name in self._names)
-        return [functools.reduce(getattr, path, self.module) for path in paths]  # type: ignore[misc]
+        return [getattr(submodule(self.module, path), name) for (path, name), *_ in self._places]
 
-    def _unpaid_for(self) -> dict[str, Tensor]:
-        """The module's tensors that are not drawn."""
-        every = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
-        drawn = set(self._names)
-        return {name: tensor for name, tensor in every if name not in drawn}
+    def _moments(self) -> list[tuple[Tensor, Tensor]]:
+        """Q's mean and width for each parameter. A padding row is always its origin."""
+        moments = []
+        for index, (mean, log_width) in enumerate(zip(self._means(), self.log_widths, strict=True)):
+            width = log_width.exp()
+            if self._padding[index]:
+                is_padding = self._is_padding(index, mean)[:, None]
+                mean = torch.where(is_padding, self._origin(index), mean)
+                width = torch.where(is_padding, 0.0, width)
+            moments.append((mean, width))
+        return moments
+
+    def _is_padding(self, index: int, rows: Tensor) -> Tensor:
+        numbers = torch.arange(len(rows), device=rows.device)
+        return torch.stack([numbers == row for row in self._padding[index]]).any(0)
 
     def _kl(self, priors: Sequence[Prior], precise: bool) -> Tensor:
         means, totals = self._means(), []
         for which, shape, members in self._calls:
             mean = _joined([means[i] for i in members], shape, precise)
-            move = mean - _joined([getattr(self, f"origin_{i}") for i in members], shape, precise)
+            move = mean - _joined([self._origin(i) for i in members], shape, precise)
             width = _joined([self.log_widths[i].exp() for i in members], shape, precise)
             if any(name.endswith("spike") for name, _, _ in priors[which]._hyperparameters()):
                 move = move + (move == 0) * _NOT_ZERO  # At 0 it would take Q for a point mass.
-            totals.append(kl_divergence(priors[which], move, width, check=precise).sum())
+            kl = kl_divergence(priors[which], move, width, check=precise)
+            # Where the prior ties the rows together, a padding row is paid for with the rest.
+            if self._padding[members[0]] and kl.shape == shape[:1]:
+                kl = torch.where(self._is_padding(members[0], kl), 0.0, kl)
+            totals.append(kl.sum())
         return sum((total.to(totals[0].device) for total in totals[1:]), totals[0])
 
     def _certified_kl(self) -> float:
         """The KL in float64, with the price of having moved any `Tunable`."""
-        self._commitment.require_kept(self._unpaid_for(), self.tunables)
         rounded, price = self._commitment.priced(self.tunables)
         priors = [rounded[p] if isinstance(p, Tunable) else p for p in self._priors]
         return max(float(self._kl(priors, precise=True)), 0.0) + price
 
 
-def draw(mean: Tensor, width: Tensor) -> Tensor:
-    noise = torch.randn(mean.shape, dtype=result_dtype(mean), device=mean.device)
-    return torch.addcmul(mean, width, noise).to(mean.dtype)
+def _padding_rows(module: nn.Module, where: list[Place]) -> list[int]:
+    """The rows of a parameter that some embedding uses for padding."""
+    owners = [submodule(module, path) for path, name in where if name in ("weight", "weight_orig")]
+    tables = [owner for owner in owners if isinstance(owner, nn.Embedding | nn.EmbeddingBag)]
+    return sorted({table.padding_idx for table in tables if table.padding_idx is not None})
 
 
 def _joined(parts: list[Tensor], shape: tuple[int, ...], precise: bool) -> Tensor:

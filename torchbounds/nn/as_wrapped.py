@@ -1,0 +1,88 @@
+"""The network that a certificate is about: the one that was wrapped, with today's Q."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from torchbounds.nn import randomness
+from torchbounds.nn.attributes import Changed, Rewinding
+from torchbounds.nn.batches import Inputs
+from torchbounds.nn.holdings import Contents, values_in
+from torchbounds.nn.room import ran_out
+from torchbounds.nn.stochastic import Stochastic
+from torchbounds.nn.weights import set_to_evaluate
+
+
+class AsWrapped:
+    """The module in evaluation mode, with its plain attributes as they were when it was wrapped.
+
+    Attributes:
+        contents: Restores that state.
+    """
+
+    def __init__(self, model: Stochastic, untouched: Contents) -> None:
+        self._module = model.module
+        self._rewinding = Rewinding(model.module, model._commitment.records)
+        set_to_evaluate(model.module)
+        self.contents = self._today = Contents(model.module)
+        if self._rewinding.names:
+            untouched.restore()
+            self._rewinding.apply()
+            set_to_evaluate(model.module)
+            self.contents = Contents(model.module)
+
+    def require_same_scores(self, inputs: Inputs, at_once: int) -> None:
+        """Refuse if an attribute that has changed since the wrapping affects these examples."""
+        for start in range(0, len(inputs) if self._rewinding.names else 0, at_once):
+            some = inputs[start : start + at_once]
+            today = self._scores(some, self._today)
+            try:
+                torch.testing.assert_close(self._scores(some, self.contents), today, equal_nan=True)
+            except Exception as error:  # The old attributes may not even fit.
+                if ran_out(error):
+                    raise
+                raise Changed(*self._rewinding.names) from error
+
+    def _scores(self, inputs: Inputs, contents: Contents) -> Tensor:
+        """At the means, and with any randomness of the module's own held still."""
+        contents.restore()
+        try:
+            with randomness.set_aside(inputs.device):
+                randomness.reset(inputs.device)
+                return inputs.scores(self._module, [x.clone() for x in inputs.tensors])
+        finally:
+            self.contents.restore()
+
+
+@contextlib.contextmanager
+def as_wrapped(model: Stochastic) -> Iterator[AsWrapped]:
+    """Afterwards the module is as it was before, whatever has been done to it or raised."""
+    _require_examples_apart(model.module)
+    rounded = model._commitment.require_kept(model.module, model.tunables)
+    with contextlib.ExitStack() as undo:
+        for tensor, original in rounded:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = original
+        untouched, values = Contents(model.module), values_in(model.module)
+        try:
+            yield AsWrapped(model, untouched)
+        finally:
+            untouched.restore()
+            written = values.restore()
+    if written:
+        raise ValueError(
+            f"the module changes {written[0]} even in evaluation mode, so it learns from the "
+            "examples, and a certificate would be void"
+        )
+
+
+def _require_examples_apart(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, _BatchNorm) and not part.track_running_stats:
+            raise ValueError(
+                f"{name} normalises by each batch's own statistics, so one example's result "
+                "depends on others; use track_running_stats=True"
+            )
