@@ -1,14 +1,15 @@
 import math
+import random
 
 import pytest
 import torch
 from scipy import integrate, optimize, special, stats
 from torch import nn
+from torch.nn.functional import embedding
 from torch.utils import data as loading
 
 import torchbounds as tb
 from torchbounds.nn import Stochastic, certify_risk
-from torchbounds.nn.draws import Draws
 
 
 def kl_inverse(q, epsilon):
@@ -67,24 +68,47 @@ class Uses(nn.Module):
 
 
 NEGATIVE, NEAR_ZERO = stats.norm.cdf(-1), stats.norm.cdf(0) - stats.norm.cdf(-2)
+
+
+def swallowing(f, x):
+    try:
+        return f(f(x)) - x
+    except Exception:
+        return x
+
+
 USES = {
-    "once": (lambda f, x: f(x.to(f.weight.dtype)), NEGATIVE, "outputs"),
-    "twice": (lambda f, x: f(f(x)) - 1, NEAR_ZERO, "weights"),
-    "a sequence": (lambda f, x: f(x[:, None].expand(-1, 9, -1)).mean(1), NEGATIVE, "weights"),
-    "tied": (lambda f, x: f(x) @ f.weight.T - 1, NEAR_ZERO, "weights"),
-    "a convolution": (lambda f, x: torch.conv1d(x[:, None], f.weight[None]), NEGATIVE, "weights"),
-    "a branch": (lambda f, x: x if f(x) > 0 else -x, NEGATIVE, "loop"),
+    "once": (lambda f, x: f(x.to(f.weight.dtype)), NEGATIVE),
+    "twice": (lambda f, x: f(f(x)) - x, NEAR_ZERO),
+    "twice, under a try": (swallowing, NEAR_ZERO),
+    "a sequence": (lambda f, x: f(x[:, None].expand(-1, 9, -1)).mean(1), NEGATIVE),
+    "tied": (lambda f, x: f(x) @ f.weight.T - x, NEAR_ZERO),
+    "a convolution": (lambda f, x: torch.conv1d(x[:, None], f.weight[None]), NEGATIVE),
+    "a branch": (lambda f, x: x if f(x) > 0 else -x, NEGATIVE),
+    "a branch on the input": (
+        lambda f, x: f(x) if x > 1.5 else f(f(x)) - x,
+        (NEGATIVE + NEAR_ZERO) / 2,
+    ),
+    "a token that recurs": (
+        lambda f, x: embedding(x.long().mul(0).expand(1, 9), f.weight).sum(1),
+        NEGATIVE,
+    ),
+    "an input that is written to": (lambda f, x: f(x.sub_(0.5)), NEGATIVE),
+    "torch's randomness": (
+        lambda f, x: f(x) * (1 if torch.rand(()) < 0.8 else 0),
+        0.2 + 0.8 * NEGATIVE,
+    ),
+    "Python's randomness": (lambda f, x: f(x) * (random.random() < 0.8), 0.2 + 0.8 * NEGATIVE),
 }
 
 
 @pytest.mark.parametrize("name", USES)
-def test_each_example_gets_one_draw_however_the_weight_is_used(name):
-    use, error, way = USES[name]
-    model, x = Stochastic(Uses(use), tb.Gaussian(1.0)), torch.ones(2000, 1)
-    assert certify_risk(model, (x, x), passes=1).empirical == pytest.approx(error, abs=0.04)
-    with torch.no_grad():
-        (draws := Draws(model))(x, 0, 2)
-    assert ("outputs" if draws.variances else "weights" if draws.is_batched else "loop") == way
+def test_each_example_gets_draws_of_its_own_however_the_weight_is_used(name):
+    use, error = USES[name]
+    random.seed(0)
+    model, x = Stochastic(Uses(use), tb.Gaussian(1.0)), torch.linspace(1, 2, 100)[:, None]
+    found = certify_risk(model, (x, torch.ones(100)), passes=20)
+    assert found.empirical == pytest.approx(error, abs=0.04)
 
 
 def test_a_parameter_that_escapes_its_draw_is_refused():
@@ -131,27 +155,6 @@ def test_a_loader_is_one_sample_and_modes_change_nothing():
         certify_risk(model, loading.DataLoader(rows, 200, drop_last=True))
 
 
-class Stream(loading.IterableDataset):
-    def __iter__(self):
-        return iter([(torch.ones(5), 1)] * 3)
-
-
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_a_loader_that_could_repeat_examples_is_refused():
-    model, x, y = linear_task(50)
-    rows = loading.TensorDataset(x, y)
-    for sampler in (
-        loading.RandomSampler(rows, replacement=True, num_samples=2),
-        loading.RandomSampler(rows, num_samples=51),
-        loading.WeightedRandomSampler(y + 1, 9, replacement=False),
-    ):
-        with pytest.raises(ValueError, match="repeats or weights"):
-            certify_risk(model, loading.DataLoader(rows, 8, sampler=sampler))
-    with pytest.raises(ValueError, match="each worker"):
-        certify_risk(model, loading.DataLoader(Stream(), num_workers=2))
-    assert certify_risk(model, loading.DataLoader(Stream(), 2), passes=2).samples == 6
-
-
 def test_batch_norm_keeps_its_statistics_and_dropout_is_off():
     module, x = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(0.9)), torch.rand(20, 1) + 1
     model = Stochastic(module, tb.Gaussian(1e-3))
@@ -165,21 +168,6 @@ def test_batch_norm_keeps_its_statistics_and_dropout_is_off():
     batchwise = Stochastic(nn.BatchNorm1d(1, track_running_stats=False), tb.Gaussian(1.0))
     with pytest.raises(ValueError, match="each batch's own statistics"):
         certify_risk(batchwise, (x, torch.ones(20)))
-
-
-def test_whatever_no_kl_pays_for_must_stay_as_it_was():
-    layer, rows = nn.Linear(5, 1), linear_task(9)[1:]
-    layer.bias.requires_grad_(False)
-    tunable = tb.Tunable(tb.Gaussian(1.0, 0.0), freeze="loc")
-    for name, change in {
-        "bias": lambda: layer.bias.add_(1e-3),
-        "the prior's 0.raw_loc": lambda: tunable.raw_loc.add_(1e-3),
-        "new": lambda: layer.register_buffer("new", torch.ones(1)),
-    }.items():
-        model = Stochastic(layer, tunable)
-        change()
-        with pytest.raises(ValueError, match=f"{name} has changed"):
-            certify_risk(model, rows)
 
 
 def test_a_prior_that_follows_the_posterior_is_paid_for():

@@ -1,7 +1,9 @@
 import copy
 import io
 import math
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,14 +150,22 @@ def test_a_step_compiles_whole():
     assert certify_risk(torch.compile(model), (X, Y), passes=1).samples == 8
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_in_distributed_data_parallel(monkeypatch, tmp_path):
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+
+
+@on_linux
+@pytest.mark.parametrize("find_unused", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_in_distributed_data_parallel(is_compiled, find_unused, monkeypatch, tmp_path):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    model, _ = moved(tb.Tunable(tb.Gaussian(0.5)))
+    module = network()
+    module[3].unused = nn.Linear(1, 1)  # which only the KL reaches, like the Tunable
+    model, _ = moved(tb.Tunable(tb.Gaussian(0.5)), module)
     expected = gradients(model, loss)
     dist.init_process_group("gloo", f"file://{tmp_path}/meet", world_size=1, rank=0)
     try:
-        parallel = nn.parallel.DistributedDataParallel(model)
+        inner = torch.compile(model, backend="aot_eager") if is_compiled else model
+        parallel = nn.parallel.DistributedDataParallel(inner, find_unused_parameters=find_unused)
         for _ in range(2):  # The second step fails if the first left any parameter out.
             torch.manual_seed(1)
             parallel.zero_grad()
@@ -164,6 +174,19 @@ def test_in_distributed_data_parallel(monkeypatch, tmp_path):
         assert certify_risk(parallel, (X, Y), passes=1).samples == 8
     finally:
         dist.destroy_process_group()
+
+
+@on_linux
+def test_ranks_share_one_prior_without_broadcast_buffers(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, Path(__file__).with_name("rank.py")]
+    ranks = [subprocess.Popen([*command, rank, tmp_path], stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        kls = [float(rank.communicate(timeout=120)[0]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert kls == pytest.approx([0, 0], abs=1e-6)
 
 
 @pytest.mark.parametrize(

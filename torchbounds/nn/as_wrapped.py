@@ -1,7 +1,7 @@
 """The network that a certificate is about: the one that was wrapped, with today's Q."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchbounds.nn import randomness
 from torchbounds.nn.attributes import Changed, Rewinding
 from torchbounds.nn.batches import Inputs
-from torchbounds.nn.holdings import Contents, values_in
+from torchbounds.nn.holdings import Contents, Values, reachable
+from torchbounds.nn.modes import set_to_evaluate
 from torchbounds.nn.room import ran_out
 from torchbounds.nn.stochastic import Stochastic
-from torchbounds.nn.weights import set_to_evaluate
+
+_EARLIER_CALLS = 2
 
 
 class AsWrapped:
@@ -34,25 +36,41 @@ class AsWrapped:
             set_to_evaluate(model.module)
             self.contents = Contents(model.module)
 
+    def require_no_memory(self, inputs: Inputs) -> None:
+        """Refuse if calls on these examples affect the scores of a later call."""
+        one = inputs[:1]
+        self.require_same_scores(one, 1)
+        fresh = self._scores(one, self.contents)
+        earlier = [inputs[row : row + 1] for row in range(min(len(inputs), _EARLIER_CALLS))]
+        if not _agree(self._scores(one, self.contents, earlier), fresh):
+            raise ValueError(
+                "the module carries something from one call to the next even in evaluation mode, "
+                "so one example's result depends on others, and a certificate would be void"
+            )
+
     def require_same_scores(self, inputs: Inputs, at_once: int) -> None:
         """Refuse if an attribute that has changed since the wrapping affects these examples."""
         for start in range(0, len(inputs) if self._rewinding.names else 0, at_once):
             some = inputs[start : start + at_once]
             today = self._scores(some, self._today)
             try:
-                torch.testing.assert_close(self._scores(some, self.contents), today, equal_nan=True)
+                then = self._scores(some, self.contents)
             except Exception as error:  # The old attributes may not even fit.
                 if ran_out(error):
                     raise
                 raise Changed(*self._rewinding.names) from error
+            if not _agree(then, today):
+                raise Changed(*self._rewinding.names)
 
-    def _scores(self, inputs: Inputs, contents: Contents) -> Tensor:
+    def _scores(self, inputs: Inputs, contents: Contents, earlier: Sequence[Inputs] = ()) -> Tensor:
         """At the means, and with any randomness of the module's own held still."""
         contents.restore()
         try:
             with randomness.set_aside(inputs.device):
-                randomness.reset(inputs.device)
-                return inputs.scores(self._module, [x.clone() for x in inputs.tensors])
+                for some in *earlier, inputs:
+                    randomness.reset(inputs.device)
+                    scores = some.scores(self._module, [x.clone() for x in some.tensors])
+                return scores
         finally:
             self.contents.restore()
 
@@ -66,7 +84,8 @@ def as_wrapped(model: Stochastic) -> Iterator[AsWrapped]:
         for tensor, original in rounded:
             undo.callback(setattr, tensor, "data", tensor.data)
             tensor.data = original
-        untouched, values = Contents(model.module), values_in(model.module)
+        untouched = Contents(model.module)
+        values = Values((name, value) for name, value, _ in reachable(model.module))
         try:
             yield AsWrapped(model, untouched)
         finally:
@@ -77,6 +96,12 @@ def as_wrapped(model: Stochastic) -> Iterator[AsWrapped]:
             f"the module changes {written[0]} even in evaluation mode, so it learns from the "
             "examples, and a certificate would be void"
         )
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    """Up to the rounding by which a cache may differ from the same values computed afresh."""
+    is_alike = first.shape == second.shape and first.dtype == second.dtype
+    return is_alike and torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _require_examples_apart(module: nn.Module) -> None:

@@ -10,6 +10,7 @@ is a scalar, a copy of a tensor or an array, or a pair: a kind, and a record of 
 
 import collections
 import enum
+import functools
 import types
 from typing import Any
 
@@ -21,7 +22,6 @@ from torchbounds.nn import holdings
 from torchbounds.nn.fingerprints import fingerprint
 from torchbounds.nn.holdings import ABSENT, ARRAYS, SCALARS, Members
 
-_REGISTERED = "a registered tensor"
 # Tensors that are registered have fingerprints, and torch's other bookkeeping changes no score.
 _LEFT_OUT = set(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
 _REBUILT = {kind.__name__: kind for kind in (list, tuple, dict, set, collections.OrderedDict)}
@@ -40,23 +40,27 @@ class Changed(ValueError):
 
 def record(module: nn.Module) -> dict[str, Members]:
     """A record of each submodule's attributes, by the submodule's name."""
-    registered = _registered(module)
-    seen: dict[int, Any] = {id(part): part for part in module.modules()}
+    registered = holdings.registered(module)
+    done: dict[tuple[int, bool], tuple[Any, Any]] = {}  # with the value, to keep its id in use
 
-    def recorded(value: Any) -> Any:
-        if id(value) in registered:
-            return _REGISTERED, None
-        if isinstance(value, SCALARS) and not isinstance(value, enum.Enum):
+    def recorded(value: Any, is_outside: bool) -> Any:
+        # A program's own text has no place in a module that may be saved.
+        is_left_out = is_outside and not isinstance(value, float | int | None)
+        if isinstance(value, SCALARS) and not (is_left_out or isinstance(value, enum.Enum)):
             return value
-        if isinstance(value, ARRAYS):
-            return _copy(value)
-        held = None if id(value) in seen else holdings.members(value)
-        if not isinstance(value, tuple):  # equal tuples may or may not be one object
-            seen[id(value)] = value
-        return _kind(value), None if held is None else {k: recorded(v) for k, v in held.items()}
+        if (key := (id(value), is_outside)) not in done:
+            if isinstance(value, ARRAYS) and id(value) not in registered:
+                done[key] = value, _copy(value)
+            elif id(value) in registered or (held := holdings.members(value)) is None:
+                done[key] = value, (_kind(value, registered), None)
+            else:
+                done[key] = value, (_kind(value, registered), inner := {})
+                is_outside = is_outside or holdings.is_code(value)
+                inner.update({name: recorded(x, is_outside) for name, x in held.items()})
+        return done[key][1]
 
     return {
-        name: {key: recorded(value) for key, value in _plain(part).items()}
+        name: {key: recorded(value, False) for key, value in _plain(part).items()}
         for name, part in module.named_modules()
     }
 
@@ -74,12 +78,18 @@ class Rewinding:
     def __init__(self, module: nn.Module, records: dict[str, Members]) -> None:
         self.names: list[str] = []
         self._edits: list[tuple[Any, Members]] = []
-        self._registered, self._device = _registered(module), next(module.parameters()).device
+        self._registered = holdings.registered(module)
+        self._device = next(module.parameters()).device
+        self._done: dict[tuple[int, int], Any] = {}
         parts = dict(module.named_modules())
         if added_or_removed := parts.keys() ^ records.keys():
             raise Changed(*sorted(added_or_removed))
         for name, part in parts.items():
             now = _plain(part)
+            if list(records[name]["_modules"][1] or ()) != list(
+                holdings.members(part._modules) or ()
+            ):
+                raise Changed(name or "the list of layers")
             then = self._members(records[name], now, name, is_outside=False)
             if holdings.differing(now, then):
                 left_out = {key: value for key, value in vars(part).items() if key in _LEFT_OUT}
@@ -109,7 +119,7 @@ class Rewinding:
     def _is_in_place(self, old: Any, new: Any) -> bool:
         """Whether the value is as recorded, leaving aside what it holds."""
         if isinstance(old, tuple):
-            return old[0] == (_REGISTERED if id(new) in self._registered else _kind(new))
+            return old[0] == _kind(new, self._registered)
         if isinstance(old, ARRAYS) and isinstance(new, ARRAYS):
             return old.shape == new.shape and fingerprint(old) == fingerprint(new)
         return type(old) is type(new) and (old == new or (old != old and new != new))
@@ -118,16 +128,18 @@ class Rewinding:
         """The value, with edits noted for what it holds."""
         if not isinstance(old, tuple) or old[1] is None:
             return new
-        now = holdings.members(new) or {}
+        if (key := (id(old), id(new))) in self._done:
+            return self._done[key]
+        self._done[key], now = new, holdings.members(new) or {}
         then = self._members(old[1], now, name, is_outside or holdings.is_code(new))
-        if not holdings.differing(now, then):
-            return new
-        if isinstance(new, tuple):
-            return getattr(new, "_make", type(new))(then.values())
-        if isinstance(new, types.MethodType):
-            raise Changed(name)
-        self._edits.append((new, then))
-        return new
+        if holdings.differing(now, then):
+            if isinstance(new, types.MethodType | functools.partial):
+                raise Changed(name)
+            if isinstance(new, tuple):
+                self._done[key] = getattr(new, "_make", type(new))(then.values())
+            else:
+                self._edits.append((new, then))
+        return self._done[key]
 
     def _rebuilt(self, old: Any, new: Any, name: str) -> Any:
         if isinstance(old, Tensor):  # It follows any move or cast of the one in its place.
@@ -149,15 +161,20 @@ def _plain(module: nn.Module) -> Members:
     return {k: v for k, v in (holdings.members(module) or {}).items() if k not in _LEFT_OUT}
 
 
-def _registered(module: nn.Module) -> set[int]:
-    return {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-
-
-def _kind(value: Any) -> str:
-    if isinstance(value, enum.Enum):
-        return repr(value)
-    is_named = holdings.is_code(value) or isinstance(value, types.BuiltinFunctionType)
-    return value.__qualname__ if is_named else type(value).__qualname__
+def _kind(value: Any, registered: set[int]) -> str:
+    """Its type, and as much more as tells it apart without looking at its members."""
+    name = type(value).__qualname__
+    if id(value) in registered:
+        return "a registered tensor" if isinstance(value, Tensor) else f"a registered {name}"
+    if isinstance(value, types.FunctionType):
+        code = value.__code__
+        constants = [x for x in code.co_consts if isinstance(x, int | float)]
+        return fingerprint([code.co_code, code.co_names, constants]).hex()
+    if isinstance(value, type | types.BuiltinFunctionType):
+        return value.__qualname__
+    if hasattr(type(value), "__array__") and not isinstance(value, ARRAYS):  # such as a DataFrame
+        return fingerprint(value).hex()
+    return repr(value) if isinstance(value, enum.Enum) else name
 
 
 def _copy(value: Any) -> Any:

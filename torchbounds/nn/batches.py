@@ -1,6 +1,8 @@
 """A batch as users give it, as tensors to call the module with and a label for each row."""
 
+import contextlib
 import dataclasses
+import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -10,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from torchbounds.nn.fingerprints import fingerprint
 from torchbounds.numerics.tensors import as_tensor
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
@@ -22,7 +23,7 @@ class Inputs:
     """The module's arguments, in which every tensor has a row for each example."""
 
     tensors: list[Tensor]
-    layout: TreeSpec  # of (args, kwargs)
+    layouts: list[TreeSpec]  # of (args, kwargs), to be tried in turn
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -46,8 +47,7 @@ class Inputs:
 
     def scores(self, module: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
         """The module's scores for `tensors`, which stand in the places of these."""
-        args, kwargs = tree_unflatten(tensors, self.layout)
-        output = module(*args, **kwargs)
+        output = self._output(module, tensors)
         scores = getattr(output, "logits", output)
         if isinstance(scores, Mapping):
             scores = scores.get("logits")
@@ -60,18 +60,22 @@ class Inputs:
             )
         return scores
 
+    def _output(self, module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+        *guesses, (args, kwargs) = (tree_unflatten(tensors, layout) for layout in self.layouts)
+        for guess, _ in guesses:
+            with contextlib.suppress(TypeError, IndexError, AttributeError):
+                return module(*guess)
+        return module(*args, **kwargs)
+
 
 def read(batch: Any, module: nn.Module) -> tuple[Inputs, Tensor]:
     """The inputs and the labels of (x, y), of (x₁, …, xₙ, y), or of a dictionary with labels."""
-    if isinstance(batch, Mapping):
-        x, y = _without_labels(batch)
-    elif isinstance(batch, list | tuple) and len(batch) > 1:
-        x, y = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
-    else:
-        raise ValueError(f"{_WANTED}; got {batch!r:.80}")
+    x, y = _split(batch)
     if hasattr(x, "iloc") and hasattr(y, "iloc"):
         _require_one_order(x.index, y.index)
-    tensors, layout = tree_flatten(_arguments(_converted(x, "x", module), module))
+    is_spread = not isinstance(batch, Mapping) and len(batch) > 2
+    calls = [tree_flatten(call) for call in _calls(_converted(x, "x", module), module, is_spread)]
+    tensors = calls[0][0]
     labels = _tensor(y, "y")
     count = len(labels) if labels.ndim else -1
     shapes = [tuple(tensor.shape) for tensor in tensors]
@@ -80,7 +84,7 @@ def read(batch: Any, module: nn.Module) -> tuple[Inputs, Tensor]:
             "y must hold one label for each row of x; got shapes "
             f"{', '.join(map(str, shapes))} and {tuple(labels.shape)}"
         )
-    return Inputs(tensors, layout), labels.reshape(-1)
+    return Inputs(tensors, [layout for _, layout in calls]), labels.reshape(-1)
 
 
 def row_fingerprints(inputs: Inputs, labels: Tensor) -> list[bytes]:
@@ -88,13 +92,23 @@ def row_fingerprints(inputs: Inputs, labels: Tensor) -> list[bytes]:
     parts = [tensor.cpu() for tensor in (*inputs.tensors, labels)]
     wide = [part.float() if part.dtype == torch.bfloat16 else part for part in parts]
     arrays = [part.reshape(len(part), part.shape[1:].numel()).numpy(force=True) for part in wide]
-    return [
-        fingerprint(np.frombuffer(b"".join(map(np.ndarray.tobytes, row)), np.uint8))
-        for row in zip(*arrays, strict=True)
-    ]
+    rows = (b"".join(part.tobytes() for part in row) for row in zip(*arrays, strict=True))
+    return [hashlib.sha256(row).digest() for row in rows]
 
 
-def _without_labels(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+def count_rows(batch: Any) -> int | None:
+    """How many labels it has, or None if it is not a batch."""
+    try:
+        return len(_split(batch)[1])
+    except (TypeError, ValueError):
+        return None
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    if not isinstance(batch, Mapping):
+        raise ValueError(f"{_WANTED}; got {batch!r:.80}")
     keys = [key for key in _LABEL_KEYS if key in batch]
     if len(keys) != 1:
         raise ValueError(
@@ -134,31 +148,27 @@ def _tensor(value: Any, name: str) -> Tensor:
         return as_tensor(value, name)
 
 
-def _arguments(x: Any, module: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A dictionary is spread as keywords and a tuple by position, if `forward` takes them so."""
-    if isinstance(x, Tensor):
-        return (x,), {}
-    spread = ((), x) if isinstance(x, dict) else (x, {})
-    signature = inspect.signature(module.forward)
-    for args, kwargs in spread, ((x,), {}):
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError:
-            continue
-        if args and isinstance(x, dict):
-            return _for_one_argument(x, signature, module), {}
-        return args, kwargs
-    given = list(x) if isinstance(x, dict) else f"{len(x)} tensors"
-    raise ValueError(f"the module takes {', '.join(signature.parameters)}; got {given}")
+def _calls(x: Any, module: nn.Module, is_spread: bool) -> list[tuple[Any, dict[str, Any]]]:
+    """The (args, kwargs) to try. A dictionary or a tuple is spread, if `forward` takes it so."""
+    if isinstance(x, Tensor) or isinstance(module, torch.jit.ScriptModule):
+        return [((x,), {})] if isinstance(x, Tensor) else [_spread(x)]
+    signature, (args, kwargs) = inspect.signature(module.forward), _spread(x)
+    if _takes(signature, args, kwargs):
+        return [(args, kwargs)]
+    if is_spread or signature.parameters.keys() & kwargs.keys() or not _takes(signature, (x,), {}):
+        given = ", ".join(map(str, kwargs)) or f"{len(args)} inputs before the labels"
+        raise ValueError(f"the module takes {', '.join(signature.parameters):.200}; got {given}")
+    # {"image": …} may be meant for a module that takes the dictionary, or just the image.
+    return [((x,), {}), *([(tuple(kwargs.values()), {})] if len(kwargs) == 1 else [])]
 
 
-def _for_one_argument(
-    x: dict[str, Any], signature: inspect.Signature, module: nn.Module
-) -> tuple[Any, ...]:
-    """The dictionary itself, or its only entry for a layer of torch's, which takes a tensor."""
-    if known := [key for key in x if key in signature.parameters]:
-        raise ValueError(
-            f"the module takes {', '.join(signature.parameters):.200}; got {', '.join(known)}, but "
-            f"also {', '.join(key for key in x if key not in known)}"
-        )
-    return tuple(x.values()) if len(x) == 1 else (x,)
+def _spread(x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return ((), x) if isinstance(x, dict) else (x, {})
+
+
+def _takes(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

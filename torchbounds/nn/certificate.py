@@ -79,7 +79,7 @@ def certify_risk(
     them. The prior, and the network as it was when first wrapped, must not have seen them.
 
     Equal rows may be copies, or may be equal by chance. The bound holds either way: T counts them
-    once, and the error is that over all the rows or over the different ones, whichever bounds higher.
+    once, and the error is that over all rows or over the different ones, whichever is worse.
 
     Args:
         model: A `Stochastic`, which may be compiled, averaged or in DistributedDataParallel. It is
@@ -103,8 +103,9 @@ def certify_risk(
         raise ValueError(f"passes must be a positive whole number; got {passes!r}")
     examples = Examples(data, network.module, independent_rows)
     passes = int(passes or math.ceil(_SAMPLES / max(examples.expected, 1)))
+    kl = network._certified_kl()
     errors, is_new = _errors(network, examples, passes)
-    kl, distinct = network._certified_kl(), int(is_new.sum())
+    distinct = int(is_new.sum())
 
     def bound(counted: Tensor) -> float:
         samples = passes * len(counted)
@@ -135,13 +136,14 @@ def _unwrapped(model: Any) -> Stochastic:
 
 def _errors(model: Stochastic, examples: Examples, passes: int) -> tuple[Tensor, Tensor]:
     """For each row, how many of its draws were wrong, and whether it is a new example."""
-    errors, are_new, weight = [], [], model._means()[0]
+    errors: list[Tensor] = []
+    are_new, weight = [], model._means()[0]
     with as_wrapped(model) as network:
         draws = Draws(model, network.contents)
         for given, labels, is_new in examples:
             inputs = given.like(weight)
             if not errors:  # A refusal should come before the work.
-                network.require_same_scores(inputs[:1], 1)
+                network.require_no_memory(inputs)
             errors.append(_wrong_draws(draws, inputs, labels, passes))
             are_new.append(is_new)
             network.require_same_scores(inputs, draws.examples_at_once(inputs, passes))

@@ -47,6 +47,7 @@ class Draws:
         }
         self.way, self.room = Way.MANY_EXAMPLES, Room(self._moments[0][0].device)
         self._frozen = FrozenLayers(model.module, model._means())
+        self._around_frozen = Contents(model.module, without=self._frozen.layers)
         self._has_tried_one = False
 
     def scores(self, inputs: Inputs, passes: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -65,7 +66,7 @@ class Draws:
         return max(1, self.room.pairs(inputs.size) // passes)
 
     def _try_one(self, inputs: Inputs) -> None:
-        """A trial, which does not count. NaN may mean that compiled code got a blank for a matrix."""
+        """A trial, which does not count. NaN may mean that TorchScript has used a blank."""
         self._has_tried_one = True
         [(_, scores)] = self._cover(inputs, torch.arange(1, device=inputs.device), 1)
         if scores.isnan().any():
@@ -87,7 +88,7 @@ class Draws:
                 scores = self._call(inputs[rows], draws)
             except Diverged as split:
                 waiting += [(rows[group], needed) for group in split.groups]
-            except Exception as error:
+            except (Exception, MustBeDrawn) as error:
                 if not self._adapt(error, len(rows), draws):
                     raise
                 waiting.append((rows, needed))
@@ -95,7 +96,7 @@ class Draws:
                 yield rows, scores
                 waiting += [(rows, needed - draws)] if draws < needed else []
 
-    def _adapt(self, error: Exception, examples: int, draws: int) -> bool:
+    def _adapt(self, error: BaseException, examples: int, draws: int) -> bool:
         """Change the way so as to avoid this error. If the fault is the module's, none does."""
         if self.way is Way.ONE_DRAW:
             return False
@@ -128,13 +129,15 @@ class Draws:
         return scores
 
     def _in_a_loop(self, inputs: Inputs, draws: int) -> Tensor:
-        scores = []
+        scores, contents = [], self._contents
         self._frozen.forget()
         for count in range(draws):
             with self._frozen.reused(is_first=count == 0):
                 scores.append(self._once(inputs, inputs.tensors, Lanes({})))
-            if self._contents.restore():  # A frozen layer may have had that side effect.
+            if contents.restore():  # A frozen layer may have had that side effect.
                 self._frozen.forget()
+            elif count == 0:  # None has, and looking through a large one takes long.
+                contents = self._around_frozen
         return torch.stack(scores)[None]
 
     def _once(self, inputs: Inputs, example: Sequence[Tensor], lanes: Lanes) -> Tensor:

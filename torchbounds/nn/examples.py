@@ -7,8 +7,9 @@ augmentation is held still. A loader that is built to repeat its examples is ref
 
 import bisect
 import copy
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,11 +50,15 @@ class Examples:
                     "each worker may give the same examples of an IterableDataset, which would "
                     "make the certificate too low; use num_workers=0 or 1"
                 )
-            self._source = data
+            self._source = _checking_its_batches(data)
         else:
-            self._source, order = _in_a_fixed_order(data)
-            if data.batch_sampler is not None or any(np.ndim(entry) for entry in order):
+            order = _checked_order(data)
+            self._source = _checking_its_batches(data, order)
+            if data.batch_sampler is not None:
                 self._items = self._fingerprints_of_items(data.dataset, order)
+            elif all(map(np.ndim, order)):  # The dataset is asked for whole batches.
+                singly = [[[index] for index in entry] for entry in order]
+                self._items = self._fingerprints_of_items(data.dataset, singly)
         if self._items is None:
             self.expected = sum(len(labels) for _, labels in self._batches())
         else:
@@ -63,11 +68,7 @@ class Examples:
         """Each batch's inputs and labels, and which of its rows are no copy of an earlier one."""
         listed = itertools.repeat(None) if self._items is None else self._items
         for (inputs, labels), items in zip(self._batches(), listed, strict=self._items is not None):
-            if items is not None and len(labels) > len(items):
-                raise ValueError(
-                    f"the loader made {len(labels)} rows from {len(items)} examples, so it repeats "
-                    f"them, {_ONCE}"
-                )
+            _require_no_more(len(labels), None if items is None else len(items))
             if len(labels):
                 yield inputs, labels, self._are_new(inputs, labels, items)
 
@@ -108,24 +109,55 @@ class Examples:
             return [[held_still(index) for index in entry] for entry in order]
 
 
-def _in_a_fixed_order(loader: DataLoader) -> tuple[DataLoader, list[Any]]:
-    """A copy of the loader that takes the indices which were checked here, and those indices."""
-    attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+@dataclasses.dataclass(frozen=True)
+class _CheckedCollate:
+    """A `collate_fn` that may not make more rows than it was given examples."""
+
+    collate: Callable[[Any], Any]
+    takes_items: bool  # and not a whole batch
+
+    def __call__(self, given: Any) -> Any:
+        examples = len(given) if self.takes_items else batches.count_rows(given)
+        batch = self.collate(given)
+        _require_no_more(batches.count_rows(batch), examples)
+        return batch
+
+
+def _require_no_more(rows: int | None, examples: int | None) -> None:
+    if rows is not None and examples is not None and rows > examples:
+        raise ValueError(f"the loader repeats {examples} examples as {rows} rows, {_ONCE}")
+
+
+def _checking_its_batches(loader: DataLoader, order: list[Any] | None = None) -> DataLoader:
+    """A copy of the loader, which keeps to `order` if that is given."""
+    own = copy.copy(loader)
+    collate = _CheckedCollate(loader.collate_fn, takes_items=loader.batch_sampler is not None)
+    vars(own).update(collate_fn=collate, in_order=True, persistent_workers=False, _iterator=None)
+    if order is not None:
+        vars(own)[_sampler_name(loader)] = order
+    return own
+
+
+def _sampler_name(loader: DataLoader) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def _checked_order(loader: DataLoader) -> list[Any]:
+    """One epoch's indices, batch by batch."""
+    batch_sampler = getattr(loader, _sampler_name(loader))
     with as_the_caller():
-        order = list(getattr(loader, attribute))
+        order = list(batch_sampler)
     sources = [_source(loader.dataset, i) for entry in order for i in np.ravel(entry).tolist()]
-    sampler = getattr(getattr(loader, attribute), "sampler", loader.sampler)
+    sampler = getattr(batch_sampler, "sampler", loader.sampler)
     is_biased = isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
     if is_biased or len(set(sources)) < len(sources):
         raise ValueError(f"the loader repeats or weights its examples, {_ONCE}")
-    fixed = copy.copy(loader)
-    vars(fixed).update({attribute: order}, in_order=True, persistent_workers=False, _iterator=None)
-    return fixed, order
+    return order
 
 
 def _source(dataset: Any, index: Any) -> tuple[int, Any]:
     """The innermost dataset that an index leads to, and the index there."""
-    if isinstance(dataset, Subset | ConcatDataset) and index < 0:
+    if isinstance(index, int) and index < 0:
         index += len(dataset)
     if isinstance(dataset, Subset):
         return _source(dataset.dataset, np.asarray(dataset.indices[index]).item())

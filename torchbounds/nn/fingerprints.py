@@ -1,6 +1,7 @@
 """Telling whether two values are equal, without keeping either."""
 
 import hashlib
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,14 +27,11 @@ def _add(digest: Any, value: Any, enclosing: set[int]) -> None:
         tensor = value.detach().cpu().to_dense()
         tensor = tensor.dequantize() if tensor.is_quantized else tensor
         value = (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
-    elif hasattr(value, "__array__"):  # also images and pandas
+    elif hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
         value = np.asarray(value)
     if isinstance(value, np.ndarray) and value.dtype != object:
-        digest.update(
-            value.astype(np.float32, copy=False).tobytes()
-            if value.dtype.kind == "f"
-            else value.tobytes()
-        )
+        narrow = value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value
+        digest.update(narrow.tobytes())
     elif isinstance(value, holdings.SCALARS):
         digest.update(f"{value!r},".encode())
     elif id(value) not in enclosing and not holdings.is_code(value):
@@ -45,7 +43,10 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray):
         return value.ravel().tolist()
     held = value if isinstance(value, Mapping) else holdings.members(value)
-    return [repr(value)] if held is None else [part for pair in held.items() for part in pair]
+    if held is not None:
+        return [part for pair in held.items() for part in pair]
+    # An address says nothing of the contents, so such an object equals no other.
+    return [uuid.uuid4().hex if " at 0x" in repr(value) else repr(value)]
 
 
 def as_digits(fingerprints: list[bytes]) -> Tensor:

@@ -21,7 +21,7 @@ class FrozenLayers:
     """
 
     def __init__(self, module: nn.Module, means: Sequence[Tensor]) -> None:
-        self._layers = list(dict.fromkeys(_largest(module, {id(mean) for mean in means})))
+        self.layers = list(dict.fromkeys(_largest(module, {id(mean) for mean in means})))
         self._device = means[0].device
         self._noted: list[tuple[nn.Module, Any, Any]] = []
 
@@ -31,14 +31,14 @@ class FrozenLayers:
     @contextlib.contextmanager
     def reused(self, is_first: bool) -> Iterator[None]:
         """Around one call of the module."""
-        own = [vars(layer).get("forward") for layer in self._layers]
-        for layer in self._layers:
+        own = [vars(layer).get("forward") for layer in self.layers]
+        for layer in self.layers:
             way = self._note if is_first else self._recall
             vars(layer)["forward"] = functools.partial(way, layer, layer.forward)
         try:
             yield
         finally:
-            for layer, forward in zip(self._layers, own, strict=True):
+            for layer, forward in zip(self.layers, own, strict=True):
                 vars(layer).pop("forward") if forward is None else vars(layer).update(
                     forward=forward
                 )

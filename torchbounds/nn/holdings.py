@@ -23,7 +23,7 @@ from torch import Tensor, nn
 MARK = "_torchbounds_when_first_wrapped"
 """The attribute in which a wrapped module remembers its commitment. It is never looked into."""
 
-SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, frozenset, np.generic)
 ARRAYS = (Tensor, np.ndarray)
 ABSENT = object()
 Members = dict[Any, Any]
@@ -59,8 +59,10 @@ def members(owner: Any) -> Members | None:
     kind = type(owner)
     # The standard library's objects are loggers, locks, files and the like.
     is_open = not _is_standard(kind) or kind.__module__ in _OPEN_STANDARD_MODULES
-    has_attributes = kind.__dictoffset__ != 0 and not isinstance(owner, (*ARRAYS, enum.Enum))
-    return dict(vars(owner)) if is_open and has_attributes else None
+    if not is_open or hasattr(kind, "__array__") or isinstance(owner, enum.Enum):
+        return None
+    slots = {name: getattr(owner, name) for name in _slots(kind) if hasattr(owner, name)}
+    return vars(owner) | slots if kind.__dictoffset__ else slots or None
 
 
 def put(owner: Any, wanted: Members) -> None:
@@ -94,9 +96,9 @@ def could_be_learned(before: Any, after: Any) -> bool:
     return any(isinstance(value, ARRAYS) for _, value, _ in reachable([before, after]))
 
 
-def reachable(root: Any) -> Iterator[tuple[str, Any, bool]]:
+def reachable(root: Any, without: Iterable[Any] = ()) -> Iterator[tuple[str, Any, bool]]:
     """Each object once, as its path, itself, and whether it is outside state."""
-    seen: dict[int, Any] = {}
+    seen = {id(value): value for value in without}
     waiting = deque([("", root, False)])
     while waiting:
         path, value, is_outside = waiting.popleft()
@@ -119,33 +121,44 @@ def joined(path: str, key: Any) -> str:
 
 
 class Contents:
-    """Which object each attribute and container holds now."""
+    """Which object each attribute and container holds now, and the values of plain tensors."""
 
-    def __init__(self, module: nn.Module) -> None:
-        found = ((value, members(value), outside) for _, value, outside in reachable(module))
+    def __init__(self, module: nn.Module, without: Iterable[nn.Module] = ()) -> None:
+        found = list(reachable(module, without))
         self._saved = [
             (owner, held, is_outside)
-            for owner, held, is_outside in found
-            if held is not None and not isinstance(owner, tuple | types.MethodType)
+            for _, owner, is_outside in found
+            if (held := members(owner)) is not None and not isinstance(owner, tuple)
         ]
+        known = registered(module)
+        plain = [(path, x) for path, x, _ in found if isinstance(x, Tensor) and id(x) not in known]
+        self._plain = [x for _, x in plain if not x.is_inference()]
+        self._values, self._versions = Values(plain), [x._version for x in self._plain]
 
     def restore(self) -> bool:
         """Put them all back, and say whether any had changed."""
-        has_changed = False
+        versions = [x._version for x in self._plain]
+        has_changed = versions != self._versions and bool(self._values.restore())
+        self._versions = versions
         for owner, then, is_outside in self._saved:
             if not then and isinstance(owner, dict) and not owner:  # most are empty sets of hooks
                 continue
             now = members(owner) or {}
-            if list(now) == list(then) and all(map(operator.is_, now.values(), then.values())):
+            if now.keys() == then.keys() and all(map(operator.is_, now.values(), then.values())):
                 continue
-            wanted = with_only_weights_changed(now, then) if is_outside else then
+            wanted = _with_only_weights_changed(now, then) if is_outside else then
             if not is_outside or differing(now, wanted):
                 put(owner, wanted)
                 has_changed = True
         return has_changed
 
 
-def with_only_weights_changed(now: Members, then: Members) -> Members:
+def registered(module: nn.Module) -> set[int]:
+    """The `id` of each submodule, parameter and buffer."""
+    return {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
+
+
+def _with_only_weights_changed(now: Members, then: Members) -> Members:
     wanted = dict(now)
     for key in differing(now, then):
         if could_be_learned(then.get(key, ABSENT), now.get(key, ABSENT)):
@@ -179,10 +192,6 @@ class Values:
         return changed
 
 
-def values_in(module: nn.Module) -> Values:
-    return Values((path, value) for path, value, _ in reachable(module))
-
-
 def _equal(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
 
@@ -190,6 +199,11 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 def _is_dense(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _slots(kind: type) -> list[str]:
+    classes = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [k for held in classes for k, v in held.items() if type(v) is types.MemberDescriptorType]
 
 
 def _package(code: Any) -> str:
@@ -231,8 +245,10 @@ def _assign(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars:
         cell = (owner.__closure__ or ())[owner.__code__.co_freevars.index(name)]
         owner, name = cell, "cell_contents"
-    if isinstance(owner, type | types.CellType) or name in ("__class__", "__defaults__"):
-        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+    is_special = name in ("__class__", "__defaults__", *_slots(type(owner)))
+    if is_special or isinstance(owner, type | types.CellType):
+        base: Any = type if isinstance(owner, type) else object
+        base.__delattr__(owner, name) if value is ABSENT else base.__setattr__(owner, name, value)
         return
     variables = owner.__globals__ if isinstance(owner, types.FunctionType) else vars(owner)
     if value is ABSENT:

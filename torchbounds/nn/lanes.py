@@ -19,11 +19,12 @@ _READS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "is
 _ABOUT_SHAPE = {"__get__", "size", "dim", "numel", "__len__", "is_floating_point"}
 
 
-class MustBeDrawn(Exception):
+# No `except Exception` in the module's code can swallow these two.
+class MustBeDrawn(BaseException):
     """These matrices are used in a way that has no shortcut."""
 
 
-class Diverged(Exception):
+class Diverged(BaseException):
     """The module read a value that differs between examples. Each group here agrees on it."""
 
     def __init__(self, groups: list[list[int]]) -> None:

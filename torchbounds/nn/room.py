@@ -1,4 +1,4 @@
-"""How many pairs of an example and a draw fit in one call, from the memory that calls have taken."""
+"""How many pairs of an example and a draw fit in one call, going by the calls so far."""
 
 import contextlib
 import math

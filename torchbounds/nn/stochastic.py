@@ -12,8 +12,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchbounds.bounds.plan import plan
 from torchbounds.bounds.regret import kl_divergence
 from torchbounds.devices import HOST
-from torchbounds.nn import commitment, parallel, recomputing
-from torchbounds.nn.weights import Holding, Place, draw, places, set_to_evaluate, submodule
+from torchbounds.nn import commitment, modes, parallel, recomputing
+from torchbounds.nn.weights import Holding, Place, draw, places, submodule
 from torchbounds.numerics.tensors import TensorLike, checked, result_dtype
 from torchbounds.priors.base import Prior, center_and_spread
 from torchbounds.tuning.tunable import Tunable
@@ -102,7 +102,7 @@ class Stochastic(nn.Module):
         holding.derive_from_the_means()
         # A compiled graph passes the draw to its own checkpoints.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            recomputing.keep_the_draw(self.module, self._places, drawn, output)
+            recomputing.keep_the_draw(self.module, self._places, self._means, drawn, output)
         return output
 
     def kl(self) -> Tensor:
@@ -118,12 +118,15 @@ class Stochastic(nn.Module):
             super().train(mode)
             self._hold_statistics()
         else:
-            set_to_evaluate(self.module)
-            for part in self, *self.log_widths.modules(), *self.tunables.modules():
-                part.training = False
+            modes.set_to_evaluate(self.module)
+            self.training = False
+            for part in self.children():
+                if part is not self.module:
+                    part.eval()
         return self
 
     def _commit(self, recenter: bool) -> None:
+        modes.unfold(self.module)
         if recenter:
             commitment.forget(self)
         origins = commitment.origins(self.module, self._names)
@@ -165,7 +168,8 @@ class Stochastic(nn.Module):
         return getattr(self, f"origin_{index}")
 
     def _means(self) -> list[Tensor]:
-        return [getattr(submodule(self.module, path), name) for (path, name), *_ in self._places]
+        held = [getattr(submodule(self.module, path), name) for (path, name), *_ in self._places]
+        return [recomputing.mean_behind(weight) for weight in held]
 
     def _moments(self) -> list[tuple[Tensor, Tensor]]:
         """Q's mean and width for each parameter. A padding row is always its origin."""

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torchbounds.nn.holdings import Values
 from torchbounds.numerics.tensors import result_dtype
 
 Place = tuple[str, str]
@@ -87,18 +86,3 @@ def _derived_names(owner: nn.Module) -> list[str]:
     """The attributes that a call computes from the parameters: "weight", for "weight_orig"."""
     stems = [name.rpartition("_")[0] for name in owner._parameters.keys()]  # noqa: SIM118
     return [name for name in (*stems, "_flat_weights", "_flat_weight_refs") if name in vars(owner)]
-
-
-def set_to_evaluate(module: nn.Module) -> None:
-    """`module.eval()`, except that no layer may fold its means into its other weights.
-
-    A LoRA layer does that, and then ignores its draws. Such a layer has only its flag set.
-    """
-    overriding = [part for part in module.modules() if type(part).train is not nn.Module.train]
-    nearby = [layer for part in overriding for layer in (part, *part.children())]
-    values = Values(pair for layer in nearby for pair in layer.named_parameters(recurse=False))
-    attributes = [(vars(part), dict(vars(part))) for part in overriding]
-    module.eval()
-    if values.restore():
-        for held, before in attributes:
-            held.update(before, training=False)
