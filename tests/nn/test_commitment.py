@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import http
 import io
 import math
 import threading
@@ -199,8 +200,13 @@ def test_nor_can_a_hook_a_function_an_alias_or_a_change_to_one_row():
         lambda m: m.register_forward_hook(lambda _, x, out: out + (x[0] == X[77]).all(1, True)),
         "_forward_hooks",
     )
-    refused(lambda m: setattr(m, "f", lambda c: -c), "f")
+    refused(lambda m: setattr(m, "f", lambda c: c + 1), "f")
     refused(lambda m: setattr(m, "b", [CENTERS]), "b")
+    hook = (network := classifier()).register_forward_hook(lambda _, x, output: -output)
+    model = Stochastic(network, tb.Gaussian(0.1))
+    hook.remove()
+    with pytest.raises(ValueError, match=r"_forward_hooks.* has changed"):
+        certify_risk(model, (X, Y), passes=1)
 
 
 def test_a_view_of_a_mean_cannot_stand_in_for_its_draw():
@@ -235,6 +241,18 @@ def test_caches_counters_and_logs_may_change():
     assert (module.calls, module.rows, len(module.history)) == (2, 200, 2)
     assert module.latest is outputs["layer"] is latest
     assert count[0] > 2  # Outside the module, only what could be a weight is put back.
+
+
+def test_settings_and_hooks_that_affect_no_score_may_change():
+    module = classifier()
+    module.device, module.level = torch.device("meta"), http.HTTPMethod.GET
+    hook = module.register_forward_hook(lambda *_: None)
+    model = copy.deepcopy(first := Stochastic(module, tb.Gaussian(0.1)))
+    hook.remove(), model.module._forward_hooks.clear()
+    for each in first, model:
+        each.module.device, each.module.level = "cpu", http.HTTPMethod.PUT
+        assert certify_risk(each, (X, Y), passes=1).examples == 100
+        assert not each.module._forward_hooks
 
 
 def test_a_module_that_learns_while_it_is_certified_is_refused():

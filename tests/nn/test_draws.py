@@ -79,6 +79,38 @@ def test_a_frozen_backbone_runs_once_an_example(name, after):
     assert found.empirical == pytest.approx(errors.mean(), abs=4 * spread)
 
 
+def added(features, scores):
+    total = features[:, :1].clone()
+    total += scores
+    return total
+
+
+def written(features, scores):
+    total = torch.zeros(1, 2)
+    total[:, 1] = scores[:, 0]
+    total.add_(features[:, :1] * torch.arange(2))
+    return total
+
+
+def seen_through_a_view(features, scores):
+    total = features[:, :1].clone()
+    view = total[0]
+    total += scores
+    return view
+
+
+@pytest.mark.parametrize(
+    ("add", "is_batched"), [(added, True), (written, True), (seen_through_a_view, False)]
+)
+def test_drawn_values_may_be_added_in_place_to_undrawn_ones(add, is_batched):
+    module = Calls(lambda self, x: add(x.sin(), self.head(x)), head=nn.Linear(4, 1, bias=False))
+    module.head.weight.data = torch.tensor([[0.0, 1.0, 0.0, 0.0]])
+    with Sines() as sines:
+        found = certify_risk(Stochastic(module, tb.Gaussian(1e-7)), (X, Y), passes=3)
+    assert found.empirical == ((X[:, 0].sin() + X[:, 1] > 0) != Y).sum().item() / 30
+    assert (len(sines.sizes) < 30) == is_batched
+
+
 def test_examples_that_take_the_same_branch_share_a_call():
     model = Stochastic(nn.Sequential(BACKBONES["a branch"](), nn.Linear(4, 2)), tb.Gaussian(0.2))
     with Sines() as sines:

@@ -220,6 +220,14 @@ def test_checkpoints_change_no_gradient(inside, around):
     assert everything_in(model.module) == before
 
 
+def test_nor_do_they_when_the_compiler_meets_a_break_inside_one():
+    def broken(function, x):
+        return modern(lambda h: (torch._dynamo.graph_break(), function(h))[1], x)
+
+    (model := blocks(broken)).compile(backend="eager")
+    assert_close(gradients(model), gradients(blocks(plainly)))
+
+
 def test_a_side_result_of_a_checkpoint_gets_its_gradient():
     def gradient(inside):
         def call(self, x):

@@ -5,14 +5,15 @@ that. But a cache or a counter changes too, and does no harm. So a certificate i
 with the attributes put back, and holds for today's module only if that gives the same scores.
 
 A record is made of built-in types and tensors, so a pickled module loads without this package. It
-is a scalar, a copy of a tensor or an array, or a pair: a kind, and a record of each member or None.
+is a scalar, a copy of a tensor or an array, or a tuple: a kind, then a record of each member or
+None, and then for a function the function itself.
 """
 
 import collections
 import enum
 import functools
 import types
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from torchbounds.nn.holdings import ABSENT, ARRAYS, SCALARS, Members
 
 # Tensors that are registered have fingerprints, and torch's other bookkeeping changes no score.
 _LEFT_OUT = set(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
+_CLOSED = "an object that is not looked into"  # such as a device, a lock or a logger
 _REBUILT = {kind.__name__: kind for kind in (list, tuple, dict, set, collections.OrderedDict)}
 
 
@@ -45,8 +47,8 @@ def record(module: nn.Module) -> dict[str, Members]:
 
     def recorded(value: Any, is_outside: bool) -> Any:
         # A program's own text has no place in a module that may be saved.
-        is_left_out = is_outside and not isinstance(value, float | int | None)
-        if isinstance(value, SCALARS) and not (is_left_out or isinstance(value, enum.Enum)):
+        is_left_out = is_outside and not isinstance(value, float | int | np.number | None)
+        if isinstance(value, (*SCALARS, enum.Enum)) and not is_left_out:
             return value
         if (key := (id(value), is_outside)) not in done:
             if isinstance(value, ARRAYS) and id(value) not in registered:
@@ -54,7 +56,7 @@ def record(module: nn.Module) -> dict[str, Members]:
             elif id(value) in registered or (held := holdings.members(value)) is None:
                 done[key] = value, (_kind(value, registered), None)
             else:
-                done[key] = value, (_kind(value, registered), inner := {})
+                done[key] = value, (_kind(value, registered), inner := {}, *_while_running(value))
                 is_outside = is_outside or holdings.is_code(value)
                 inner.update({name: recorded(x, is_outside) for name, x in held.items()})
         return done[key][1]
@@ -86,9 +88,8 @@ class Rewinding:
             raise Changed(*sorted(added_or_removed))
         for name, part in parts.items():
             now = _plain(part)
-            if list(records[name]["_modules"][1] or ()) != list(
-                holdings.members(part._modules) or ()
-            ):
+            layers_then, layers_now = records[name]["_modules"][1], holdings.members(part._modules)
+            if list(layers_then) != list(layers_now or ()):
                 raise Changed(name or "the list of layers")
             then = self._members(records[name], now, name, is_outside=False)
             if holdings.differing(now, then):
@@ -102,14 +103,11 @@ class Rewinding:
     def _members(self, records: Members, now: Members, path: str, is_outside: bool) -> Members:
         then = {}
         for key in records | now:
-            name, old, new = (
-                holdings.joined(path, key),
-                records.get(key, ABSENT),
-                now.get(key, ABSENT),
-            )
+            name = holdings.joined(path, key)
+            old, new = records.get(key, ABSENT), now.get(key, ABSENT)
             if self._is_in_place(old, new):
                 then[key] = self._inside(old, new, name, is_outside)
-            elif is_outside and not holdings.could_be_learned(old, new):
+            elif (is_outside or _is_closed(old)) and not holdings.could_be_learned(old, new):
                 then[key] = new
             else:
                 self.names.append(name)
@@ -150,11 +148,33 @@ class Rewinding:
             return nn.Parameter(copy, False) if isinstance(new, nn.Parameter) else copy
         if not isinstance(old, tuple):
             return _copy(old) if isinstance(old, np.ndarray) else old
-        kind, held = _REBUILT.get(old[0]), old[1]
+        kind, held, edits = _REBUILT.get(old[0]), old[1], len(self._edits)
+        if len(old) > 2 and old[2]:  # a function, such as a hook that has been removed
+            function = self._inside(old, old[2][0], name, is_outside=True)
+            if len(self._edits) == edits:
+                return function
         if kind is None or held is None:
             raise Changed(name)
         rebuilt = {key: self._rebuilt(value, ABSENT, name) for key, value in held.items()}
         return kind(rebuilt.values() if kind in (list, tuple) else rebuilt)
+
+
+class _NotSaved(list[Any]):
+    """A copy of the module shares it, and a pickle gets an empty list."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+def _while_running(value: Any) -> list[_NotSaved]:
+    return [_NotSaved([value])] if isinstance(value, types.FunctionType) else []
+
+
+def _is_closed(record: Any) -> bool:
+    return isinstance(record, tuple) and record[0] == _CLOSED
 
 
 def _plain(module: nn.Module) -> Members:
@@ -174,7 +194,7 @@ def _kind(value: Any, registered: set[int]) -> str:
         return value.__qualname__
     if hasattr(type(value), "__array__") and not isinstance(value, ARRAYS):  # such as a DataFrame
         return fingerprint(value).hex()
-    return repr(value) if isinstance(value, enum.Enum) else name
+    return name if holdings.members(value) is not None or isinstance(value, ARRAYS) else _CLOSED
 
 
 def _copy(value: Any) -> Any:

@@ -141,7 +141,7 @@ def _converted(x: Any, name: str, module: nn.Module) -> Any:
 
 def _tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach()
+        return value.detach().to_dense()
     try:
         return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
     except (TypeError, ValueError):  # mixed or nullable columns, or no numbers at all

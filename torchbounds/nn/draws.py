@@ -148,7 +148,7 @@ class Draws:
         ]
         own = [part.clone() for part in example]  # The module may write to its input.
         with Holding(self._module, self._places, weights), lanes:
-            scores = inputs.scores(self._module, own)
+            scores = inputs.scores(self._module, own).clone()  # which `lanes` must see
         if scores.squeeze().ndim > 1:
             raise ValueError(
                 "the module must give a tensor of scores, (examples, classes), or one logit an "

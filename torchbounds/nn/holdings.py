@@ -91,7 +91,8 @@ def is_code(value: Any) -> bool:
 
 def could_be_learned(before: Any, after: Any) -> bool:
     """Whether a change of outside state is one of weights, and not of a counter or a log."""
-    if before is not ABSENT and after is not ABSENT and float in (type(before), type(after)):
+    has_float = isinstance(before, float | np.floating) or isinstance(after, float | np.floating)
+    if has_float and before is not ABSENT and after is not ABSENT:
         return True
     return any(isinstance(value, ARRAYS) for _, value, _ in reachable([before, after]))
 

@@ -4,6 +4,7 @@ The module sees one example and one draw. `vmap` runs it for all of them at once
 on one axis and the draws on another, so whatever no draw affects is computed once an example.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from torchbounds.nn.weights import draw
 
 _READS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "is_nonzero"}
+_WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}  # "+=" and its like come as "add_"
 _ABOUT_SHAPE = {"__get__", "size", "dim", "numel", "__len__", "is_floating_point"}
 
 
@@ -35,9 +38,9 @@ class Diverged(BaseException):
 class Lanes(TorchFunctionMode):
     """Watches each operation of one call.
 
-    It lets the module branch on values that all the examples agree on, which `vmap` alone refuses.
-    It samples a matrix's outputs in place of its weights where that is exact. And it refuses a
-    trainable tensor that was not drawn.
+    It allows two things that `vmap` alone refuses: a branch on a value that all the examples agree
+    on, and a write of drawn values to an undrawn tensor. It samples a matrix's outputs in place of
+    its weights where that is exact. And it refuses a trainable tensor that is not drawn.
     """
 
     def __init__(self, moments: Mapping[int, tuple[Tensor, Tensor]]) -> None:
@@ -45,6 +48,7 @@ class Lanes(TorchFunctionMode):
         super().__init__()
         self.examples_level: int | None = None
         self._unused = dict(moments)
+        self._widened: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a tensor and its successor
         # A blank is NaN, so a use that escapes notice can only count as an error.
         self.blanks = {
             index: mean.new_full((), torch.nan).expand_as(mean)
@@ -60,6 +64,8 @@ class Lanes(TorchFunctionMode):
             return args[0]  # Adapters ask this of activations, and nothing is trained here.
         if name in _ABOUT_SHAPE and not isinstance(fact := func(*args, **kwargs), Tensor):
             return fact
+        if self._widened:
+            args, kwargs = tree_map_only(Tensor, self._current, (args, kwargs))
         tensors = _tensors_among([*args, *kwargs.values()])
         if any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
@@ -70,7 +76,27 @@ class Lanes(TorchFunctionMode):
             return self._sampled(func, blanks, args, kwargs)
         if name in _READS and _functorch.maybe_get_level(args[0]) == self.examples_level:
             return self._agreed(func, args[0])
+        if _writes_in_place(name) and args and isinstance(args[0], Tensor):
+            args = self._wide_enough(args[0], tensors), *args[1:]
         return func(*args, **kwargs)
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        """The tensor that has taken this one's place, or else itself."""
+        while id(tensor) in self._widened:
+            tensor = self._widened[id(tensor)][1]
+        if any(_storage(tensor) is _storage(old) for old, _ in self._widened.values()):
+            raise RuntimeError("a view has missed a write to the tensor that it shows")
+        return tensor
+
+    def _wide_enough(self, target: Tensor, tensors: list[Tensor]) -> Tensor:
+        """The target of a write, or a copy with every lane that the written values have."""
+        wider = [tensor for tensor in tensors if not _levels(tensor) <= _levels(target)]
+        if not wider:
+            return target
+        zeros = [tensor.new_zeros((), dtype=target.dtype, device=target.device) for tensor in wider]
+        successor = functools.reduce(torch.add, zeros, target)
+        self._widened[id(target)] = target, successor
+        return successor
 
     def _sampled(self, func: Callable[..., Any], blanks: list[int], args: Any, kwargs: Any) -> Any:
         index = blanks[0]
@@ -121,6 +147,21 @@ def _looked_up(tokens: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     noise = torch.randn(len(flat), mean.shape[1], dtype=mean.dtype, device=mean.device)
     rows = torch.addcmul(mean[flat], variance[flat].sqrt(), noise[slots])
     return rows.reshape(*tokens.shape, mean.shape[1])
+
+
+def _writes_in_place(name: str) -> bool:
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
+
+def _levels(tensor: Tensor) -> set[int]:
+    """The levels of `vmap` over which it varies."""
+    if not _functorch.is_batchedtensor(tensor):
+        return set()
+    return {_functorch.maybe_get_level(tensor), *_levels(_functorch.get_unwrapped(tensor))}
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
+    return torch.func.debug_unwrap(tensor).untyped_storage()
 
 
 def _tensors_among(arguments: Sequence[Any]) -> list[Tensor]:

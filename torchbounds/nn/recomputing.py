@@ -21,6 +21,7 @@ from torchbounds.nn.weights import Holding, Place
 _TORCHS_OWN = {*vars(nn.Module()), holdings.MARK}
 
 
+@torch._disable_dynamo
 def keep_the_draw(
     module: nn.Module,
     where: Sequence[Sequence[Place]],

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchbounds.devices import is_out_of_memory
 
-_HOST_BYTES = 2**26  # More only spills out of the caches.
+_HOST_BYTES = 2**25  # More only spills out of the caches.
 _DEVICE_BYTES = 2**30
 
 
