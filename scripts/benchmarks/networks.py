@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import torchbounds as tb
+from benchmarks.scale import _extra_bytes
 from benchmarks.timing import Bench
 
 SCALE, BATCH, EXAMPLES = 0.03, 256, 60_000
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class HandWritten(nn.Module):
@@ -91,3 +94,56 @@ def certificate(bench: Bench) -> None:
     }
     taken = bench.time(work, rounds=1)
     print(f"{taken['certify_risk'] / taken['one plain pass']:11.1f}     plain passes a certificate")
+    _convolution(bench)
+    _frozen_encoder(bench)
+
+
+def _convolution(bench: Bench) -> None:
+    """Few weights and large activations: each image's take 2 MB, and as much again after ReLU."""
+    layers = nn.Conv2d(1, 128, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    network = nn.Sequential(*layers, nn.Linear(128, 2)).to(bench.device)
+    model, x = tb.nn.Stochastic(network, tb.Gaussian(SCALE)), bench.weights(800, 1, 64, 64)
+    y = torch.zeros(len(x))
+    plain = _extra_bytes(
+        torch.no_grad()(lambda: [network(part) for part in x.split(32)]), bench.device
+    )
+    certifying = _extra_bytes(lambda: tb.nn.certify_risk(model, (x, y), passes=1), bench.device)
+    print(f"{plain / 1e6:11.0f} MB  a plain pass of the convolution, 32 images at a time")
+    print(f"{certifying / 1e6:11.0f} MB  its certificate")
+    bench.target("memory of the certificate / the plain pass", certifying / max(plain, 1), 1)
+
+
+class MeanPooled(nn.Module):
+    """A linear head on the mean of a frozen encoder's tokens."""
+
+    def __init__(self, encoder: nn.Module, features: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder.requires_grad_(False), nn.Linear(features, 2)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids, attention_mask=attention_mask).last_hidden_state
+        mask = attention_mask[..., None]
+        return self.head((tokens * mask).sum(1) / mask.sum(1))
+
+
+def _frozen_encoder(bench: Bench) -> None:
+    """On 2,000 texts of 8 to 32 random tokens, padded to 32."""
+    if not importlib.util.find_spec("transformers"):
+        print(f"transformers is not installed, so {ENCODER} is left out")
+        return
+    from transformers import AutoModel
+
+    encoder = AutoModel.from_pretrained(ENCODER)
+    network = MeanPooled(encoder, encoder.config.hidden_size).to(bench.device).eval()
+    count = max(1, 2000 // bench.shrink)
+    mask = (torch.arange(32) < torch.randint(8, 33, (count, 1))).long().to(bench.device)
+    ids = torch.randint_like(mask, 1000, encoder.config.vocab_size) * mask
+    model = tb.nn.Stochastic(network, tb.Gaussian(SCALE))
+    data = {"input_ids": ids, "attention_mask": mask, "labels": torch.randint(2, (count,))}
+    batches = list(zip(ids.split(64), mask.split(64), strict=True))
+    work = {
+        "one plain pass of the encoder": torch.no_grad()(lambda: [network(*x) for x in batches]),
+        "certify_risk": lambda: tb.nn.certify_risk(model, data),
+    }
+    plain_seconds, seconds = bench.time(work, rounds=1).values()
+    bench.target("plain passes a certificate, on a frozen encoder", seconds / plain_seconds, 3)

@@ -111,11 +111,13 @@ def test_each_example_gets_draws_of_its_own_however_the_weight_is_used(name):
     assert found.empirical == pytest.approx(error, abs=0.04)
 
 
-def test_a_parameter_that_escapes_its_draw_is_refused():
+@pytest.mark.parametrize("is_trainable", [True, False])
+def test_a_parameter_that_escapes_its_draw_is_refused(is_trainable):
     module = Uses(lambda f, x: x * kept[0])
     kept, x = [module.layer.weight], torch.ones(9, 1)
+    model = Stochastic(module, tb.Gaussian(1.0)).requires_grad_(is_trainable)
     with pytest.raises(ValueError, match="not drawn"):
-        certify_risk(Stochastic(module, tb.Gaussian(1.0)), (x, x))
+        certify_risk(model, (x, x))
 
 
 def test_half_precision_is_certified_as_it_rounds():

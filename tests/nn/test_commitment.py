@@ -40,6 +40,7 @@ def resumed(model):
 
 AGAIN = {
     "itself": lambda model: model.module,
+    "the wrapper": lambda model: model,
     "a copy": lambda model: copy.deepcopy(model.module),
     "a saved network": lambda model: reloaded(model.module),
     "a saved wrapper": lambda model: reloaded(model).module,
@@ -76,6 +77,14 @@ def test_a_tunable_that_is_used_again_still_pays_for_its_move():
     tunable.raw_scale.data.fill_(-3000 / 1024)
     found = certify_risk(Stochastic(classifier(), tunable), (X, Y), passes=1)
     assert found.kl == pytest.approx(math.log(6001 * 6003 / 1.5))
+
+
+def test_learned_widths_cannot_hide_in_another_network():
+    network = nn.Sequential(Stochastic(classifier(), tb.Gaussian(0.1)))
+    with pytest.raises(ValueError, match="holds a Stochastic"):
+        Stochastic(network, tb.Gaussian(0.1))
+    model = Stochastic(network, tb.Gaussian(0.1), recenter=True)
+    assert certify_risk(model, (X, Y), passes=1).kl < 1e-6
 
 
 def test_a_trained_layer_cannot_be_frozen_under_a_new_head():

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 
 import torchbounds as tb
 from tests.nn.training import Calls
-from torchbounds.nn import Stochastic, certify_risk
+from torchbounds.nn import Stochastic, certify_risk, examples
 
 X = torch.randn(60, 3, generator=torch.Generator().manual_seed(0))
 X[:, 0] += X[:, 0].sign()  # so that a little noise changes no prediction
@@ -34,8 +34,8 @@ def certified(data, model=None, **options):
     return certify_risk(model or sign_of_the_first(), data, passes=4, **options)
 
 
-def bound(error, examples, rows):
-    return pytest.approx(tb.risk_bound(error, 0.0, examples, samples=4 * rows).item())
+def bound(error, count, rows):
+    return pytest.approx(tb.risk_bound(error, 0.0, count, samples=4 * rows).item())
 
 
 class Augmented(loading.Dataset):
@@ -152,7 +152,10 @@ HONEST = {
     "a stream": lambda: DataLoader(Stream(), 7),
     "whole batches": lambda: by_batches(ROWS),
     "items that fail": lambda: DataLoader(
-        [*ROWS, None], 7, True, collate_fn=lambda items: default_collate(list(filter(None, items)))
+        [*ROWS, None, None],
+        7,
+        True,
+        collate_fn=lambda items: default_collate(list(filter(None, items))),
     ),
     "dictionaries": lambda: DataLoader([{"x": x, "label": y} for x, y in ROWS], 7),
     "a frame": lambda: (FRAME, pd.Series(Y.numpy(), FRAME.index)),
@@ -170,6 +173,24 @@ HONEST = {
 def test_honest_data_count_in_full(name):
     found = certified(HONEST[name]())
     assert (found.examples, found.copies, found.risk) == (60, 0, bound(ERROR, 60, 60))
+
+
+def test_large_data_go_to_the_device_in_parts(monkeypatch):
+    monkeypatch.setattr(examples, "_MOST_NUMBERS", 21)
+    assert certified((X.repeat(2, 1), Y.repeat(2))).risk == bound(ERROR, 60, 60)
+
+
+def test_a_stream_that_can_be_read_once_needs_its_passes():
+    class Once(loading.IterableDataset):
+        def __init__(self):
+            self.rows = iter(list(ROWS))
+
+        def __iter__(self):
+            return self.rows
+
+    assert certified(DataLoader(Once(), 7)).examples == 60
+    with pytest.raises(ValueError, match="give `passes`"):
+        certify_risk(sign_of_the_first(), DataLoader(Once(), 7))
 
 
 def test_a_frame_of_whole_numbers_is_measurements_or_tokens():

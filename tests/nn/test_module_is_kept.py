@@ -118,7 +118,7 @@ def test_a_modules_own_evaluation_mode_is_used():
     class Flipping(nn.Linear):
         def train(self, mode=True):
             self.sign = -1 if mode else 1
-            self.bias.requires_grad = False
+            self.bias.requires_grad = mode
             return super().train(mode)
 
         def forward(self, x):
@@ -126,7 +126,7 @@ def test_a_modules_own_evaluation_mode_is_used():
 
     model = Stochastic(layer := Flipping(4, 2).train(), tb.Gaussian(1e-7))
     found = certify_risk(model, (X, Y), passes=1)
-    assert layer.sign == -1
+    assert (layer.sign, layer.bias.requires_grad) == (-1, True)
     assert found.empirical == (model.eval()(X).argmax(1) != Y).sum().item() / 20
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from scipy import integrate, stats
+from scipy import integrate, optimize, special, stats
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
@@ -67,6 +67,30 @@ def test_other_families_against_quadrature(prior, density):
         cross = integrate.quad(lambda w, q=q: q.pdf(w) * density.logpdf(w), -3, 3, points=[0])[0]
         expected -= cross + q.entropy()
     assert model.kl().item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prior", "density", "least"),
+    [
+        (tb.Laplace(1.0), lambda w: math.exp(-w) / 2, 0.05),
+        (
+            tb.Horseshoe(1.0),
+            lambda w: special.hyperu(1, 1, w * w / 2) / (2 * math.pi**3) ** 0.5,
+            0.29,
+        ),
+    ],
+)
+def test_what_the_manual_says_an_unmoved_weight_pays(prior, density, least):
+    def kl(width):
+        q = stats.halfnorm(0, width)
+        cross = integrate.quad(lambda w: q.pdf(w) * math.log(density(w)), 0, 12)[0]
+        return -cross - stats.norm(0, width).entropy()
+
+    best = optimize.minimize_scalar(kl, bounds=(0.5, 2), options={"xatol": 0.01})
+    assert round(best.fun, 2) == least
+    assert Stochastic(nn.Linear(9, 1), prior, best.x).kl().item() == pytest.approx(
+        10 * best.fun, abs=2e-3
+    )
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -11,7 +11,7 @@ from torchbounds.nn import randomness
 from torchbounds.nn.attributes import Changed, Rewinding
 from torchbounds.nn.batches import Inputs
 from torchbounds.nn.holdings import Contents, Values, reachable
-from torchbounds.nn.modes import set_to_evaluate
+from torchbounds.nn.modes import keeping_what_is_frozen, set_to_evaluate
 from torchbounds.nn.room import ran_out
 from torchbounds.nn.stochastic import Stochastic
 
@@ -50,17 +50,26 @@ class AsWrapped:
 
     def require_same_scores(self, inputs: Inputs, at_once: int) -> None:
         """Refuse if an attribute that has changed since the wrapping affects these examples."""
-        for start in range(0, len(inputs) if self._rewinding.names else 0, at_once):
-            some = inputs[start : start + at_once]
-            today = self._scores(some, self._today)
+        start = 0
+        while self._rewinding.names and start < len(inputs):
             try:
-                then = self._scores(some, self.contents)
-            except Exception as error:  # The old attributes may not even fit.
-                if ran_out(error):
+                self._compare(inputs[start : start + at_once])
+                start += at_once
+            except (RuntimeError, MemoryError) as error:
+                if at_once == 1 or not ran_out(error):
                     raise
-                raise Changed(*self._rewinding.names) from error
-            if not _agree(then, today):
-                raise Changed(*self._rewinding.names)
+                at_once //= 2
+
+    def _compare(self, inputs: Inputs) -> None:
+        today = self._scores(inputs, self._today)
+        try:
+            then = self._scores(inputs, self.contents)
+        except Exception as error:  # The old attributes may not even fit.
+            if ran_out(error):
+                raise
+            raise Changed(*self._rewinding.names) from error
+        if not _agree(then, today):
+            raise Changed(*self._rewinding.names)
 
     def _scores(self, inputs: Inputs, contents: Contents, earlier: Sequence[Inputs] = ()) -> Tensor:
         """At the means, and with any randomness of the module's own held still."""
@@ -81,6 +90,7 @@ def as_wrapped(model: Stochastic) -> Iterator[AsWrapped]:
     _require_examples_apart(model.module)
     rounded = model._commitment.require_kept(model.module, model.tunables)
     with contextlib.ExitStack() as undo:
+        undo.enter_context(keeping_what_is_frozen(model.module))
         for tensor, original in rounded:
             undo.callback(setattr, tensor, "data", tensor.data)
             tensor.data = original

@@ -102,7 +102,7 @@ def certify_risk(
     if passes is not None and not (isinstance(passes, numbers.Integral) and passes > 0):
         raise ValueError(f"passes must be a positive whole number; got {passes!r}")
     examples = Examples(data, network.module, independent_rows)
-    passes = int(passes or math.ceil(_SAMPLES / max(examples.expected, 1)))
+    passes = int(passes or math.ceil(_SAMPLES / max(examples.count(), 1)))
     kl = network._certified_kl()
     errors, is_new = _errors(network, examples, passes)
     distinct = int(is_new.sum())
@@ -147,8 +147,8 @@ def _errors(model: Stochastic, examples: Examples, passes: int) -> tuple[Tensor,
             errors.append(_wrong_draws(draws, inputs, labels, passes))
             are_new.append(is_new)
             network.require_same_scores(inputs, draws.examples_at_once(inputs, passes))
-    if not errors:
-        raise ValueError("data holds no examples")
+    if not any(is_new.any() for is_new in are_new):
+        raise ValueError("data holds no examples; if it can be read only once, give `passes`")
     return torch.cat(errors).cpu(), torch.cat(are_new)
 
 

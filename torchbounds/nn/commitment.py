@@ -56,8 +56,9 @@ class Commitment(nn.Module):
             (tunables, _OF_THE_PRIOR, dict(zip(self.moving, starts, strict=True))),
         ):
             for name, part in root.named_modules():
-                record = self.records.get(name, {}) if root is module else {}
-                vars(part)[MARK] = {"origins": {}, "fingerprints": {}, "attributes": record}
+                vars(part)[MARK] = {"origins": {}, "fingerprints": {}}
+                if root is module and name in self.records:
+                    vars(part)[MARK]["attributes"] = self.records[name]
             for name, (_, where) in places(root).items():
                 for path, attribute in where:
                     mark = vars(root.get_submodule(path))[MARK]

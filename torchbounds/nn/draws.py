@@ -40,12 +40,13 @@ class Draws:
         self._module, self._places, self._contents = model.module, model._places, contents
         self._moments = [(mean.detach(), width.detach()) for mean, width in model._moments()]
         # In half precision a draw's rounding matters, so the outputs are not Gaussian.
-        self.shortcuts = {
+        self._shortcuts = {
             index: (mean, width.square())
             for index, (mean, width) in enumerate(self._moments)
             if mean.ndim == 2 and mean.dtype == result_dtype(mean)
         }
-        self.way, self.room = Way.MANY_EXAMPLES, Room(self._moments[0][0].device)
+        self._way, self._room = Way.MANY_EXAMPLES, Room(self._moments[0][0].device)
+        self._means = {id(mean) for mean in model._means()}
         self._frozen = FrozenLayers(model.module, model._means())
         self._around_frozen = Contents(model.module, without=self._frozen.layers)
         self._has_tried_one = False
@@ -61,16 +62,16 @@ class Draws:
         yield from self._cover(inputs, numbers, passes)
 
     def examples_at_once(self, inputs: Inputs, passes: int) -> int:
-        if self.way is not Way.MANY_EXAMPLES:
+        if self._way is not Way.MANY_EXAMPLES:
             return 1
-        return max(1, self.room.pairs(inputs.size) // passes)
+        return max(1, self._room.pairs(inputs.size) // passes)
 
     def _try_one(self, inputs: Inputs) -> None:
         """A trial, which does not count. NaN may mean that TorchScript has used a blank."""
         self._has_tried_one = True
         [(_, scores)] = self._cover(inputs, torch.arange(1, device=inputs.device), 1)
         if scores.isnan().any():
-            self.shortcuts = {}
+            self._shortcuts = {}
 
     def _cover(
         self, inputs: Inputs, numbers: Tensor, passes: int
@@ -82,7 +83,7 @@ class Draws:
             if len(rows) > examples:
                 waiting += [(rows[examples:], needed), (rows[:examples], needed)]
                 continue
-            most = _LOOPED_DRAWS if self.way is Way.ONE_DRAW else self.room.pairs(inputs.size)
+            most = _LOOPED_DRAWS if self._way is Way.ONE_DRAW else self._room.pairs(inputs.size)
             draws = min(needed, most)
             try:
                 scores = self._call(inputs[rows], draws)
@@ -98,28 +99,28 @@ class Draws:
 
     def _adapt(self, error: BaseException, examples: int, draws: int) -> bool:
         """Change the way so as to avoid this error. If the fault is the module's, none does."""
-        if self.way is Way.ONE_DRAW:
+        if self._way is Way.ONE_DRAW:
             return False
         if isinstance(error, MustBeDrawn):
-            self.shortcuts = {k: v for k, v in self.shortcuts.items() if k not in error.args}
+            self._shortcuts = {k: v for k, v in self._shortcuts.items() if k not in error.args}
         elif ran_out(error):
-            self.room.halve(examples * draws)
+            self._room.halve(examples * draws)
             return examples * draws > 1
         else:
-            self.way = Way.ONE_EXAMPLE if examples > 1 else Way.ONE_DRAW
+            self._way = Way.ONE_EXAMPLE if examples > 1 else Way.ONE_DRAW
         return True
 
     def _call(self, inputs: Inputs, draws: int) -> Tensor:
         try:
-            if self.way is Way.ONE_DRAW:
+            if self._way is Way.ONE_DRAW:
                 return self._in_a_loop(inputs, draws)
             return self._at_once(inputs, draws)
         finally:
             self._contents.restore()
 
     def _at_once(self, inputs: Inputs, draws: int) -> Tensor:
-        lanes, generators = Lanes(self.shortcuts), randomness.state_outside_torch()
-        with warnings.catch_warnings(), self.room.measuring(len(inputs) * draws, inputs.size):
+        lanes, generators = Lanes(self._means, self._shortcuts), randomness.state_outside_torch()
+        with warnings.catch_warnings(), self._room.measuring(len(inputs) * draws, inputs.size):
             warnings.filterwarnings("ignore", "There is a performance drop|torch.searchsorted")
             scores = in_lanes(
                 lambda one: self._once(inputs, one, lanes), inputs.tensors, draws, lanes
@@ -133,7 +134,7 @@ class Draws:
         self._frozen.forget()
         for count in range(draws):
             with self._frozen.reused(is_first=count == 0):
-                scores.append(self._once(inputs, inputs.tensors, Lanes({})))
+                scores.append(self._once(inputs, inputs.tensors, Lanes(self._means, {})))
             if contents.restore():  # A frozen layer may have had that side effect.
                 self._frozen.forget()
             elif count == 0:  # None has, and looking through a large one takes long.

@@ -28,15 +28,12 @@ from torchbounds.nn import batches, randomness
 from torchbounds.nn.batches import Inputs
 from torchbounds.nn.fingerprints import fingerprint
 
+_MOST_NUMBERS = 2**24  # that are moved to the model's device at once
 _ONCE = "which would make the certificate too low; give a loader that takes each example once"
 
 
 class Examples:
-    """One sample from `data`, to be gone through once.
-
-    Attributes:
-        expected: How many rows there will be.
-    """
+    """One sample from `data`, to be gone through once."""
 
     def __init__(self, data: Any, module: nn.Module, independent_rows: bool) -> None:
         self._module, self._are_independent = module, independent_rows
@@ -59,29 +56,34 @@ class Examples:
             elif all(map(np.ndim, order)):  # The dataset is asked for whole batches.
                 singly = [[[index] for index in entry] for entry in order]
                 self._items = self._fingerprints_of_items(data.dataset, singly)
+
+    def count(self) -> int:
+        """How many rows there will be. A stream must be read to find that out."""
         if self._items is None:
-            self.expected = sum(len(labels) for _, labels in self._batches())
-        else:
-            self.expected = sum(map(len, self._items))
+            return sum(len(labels) for _, labels in self._batches())
+        return sum(map(len, self._items))
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
-        """Each batch's inputs and labels, and which of its rows are no copy of an earlier one."""
+        """Some inputs and their labels, and which of these rows are no copy of an earlier one."""
         listed = itertools.repeat(None) if self._items is None else self._items
         for (inputs, labels), items in zip(self._batches(), listed, strict=self._items is not None):
             _require_no_more(len(labels), None if items is None else len(items))
-            if len(labels):
-                yield inputs, labels, self._are_new(inputs, labels, items)
+            are_new = self._are_new(inputs, labels, items)
+            step = max(1, _MOST_NUMBERS // max(inputs.size, 1))
+            for start in range(0, len(labels), step):
+                rows = slice(start, start + step)
+                yield inputs[rows], labels[rows], are_new[rows]
 
     def _are_new(self, inputs: Inputs, labels: Tensor, items: list[bytes] | None) -> Tensor:
         if self._are_independent:
             return torch.ones(len(labels), dtype=torch.bool)
         are_new = [self._is_new(row) for row in batches.row_fingerprints(inputs, labels)]
-        if items is not None:
-            are_new_items = [self._is_new(b"item" + item) for item in items]
-            if len(items) > len(labels):  # Some were dropped, so the rest cannot be told apart.
-                are_new_items = sorted(are_new_items)[: len(labels)]
+        are_new_items = [self._is_new(b"item" + item) for item in items or ()]
+        if len(are_new_items) > len(labels):  # Some were dropped, so assume that no copy was.
+            are_new_items = sorted(are_new_items)[: len(labels)]
+        if items and sum(are_new_items) < sum(are_new):
             are_new = [row and item for row, item in zip(are_new, are_new_items, strict=True)]
-        return torch.tensor(are_new)
+        return torch.tensor(are_new, dtype=torch.bool)
 
     def _is_new(self, key: bytes) -> bool:
         is_new = key not in self._seen
@@ -103,7 +105,9 @@ class Examples:
             if self._are_independent:
                 return b""
             randomness.reset(HOST)
-            return fingerprint(dataset[index])
+            item = dataset[index]
+            # None is how a dataset says that it failed to load one, and is no example.
+            return fingerprint([index] if item is None else item)
 
         with randomness.set_aside(HOST), as_the_caller():
             return [[held_still(index) for index in entry] for entry in order]

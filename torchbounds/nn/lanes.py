@@ -5,7 +5,7 @@ on one axis and the draws on another, so whatever no draw affects is computed on
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -43,11 +43,13 @@ class Lanes(TorchFunctionMode):
     its weights where that is exact. And it refuses a trainable tensor that is not drawn.
     """
 
-    def __init__(self, moments: Mapping[int, tuple[Tensor, Tensor]]) -> None:
-        """`moments` has the mean and the variance of each matrix to try a shortcut for."""
+    def __init__(self, means: Set[int], moments: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        """`means` has the `id` of each parameter that is drawn, and `moments` the mean and the
+        variance of each matrix to try a shortcut for.
+        """
         super().__init__()
         self.examples_level: int | None = None
-        self._unused = dict(moments)
+        self._means, self._unused = means, dict(moments)
         self._widened: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a tensor and its successor
         # A blank is NaN, so a use that escapes notice can only count as an error.
         self.blanks = {
@@ -67,7 +69,7 @@ class Lanes(TorchFunctionMode):
         if self._widened:
             args, kwargs = tree_map_only(Tensor, self._current, (args, kwargs))
         tensors = _tensors_among([*args, *kwargs.values()])
-        if any(tensor.requires_grad for tensor in tensors):
+        if any(tensor.requires_grad or id(tensor) in self._means for tensor in tensors):
             raise ValueError(
                 "the module uses a trainable tensor that was not drawn, such as a parameter kept "
                 "in a plain list, or one unfrozen since the wrapping; a certificate would be void"

@@ -4,8 +4,9 @@ A LoRA layer does that in its `train(False)`, and from then on ignores its draws
 `train` computes with a parameter has only its flag set.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ def unfold(module: nn.Module) -> None:
     for layer in reversed(_with_their_own_train(module)):  # the innermost first
         if not layer.training:
             attributes = [(vars(part), dict(vars(part))) for part in layer.modules()]
-            is_folded = not _set_without_folding(layer, True)
+            with keeping_what_is_frozen(layer):
+                is_folded = not _set_without_folding(layer, True)
             for held, before in attributes:
                 held.clear()
                 held.update(before)
@@ -42,8 +44,20 @@ def unfold(module: nn.Module) -> None:
                     held["training"] = before["training"]
 
 
+@contextlib.contextmanager
+def keeping_what_is_frozen(module: nn.Module) -> Iterator[None]:
+    """A layer's own `train` may freeze or thaw its parameters."""
+    flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+    try:
+        yield
+    finally:
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
+
+
 def _with_their_own_train(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if type(part).train is not nn.Module.train]
+    overriding = (part for part in module.modules() if type(part).train is not nn.Module.train)
+    return [part for part in overriding if "train" not in vars(part)]
 
 
 def _set_without_folding(layer: nn.Module, mode: bool) -> bool:

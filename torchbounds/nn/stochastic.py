@@ -31,7 +31,7 @@ class Stochastic(nn.Module):
     Frozen parameters, batch norm's statistics and an embedding's padding row stay as they were.
 
     Args:
-        module: It is held, not copied.
+        module: It is held, not copied. A `Stochastic` stands for the module inside it.
         prior: A `Prior` or a `Tunable`, or a dictionary of them by the name of a parameter or a
             submodule. The longest name wins, and "" covers everything. A prior sees a parameter
             as a matrix with a row for each output, and its hyperparameters broadcast against that.
@@ -49,6 +49,7 @@ class Stochastic(nn.Module):
         recenter: bool = False,
     ) -> None:
         super().__init__()
+        module = module.module if isinstance(module, Stochastic) else module
         means = _trainable(module)
         priors: dict[str, Any] = _by_parameter(prior, means, "prior")
         widths = _by_parameter(width, means, "width")
@@ -129,6 +130,11 @@ class Stochastic(nn.Module):
         modes.unfold(self.module)
         if recenter:
             commitment.forget(self)
+        elif any(isinstance(part, Stochastic) for part in self.module.modules()):
+            raise ValueError(
+                "the module holds a Stochastic, whose widths may have learned from the rows to be "
+                "certified; use that one's .module, or pass recenter=True if they have not"
+            )
         origins = commitment.origins(self.module, self._names)
         for index, origin in enumerate(origins):
             self.register_buffer(f"origin_{index}", origin)
