@@ -83,6 +83,16 @@ def test_the_module_is_as_it_was(name, failure):
     assert len(calls) > 6
 
 
+def test_hooks_keep_their_order():
+    layer = nn.Linear(4, 2)
+    layer.register_forward_hook(lambda _, x, output: output + 1)
+    layer.register_forward_hook(lambda _, x, output: 2 * output, prepend=True)
+    model, expected = Stochastic(layer, tb.Gaussian(0.5)), layer(X)
+    layer.register_forward_hook(lambda *_: None)
+    certify_risk(model, (X, Y), passes=1)
+    assert torch.equal(layer(X), expected)
+
+
 def test_a_layer_that_is_used_twice_gets_one_draw_and_both_gradients():
     layer = nn.Linear(1, 1, bias=False)
     model = Stochastic(nn.Sequential(layer, layer), tb.Gaussian(1.0))

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchbounds.nn import randomness
-from torchbounds.nn.attributes import Changed, Rewinding
+from torchbounds.nn.attributes import Changed, Rewinding, record
 from torchbounds.nn.batches import Inputs
 from torchbounds.nn.holdings import Contents, Values, reachable
 from torchbounds.nn.modes import keeping_what_is_frozen, set_to_evaluate
-from torchbounds.nn.room import ran_out
 from torchbounds.nn.stochastic import Stochastic
 
 _EARLIER_CALLS = 2
@@ -23,62 +22,55 @@ class AsWrapped:
 
     Attributes:
         contents: Restores that state.
+        today: Restores evaluation mode with today's attributes.
+        changed: The names of the attributes in which the two differ.
     """
 
     def __init__(self, model: Stochastic, untouched: Contents) -> None:
         self._module = model.module
-        self._rewinding = Rewinding(model.module, model._commitment.records)
+        rewinding = Rewinding(model.module, model._commitment.records)
         set_to_evaluate(model.module)
-        self.contents = self._today = Contents(model.module)
-        if self._rewinding.names:
+        self.contents = self.today = Contents(model.module)
+        self.changed = rewinding.names
+        if self.changed:
             untouched.restore()
-            self._rewinding.apply()
+            rewinding.apply()
             set_to_evaluate(model.module)
-            self.contents = Contents(model.module)
+            self.contents, evaluated = Contents(model.module), record(model.module)
+            # What only follows the mode is the same again now, and needs no comparison.
+            self.today.restore()
+            self.changed = Rewinding(model.module, evaluated).names
+            self.contents.restore()
 
-    def require_no_memory(self, inputs: Inputs) -> None:
-        """Refuse if calls on these examples affect the scores of a later call."""
-        one = inputs[:1]
-        self.require_same_scores(one, 1)
-        fresh = self._scores(one, self.contents)
-        earlier = [inputs[row : row + 1] for row in range(min(len(inputs), _EARLIER_CALLS))]
-        if not _agree(self._scores(one, self.contents, earlier), fresh):
+    def require_same(self, scores: Tensor, todays: Tensor) -> None:
+        """Refuse if the attributes that have changed affect these scores."""
+        if not _agree(scores, todays):
+            raise Changed(*self.changed)
+
+    def try_out(self, inputs: Inputs) -> None:
+        """A few plain calls, so that a refusal comes before the work."""
+        rows = [inputs[row : row + 1] for row in range(min(len(inputs), _EARLIER_CALLS))]
+        first = self._last_scores(rows[:1], self.today)
+        if self.changed:
+            try:
+                as_it_was = self._last_scores(rows[:1], self.contents)
+            except Exception as error:  # The old attributes may not even fit.
+                raise Changed(*self.changed) from error
+            self.require_same(as_it_was, first)
+        if not _agree(self._last_scores([*rows, rows[0]], self.today), first):
             raise ValueError(
                 "the module carries something from one call to the next even in evaluation mode, "
                 "so one example's result depends on others, and a certificate would be void"
             )
 
-    def require_same_scores(self, inputs: Inputs, at_once: int) -> None:
-        """Refuse if an attribute that has changed since the wrapping affects these examples."""
-        start = 0
-        while self._rewinding.names and start < len(inputs):
-            try:
-                self._compare(inputs[start : start + at_once])
-                start += at_once
-            except (RuntimeError, MemoryError) as error:
-                if at_once == 1 or not ran_out(error):
-                    raise
-                at_once //= 2
-
-    def _compare(self, inputs: Inputs) -> None:
-        today = self._scores(inputs, self._today)
-        try:
-            then = self._scores(inputs, self.contents)
-        except Exception as error:  # The old attributes may not even fit.
-            if ran_out(error):
-                raise
-            raise Changed(*self._rewinding.names) from error
-        if not _agree(then, today):
-            raise Changed(*self._rewinding.names)
-
-    def _scores(self, inputs: Inputs, contents: Contents, earlier: Sequence[Inputs] = ()) -> Tensor:
+    def _last_scores(self, calls: Sequence[Inputs], contents: Contents) -> Tensor:
         """At the means, and with any randomness of the module's own held still."""
         contents.restore()
         try:
-            with randomness.set_aside(inputs.device):
-                for some in *earlier, inputs:
+            with randomness.set_aside(calls[0].device):
+                for inputs in calls:
                     randomness.reset(inputs.device)
-                    scores = some.scores(self._module, [x.clone() for x in some.tensors])
+                    scores = inputs.scores(self._module, [x.clone() for x in inputs.tensors])
                 return scores
         finally:
             self.contents.restore()

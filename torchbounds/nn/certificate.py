@@ -136,17 +136,12 @@ def _unwrapped(model: Any) -> Stochastic:
 
 def _errors(model: Stochastic, examples: Examples, passes: int) -> tuple[Tensor, Tensor]:
     """For each row, how many of its draws were wrong, and whether it is a new example."""
-    errors: list[Tensor] = []
-    are_new, weight = [], model._means()[0]
+    errors, are_new, weight = [], [], model._means()[0]
     with as_wrapped(model) as network:
-        draws = Draws(model, network.contents)
-        for given, labels, is_new in examples:
-            inputs = given.like(weight)
-            if not errors:  # A refusal should come before the work.
-                network.require_no_memory(inputs)
-            errors.append(_wrong_draws(draws, inputs, labels, passes))
+        draws = Draws(model, network)
+        for inputs, labels, is_new in examples:
+            errors.append(_wrong_draws(draws, inputs.like(weight), labels, passes))
             are_new.append(is_new)
-            network.require_same_scores(inputs, draws.examples_at_once(inputs, passes))
     if not any(is_new.any() for is_new in are_new):
         raise ValueError("data holds no examples; if it can be read only once, give `passes`")
     return torch.cat(errors).cpu(), torch.cat(are_new)

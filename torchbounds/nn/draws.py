@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torchbounds.nn import randomness
+from torchbounds.nn.as_wrapped import AsWrapped
+from torchbounds.nn.attributes import Changed
 from torchbounds.nn.batches import Inputs
 from torchbounds.nn.frozen import FrozenLayers
 from torchbounds.nn.holdings import Contents
@@ -35,9 +37,8 @@ class Draws:
     depends on the examples and the code: `vmap` refuses any look at a drawn value.
     """
 
-    def __init__(self, model: Stochastic, contents: Contents) -> None:
-        """`contents` is restored after every call, so that no call leaves anything for the next."""
-        self._module, self._places, self._contents = model.module, model._places, contents
+    def __init__(self, model: Stochastic, network: AsWrapped) -> None:
+        self._module, self._places, self._network = model.module, model._places, network
         self._moments = [(mean.detach(), width.detach()) for mean, width in model._moments()]
         # In half precision a draw's rounding matters, so the outputs are not Gaussian.
         self._shortcuts = {
@@ -61,7 +62,7 @@ class Draws:
             self._try_one(inputs)
         yield from self._cover(inputs, numbers, passes)
 
-    def examples_at_once(self, inputs: Inputs, passes: int) -> int:
+    def _examples_at_once(self, inputs: Inputs, passes: int) -> int:
         if self._way is not Way.MANY_EXAMPLES:
             return 1
         return max(1, self._room.pairs(inputs.size) // passes)
@@ -69,6 +70,7 @@ class Draws:
     def _try_one(self, inputs: Inputs) -> None:
         """A trial, which does not count. NaN may mean that TorchScript has used a blank."""
         self._has_tried_one = True
+        self._network.try_out(inputs)
         [(_, scores)] = self._cover(inputs, torch.arange(1, device=inputs.device), 1)
         if scores.isnan().any():
             self._shortcuts = {}
@@ -79,7 +81,7 @@ class Draws:
         waiting = [(numbers, passes)]
         while waiting:
             rows, needed = waiting.pop()
-            examples = self.examples_at_once(inputs, needed)
+            examples = self._examples_at_once(inputs, needed)
             if len(rows) > examples:
                 waiting += [(rows[examples:], needed), (rows[:examples], needed)]
                 continue
@@ -99,7 +101,7 @@ class Draws:
 
     def _adapt(self, error: BaseException, examples: int, draws: int) -> bool:
         """Change the way so as to avoid this error. If the fault is the module's, none does."""
-        if self._way is Way.ONE_DRAW:
+        if self._way is Way.ONE_DRAW or isinstance(error, Changed):
             return False
         if isinstance(error, MustBeDrawn):
             self._shortcuts = {k: v for k, v in self._shortcuts.items() if k not in error.args}
@@ -111,12 +113,25 @@ class Draws:
         return True
 
     def _call(self, inputs: Inputs, draws: int) -> Tensor:
+        """If any attribute has changed, today's module must agree under the same draws."""
+        if not self._network.changed:
+            return self._scores_with(self._network.contents, inputs, draws)
+        compared = 1 if self._way is Way.ONE_DRAW else draws
+        with randomness.set_aside(inputs.device):
+            self._network.today.restore()
+            todays = self._scores_with(self._network.today, inputs, compared)
+        scores = self._scores_with(self._network.contents, inputs, draws)
+        self._network.require_same(scores[:, :compared], todays)
+        return scores
+
+    def _scores_with(self, contents: Contents, inputs: Inputs, draws: int) -> Tensor:
+        """The attributes are put back after every call, so that none leaves anything behind."""
         try:
             if self._way is Way.ONE_DRAW:
-                return self._in_a_loop(inputs, draws)
+                return self._in_a_loop(contents, inputs, draws)
             return self._at_once(inputs, draws)
         finally:
-            self._contents.restore()
+            self._network.contents.restore()
 
     def _at_once(self, inputs: Inputs, draws: int) -> Tensor:
         lanes, generators = Lanes(self._means, self._shortcuts), randomness.state_outside_torch()
@@ -129,8 +144,8 @@ class Draws:
             raise RuntimeError("the draws have shared the module's own random numbers")
         return scores
 
-    def _in_a_loop(self, inputs: Inputs, draws: int) -> Tensor:
-        scores, contents = [], self._contents
+    def _in_a_loop(self, contents: Contents, inputs: Inputs, draws: int) -> Tensor:
+        scores = []
         self._frozen.forget()
         for count in range(draws):
             with self._frozen.reused(is_first=count == 0):

@@ -12,7 +12,7 @@ import functools
 import operator
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,8 +35,8 @@ _OPEN_STANDARD_MODULES = ("types", "argparse", "collections")
 def members(owner: Any) -> Members | None:
     """What `owner` holds, by key, index or name. None if it is not looked into."""
     match owner:
-        case dict():
-            return dict(dict.items(owner))  # past any lazy lookup
+        case dict():  # past any subclass's lazy lookup
+            return dict((OrderedDict if isinstance(owner, OrderedDict) else dict).items(owner))
         case list() | tuple() | deque():
             return dict(enumerate(owner))
         case set():
@@ -53,9 +53,8 @@ def members(owner: Any) -> Members | None:
         case type():
             if _package(owner) in ("torch", "torchbounds") or _is_standard(owner):
                 return None
-            return {k: v for k, v in vars(owner).items() if not k.startswith("__")} | {
-                "__bases__": owner.__bases__
-            }
+            own = {name: x for name, x in vars(owner).items() if not name.startswith("__")}
+            return own | {"__bases__": owner.__bases__}
     kind = type(owner)
     # The standard library's objects are loggers, locks, files and the like.
     is_open = not _is_standard(kind) or kind.__module__ in _OPEN_STANDARD_MODULES

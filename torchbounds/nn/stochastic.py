@@ -40,6 +40,8 @@ class Stochastic(nn.Module):
             are today's weights. That is valid only if they have not seen the rows to be certified.
     """
 
+    module: nn.Module
+
     def __init__(
         self,
         module: nn.Module,
