@@ -117,6 +117,12 @@ def doubled(batch):
     return torch.cat([batch[0], batch[0] + 0.01]), batch[1].repeat(2)
 
 
+class Twice(DataLoader):
+    def __iter__(self):
+        for x, y in super().__iter__():
+            yield from [(x, y), (x + 0.01, y)]
+
+
 own_noise = Augmented(np.random.default_rng(0).random)
 REPEATING = {
     "replacement": lambda: DataLoader(ROWS, 8, sampler=loading.RandomSampler(ROWS, True, 2)),
@@ -125,6 +131,7 @@ REPEATING = {
     "a subset": lambda: DataLoader(Subset(own_noise, torch.tensor([0, 59, -1])), 8),
     "overlap": lambda: DataLoader(Subset(own_noise, range(31)) + Subset(own_noise, range(30, 60))),
     "a nest": lambda: DataLoader(Subset(ROWS + own_noise + own_noise, [1, 61, 121])),
+    "a subclass": lambda: Twice(ROWS, 10),
     "views": lambda: DataLoader(ROWS, 8, collate_fn=three_views),
     "views of a stream": lambda: DataLoader(Stream(), 8, collate_fn=three_views),
     "views of whole batches": lambda: DataLoader([(X, Y)], None, collate_fn=doubled),

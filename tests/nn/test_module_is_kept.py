@@ -83,6 +83,12 @@ def test_the_module_is_as_it_was(name, failure):
     assert len(calls) > 6
 
 
+def test_an_embedding_with_a_largest_norm_renormalises_only_its_draws():
+    table = nn.Embedding.from_pretrained(torch.tensor([[3.0, 0], [0, 3]]), False, max_norm=1.0)
+    found = certify_risk(Stochastic(table, tb.Gaussian(0.1)), (Y, Y), passes=2)
+    assert (found.empirical, table.weight.sum()) == (0, 6)
+
+
 def test_hooks_keep_their_order():
     layer = nn.Linear(4, 2)
     layer.register_forward_hook(lambda _, x, output: output + 1)

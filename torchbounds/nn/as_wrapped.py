@@ -13,6 +13,7 @@ from torchbounds.nn.batches import Inputs
 from torchbounds.nn.holdings import Contents, Values, reachable
 from torchbounds.nn.modes import keeping_what_is_frozen, set_to_evaluate
 from torchbounds.nn.stochastic import Stochastic
+from torchbounds.nn.weights import Holding
 
 _EARLIER_CALLS = 2
 
@@ -27,7 +28,7 @@ class AsWrapped:
     """
 
     def __init__(self, model: Stochastic, untouched: Contents) -> None:
-        self._module = model.module
+        self._model = model
         rewinding = Rewinding(model.module, model._commitment.records)
         set_to_evaluate(model.module)
         self.contents = self.today = Contents(model.module)
@@ -66,11 +67,13 @@ class AsWrapped:
     def _last_scores(self, calls: Sequence[Inputs], contents: Contents) -> Tensor:
         """At the means, and with any randomness of the module's own held still."""
         contents.restore()
+        model = self._model
+        means = [mean.detach().clone() for mean in model._means()]  # `max_norm` writes to them.
         try:
-            with randomness.set_aside(calls[0].device):
+            with Holding(model.module, model._places, means), randomness.set_aside(calls[0].device):
                 for inputs in calls:
                     randomness.reset(inputs.device)
-                    scores = inputs.scores(self._module, [x.clone() for x in inputs.tensors])
+                    scores = inputs.scores(model.module, [x.clone() for x in inputs.tensors])
                 return scores
         finally:
             self.contents.restore()

@@ -103,8 +103,9 @@ def certify_risk(
         raise ValueError(f"passes must be a positive whole number; got {passes!r}")
     examples = Examples(data, network.module, independent_rows)
     passes = int(passes or math.ceil(_SAMPLES / max(examples.count(), 1)))
-    kl = network._certified_kl()
-    errors, is_new = _errors(network, examples, passes)
+    with as_wrapped(network) as wrapped:
+        kl = network._certified_kl()
+        errors, is_new = _errors(Draws(network, wrapped), examples, passes, network._means()[0])
     distinct = int(is_new.sum())
 
     def bound(counted: Tensor) -> float:
@@ -134,14 +135,12 @@ def _unwrapped(model: Any) -> Stochastic:
     return model
 
 
-def _errors(model: Stochastic, examples: Examples, passes: int) -> tuple[Tensor, Tensor]:
+def _errors(draws: Draws, examples: Examples, passes: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, how many of its draws were wrong, and whether it is a new example."""
-    errors, are_new, weight = [], [], model._means()[0]
-    with as_wrapped(model) as network:
-        draws = Draws(model, network)
-        for inputs, labels, is_new in examples:
-            errors.append(_wrong_draws(draws, inputs.like(weight), labels, passes))
-            are_new.append(is_new)
+    errors, are_new = [], []
+    for inputs, labels, is_new in examples:
+        errors.append(_wrong_draws(draws, inputs.like(like), labels, passes))
+        are_new.append(is_new)
     if not any(is_new.any() for is_new in are_new):
         raise ValueError("data holds no examples; if it can be read only once, give `passes`")
     return torch.cat(errors).cpu(), torch.cat(are_new)

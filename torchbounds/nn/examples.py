@@ -8,7 +8,6 @@ augmentation is held still. A loader that is built to repeat its examples is ref
 import bisect
 import copy
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,8 +64,9 @@ class Examples:
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
         """Some inputs and their labels, and which of these rows are no copy of an earlier one."""
-        listed = itertools.repeat(None) if self._items is None else self._items
-        for (inputs, labels), items in zip(self._batches(), listed, strict=self._items is not None):
+        listed = iter(self._items or ())
+        for inputs, labels in self._batches():
+            items = None if self._items is None else next(listed, [])
             _require_no_more(len(labels), None if items is None else len(items))
             are_new = self._are_new(inputs, labels, items)
             step = max(1, _MOST_NUMBERS // max(inputs.size, 1))
@@ -129,7 +129,9 @@ class _CheckedCollate:
 
 def _require_no_more(rows: int | None, examples: int | None) -> None:
     if rows is not None and examples is not None and rows > examples:
-        raise ValueError(f"the loader repeats {examples} examples as {rows} rows, {_ONCE}")
+        raise ValueError(
+            f"the loader repeats its examples, as {rows} rows from {examples}, {_ONCE}"
+        )
 
 
 def _checking_its_batches(loader: DataLoader, order: list[Any] | None = None) -> DataLoader:
