@@ -109,7 +109,7 @@ CHANGES = {
     "the prior's 0.raw_loc": lambda model: model.tunables[0].raw_loc.add_(1e-3),
     "new": lambda model: model.module.register_buffer("new", torch.ones(1)),
     "1": lambda model: model.module.__setitem__(1, nn.ReLU()),
-    "2": lambda model: model.module.__setitem__(2, nn.Sequential(nn.Linear(8, 2))),
+    "2.0.bias": lambda model: model.module.__setitem__(2, nn.Sequential(nn.Linear(8, 2))),
     "3": lambda model: model.module.append(nn.Tanh()),
 }
 
