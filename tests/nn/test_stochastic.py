@@ -1,12 +1,14 @@
 import copy
 import io
 import math
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from scipy import integrate, stats
+from scipy import integrate, optimize, special, stats
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
@@ -65,6 +67,30 @@ def test_other_families_against_quadrature(prior, density):
         cross = integrate.quad(lambda w, q=q: q.pdf(w) * density.logpdf(w), -3, 3, points=[0])[0]
         expected -= cross + q.entropy()
     assert model.kl().item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prior", "density", "least"),
+    [
+        (tb.Laplace(1.0), lambda w: math.exp(-w) / 2, 0.05),
+        (
+            tb.Horseshoe(1.0),
+            lambda w: special.hyperu(1, 1, w * w / 2) / (2 * math.pi**3) ** 0.5,
+            0.29,
+        ),
+    ],
+)
+def test_what_the_manual_says_an_unmoved_weight_pays(prior, density, least):
+    def kl(width):
+        q = stats.halfnorm(0, width)
+        cross = integrate.quad(lambda w: q.pdf(w) * math.log(density(w)), 0, 12)[0]
+        return -cross - stats.norm(0, width).entropy()
+
+    best = optimize.minimize_scalar(kl, bounds=(0.5, 2), options={"xatol": 0.01})
+    assert round(best.fun, 2) == least
+    assert Stochastic(nn.Linear(9, 1), prior, best.x).kl().item() == pytest.approx(
+        10 * best.fun, abs=2e-3
+    )
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -148,14 +174,22 @@ def test_a_step_compiles_whole():
     assert certify_risk(torch.compile(model), (X, Y), passes=1).samples == 8
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_in_distributed_data_parallel(monkeypatch, tmp_path):
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+
+
+@on_linux
+@pytest.mark.parametrize("find_unused", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_in_distributed_data_parallel(is_compiled, find_unused, monkeypatch, tmp_path):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    model, _ = moved(tb.Tunable(tb.Gaussian(0.5)))
+    module = network()
+    module[3].unused = nn.Linear(1, 1)  # which only the KL reaches, like the Tunable
+    model, _ = moved(tb.Tunable(tb.Gaussian(0.5)), module)
     expected = gradients(model, loss)
     dist.init_process_group("gloo", f"file://{tmp_path}/meet", world_size=1, rank=0)
     try:
-        parallel = nn.parallel.DistributedDataParallel(model)
+        inner = torch.compile(model, backend="aot_eager") if is_compiled else model
+        parallel = nn.parallel.DistributedDataParallel(inner, find_unused_parameters=find_unused)
         for _ in range(2):  # The second step fails if the first left any parameter out.
             torch.manual_seed(1)
             parallel.zero_grad()
@@ -164,6 +198,19 @@ def test_in_distributed_data_parallel(monkeypatch, tmp_path):
         assert certify_risk(parallel, (X, Y), passes=1).samples == 8
     finally:
         dist.destroy_process_group()
+
+
+@on_linux
+def test_ranks_share_one_prior_without_broadcast_buffers(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, Path(__file__).with_name("rank.py")]
+    ranks = [subprocess.Popen([*command, rank, tmp_path], stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        kls = [float(rank.communicate(timeout=120)[0]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert kls == pytest.approx([0, 0], abs=1e-6)
 
 
 @pytest.mark.parametrize(
