@@ -81,7 +81,8 @@ class Search:
                 point = self._follow(
                     point, descend(self.function, point, alone, memory, self._flat_in(alone))
                 )
-            if self.exhausted or before - point.value <= self.tolerance / 10 * abs(before):
+            least_gain = max(self.tolerance / 10, self.box.noise) * abs(before)
+            if self.exhausted or before - point.value <= least_gain:
                 return point
 
     def _flat_in(self, box: Box) -> Callable[[Point], bool]:

@@ -20,7 +20,7 @@ from torchbounds.tuning.workload import Workload
 
 _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative to its value
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
-_FLOAT32_NOISE = 2e-8
+_FLOAT32_NOISE, _NARROW_NOISE = 2e-8, 2e-7  # of a table alone, and of all the arithmetic
 _AGREEMENT = 2e-6
 _MANY_WEIGHTS = 2**16
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
@@ -65,6 +65,7 @@ class Descent:
             # Over this many weights float32's rounding averages out, but its margin does not.
             narrow = work.spec.using(dtype=torch.float32)
             self.objective = dataclasses.replace(self.objective, spec=narrow)
+            self.box = dataclasses.replace(self.box, noise=_NARROW_NOISE)
             self.needs_confirming = True
 
     def _learned_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
