@@ -1,6 +1,7 @@
 """The scripts, at small sizes. Nothing here judges a time."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,3 +46,14 @@ def test_the_benchmark_runs():
     sections = ["closed", "tight", "tuning", "memory", "growth", "bandwidth", "correlated", "csv"]
     printed = run("benchmark.py", "--shrink", "512", *sections)
     assert all(f"## {name}" in printed for name in sections)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+def test_the_check_for_a_gpu_is_rehearsed(tmp_path):
+    command = [SCRIPTS / "gpu_check.sh", "--device", "cpu", "--out", tmp_path / "table.md"]
+    environment = os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = (tmp_path / "table.md").read_text(encoding="utf-8")
+    assert all(x in table for x in ("Parity", "Capture", "torch.compile", "CUDA graph", "Tuning"))
+    assert "not run" not in table

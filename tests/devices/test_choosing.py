@@ -38,6 +38,19 @@ from torchbounds.runs.events import Events
 
 
 @pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("no kernel image is available for execution on the device", "cpu"),
+        ("out of memory", "cuda"),
+    ],
+)
+def test_auto_leaves_a_card_that_torch_has_no_code_for(monkeypatch, error, expected):
+    pretend_gpus(monkeypatch, 1)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError(f"CUDA error: {error}")))
+    assert devices.resolve_device("auto").type == expected
+
+
+@pytest.mark.parametrize(
     ("count", "environment", "expected"),
     [
         (0, {}, "cpu"),

@@ -3,9 +3,9 @@
 from unittest import mock
 
 import torch
+from torch.testing import assert_close
 
 import torchbounds as tb
-from torch.testing import assert_close
 from torchbounds.kernels import dispatch, tables
 
 BALL = tb.Design.ball(200, tb.Logistic())

@@ -313,7 +313,7 @@ class Grid:
 
     def do_cvt(self, parts, types, target, source):
         value, to = self.get(source, types[1]), types[0]
-        assert "bf16" not in parts[:-1] and not {"rz", "rm", "rp", "sat"} & set(parts), parts
+        assert not {"bf16", "rz", "rm", "rp", "sat"} & set(parts[:-1]), parts
         if parts[-1] == "bf16":
             value = (value.astype(U32) << 16).view("f4")
         if "ftz" in parts and value.dtype == "f4":

@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 import torchbounds as tb
 from scripts.benchmarks.families import families, layer, shaped
 from torchbounds.kernels import dispatch
+from torchbounds.priors import mixture_table, scale_mixture
 
 MIXTURE = [0.5, 0.3, 0.2], [0.01, 0.5, 20.0]
 
@@ -59,6 +60,56 @@ def test_each_weights_kl_against_quadrature(fused, name):
     excess = tb.kl_divergence(prior, *rows, check=False).cpu().double() / 64 - true
     assert excess.min() >= -1e-8
     assert excess.max() <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("weights", "scales", "most"),
+    [
+        (*MIXTURE, 1e-4),
+        ([0.05] * 20, np.logspace(-3, 1, 20), 1e-4),
+        (
+            [1 - 1e-8, 1e-8],
+            [1e-3, 1.0],
+            0.1,
+        ),  # These meet in a kink, which a GPU's table must cover.
+        ([1.0, 1e-30], [1e-3, 1.0], 1.0),
+    ],
+)
+def test_a_mixtures_table_against_quadrature(weights, scales, most, device, monkeypatch):
+    monkeypatch.setattr(mixture_table, "is_cheap_to_read", lambda device: False)
+    monkeypatch.setattr(scale_mixture, "FEWEST_TERMS", 1)
+    logs, scales = np.log(weights) - np.log(scales) - math.log(2 * math.pi) / 2, np.array(scales)
+    crossing = scales[0] * math.sqrt(2 * abs(logs[0] - logs[1]))
+    size = torch.cat(
+        [crossing * (0.05 * torch.randn(40, 1)).exp(), 10 ** (7 * torch.rand(40, 1) - 7)]
+    )
+    mean, deviation = size * torch.randn(80, 1).sign(), size * 10 ** (3.5 * torch.rand(80, 1) - 3)
+    z = np.linspace(-8, 8, 40001)
+    true = []
+    for m, s in zip(mean.flatten().tolist(), deviation.flatten().tolist(), strict=True):
+        density = np.logaddexp.reduce(logs - ((m + s * z)[:, None] / scales) ** 2 / 2, 1)
+        true.append(-np.average(density, weights=np.exp(-z * z / 2)) - stats.norm.entropy(scale=s))
+    rows = (x.repeat(1, 64).to(device) for x in (mean, deviation))
+    found = tb.kl_divergence(tb.ScaleMixture(weights, scales), *rows, check=False)
+    excess = found.cpu().double() / 64 - torch.tensor(true)
+    assert 0 <= excess.min() <= excess.max() <= most
+
+
+@pytest.mark.parametrize("weights", [MIXTURE[0], [1 - 2e-8, 1e-8, 1e-8]])
+def test_a_large_layer_of_a_mixture_keeps_its_accuracy_and_its_gradients(weights):
+    def with_gradients(dtype):
+        inputs = [
+            *layer((64, 400), dtype),
+            *(torch.tensor(x).double() for x in (weights, MIXTURE[1])),
+        ]
+        inputs = [x.requires_grad_() for x in inputs]
+        kl = tb.kl_divergence(tb.ScaleMixture(*inputs[2:]), *inputs[:2])
+        return [x.double() for x in (kl, *torch.autograd.grad(kl.sum(), inputs))]
+
+    (found, *gradients), (true, *expected) = map(with_gradients, (torch.float32, torch.float64))
+    assert 0 <= (found - true).min() <= (found - true).max() <= 400 * 1e-4
+    for one, other in zip(gradients, expected, strict=True):
+        assert (one - other).norm() <= 2e-3 * other.norm()
 
 
 @pytest.mark.parametrize("name", families(1))

@@ -62,3 +62,22 @@ def test_two_derivatives_in_the_scales(spread):
     scale = scales(spread, 40).requires_grad_()
     assert torch.autograd.gradcheck(value, scale, fast_mode=True)
     assert torch.autograd.gradgradcheck(value, scale, fast_mode=True)
+
+
+@pytest.mark.parametrize("df", [0.1, 1e4, 1e8])
+@pytest.mark.parametrize("method", ["exact", "tight"])
+def test_the_table_for_many_rows_is_as_exact_at_any_df(df, method):
+    theta, design = torch.rand(2**13, 8) * 2 - 1, tb.Design.ball(1000, tb.Logistic())
+    found = []
+    for rows in theta, theta[:50].double():
+        scale = torch.tensor(0.6, dtype=torch.float64, requires_grad=True)
+        value = tb.regret_bound(tb.StudentT(df, scale), rows, design, method=method).value[:50]
+        found.append([value.double(), *torch.autograd.grad(value.mean(), scale)])
+    torch.testing.assert_close(found[0][0], found[1][0], rtol=1e-6, atol=0)
+    torch.testing.assert_close(found[0][1], found[1][1], rtol=1e-4, atol=1e-4)
+
+
+def test_tuning_on_many_light_tailed_rows_says_that_df_runs_away():
+    theta, design = torch.rand(20_000, 8) * 2 - 1, tb.Design.ball(1000, tb.Logistic())
+    tuned = tb.tune(tb.StudentT(4.0, 1.0, loc=0.0), theta, design)
+    assert (tuned.converged, tuned.boundary) == (False, ("df",))

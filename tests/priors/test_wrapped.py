@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from torch import distributions
 
@@ -60,3 +61,16 @@ def test_a_kink_that_a_transform_has_moved():
     base = distributions.Laplace(wide(1.0), wide(0.01))
     density = distributions.TransformedDistribution(base, distributions.AffineTransform(0.5, -2.0))
     assert abs(excess(density, [-1.5], -1.0, 1.0)) <= 1e-9
+
+
+@pytest.mark.parametrize("whose", ["the caller's", "the prior's"])
+def test_a_table_never_outlives_its_distributions_parameters(whose):
+    width = torch.tensor(1.0, dtype=torch.float64)
+    prior = tb.Wrapped(torch.distributions.Normal(torch.zeros_like(width), width))
+    theta = torch.full((64, 64), 2.0, dtype=torch.float64)
+    tb.kl_divergence(prior, theta, 0.1)
+    (width if whose == "the caller's" else prior.distribution.scale).mul_(0.5)
+    same = tb.Gaussian(1.0 if whose == "the caller's" else 0.5)
+    for rows in theta, theta[:1]:
+        found, true = (tb.kl_divergence(x, rows, 0.1) for x in (prior, same))
+        torch.testing.assert_close(found, true, rtol=0, atol=64e-4)

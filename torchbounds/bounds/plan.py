@@ -122,7 +122,7 @@ def plan(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Plan:
-    """Check that everything fits θ of this shape, and say what the prior is asked and by what route.
+    """Check that everything fits θ of this shape, and say what the prior is asked, and how.
 
     With no design, only the KL is of use. All that follows from shapes is worked out once for
     each signature, and only the spec's tensors are new in a later call.
@@ -140,7 +140,7 @@ def plan(
     arguments = prior, shape, design, method, phi, dtype, device, curvature
     if torch.compiler.is_compiling():
         return _new_plan(*arguments)
-    signature = (
+    signature: tuple[Any, ...] = (
         *[(name, value.shape, declared) for name, value, declared in prior._hyperparameters()],
         *(prior._event_axes, prior._is_traceable, tuple(shape), method, dtype, device),
         *(

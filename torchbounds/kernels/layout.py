@@ -73,8 +73,7 @@ def strided(
 ) -> Strided:
     """The strides of a launch's tensor number `index`, which `is_readable`."""
     if terms := pattern.format.terms:
-        step = terms if strides[0] == 1 else 1  # See `as_table`.
-        return Strided(index, strides[0], 0, 0, step, math.prod(shape) // terms)
+        return Strided(index, 1, 0, 0, terms, math.prod(shape) // terms)  # See `as_table`.
     steps = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     rows = [steps[axis] for axis in domain.row_axes(pattern) if shape[axis] > 1]
     return Strided(
@@ -96,11 +95,9 @@ def is_readable(tensor: Tensor, pattern: Pattern, domain: Domain) -> bool:
     return all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(long))
 
 
-def as_table(table: Tensor, format: Format, interleaved: bool) -> Tensor:
-    """A table (terms, *entries) in a kernel's dtype. `interleaved` keeps an entry's terms together."""
-    strides = dense_strides(table.shape)
-    if interleaved:
-        strides = 1, *(step * format.terms for step in strides[1:])
+def as_table(table: Tensor, format: Format) -> Tensor:
+    """A table (terms, *entries) in a kernel's dtype, with each entry's terms together."""
+    strides = 1, *(step * format.terms for step in dense_strides(table.shape[1:]))
     if table.dtype == format.dtype and table.stride() == strides:
         return table
     return table.new_empty_strided(table.shape, strides, dtype=format.dtype).copy_(table)

@@ -52,7 +52,7 @@ class Moments:
         self._add_each(x, loc, shares)
 
     def _can_count(self, x: Tensor, loc: Tensor | None, shares: Tensor) -> bool:
-        """On a GPU one whole-number addition for each weight is far quicker than eight in float64."""
+        """On a GPU, one whole-number addition a weight is far quicker than eight in float64."""
         alike = self.sums.shape[2] == 1 and (len(shares) == 1 or shares.stride(0) == 0)
         many = x.dtype != torch.float64 and x.numel() >= _FEWEST_COUNTED
         plain = loc is None or is_plain_memory(loc)

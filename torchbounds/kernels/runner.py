@@ -32,7 +32,7 @@ class Pass(NamedTuple):
         laid_out, copied = list(tensors), []
         for i, (tensor, pattern) in enumerate(zip(tensors, pipeline.given.values(), strict=True)):
             if pattern.format.terms or not is_readable(tensor, pattern, domain):
-                laid_out[i] = _copy(tensor.detach(), pattern.format, pipeline)
+                laid_out[i] = _copy(tensor.detach(), pattern.format)
                 copied.append((i, pattern.format))
         return cls(Schedule(pipeline, laid_out, domain, tiled_for), copied)
 
@@ -40,14 +40,12 @@ class Pass(NamedTuple):
         if self.copied:
             tensors = list(tensors)
             for i, format in self.copied:
-                tensors[i] = _copy(tensors[i], format, self.schedule.pipeline)
+                tensors[i] = _copy(tensors[i], format)
         return self.schedule(tensors)
 
 
-def _copy(tensor: Tensor, format: Format, pipeline: Pipeline) -> Tensor:
-    if format.terms:
-        return as_table(tensor, format, pipeline.backend.INTERLEAVED)
-    return tensor.contiguous()
+def _copy(tensor: Tensor, format: Format) -> Tensor:
+    return as_table(tensor, format) if format.terms else tensor.contiguous()
 
 
 class Runner:
@@ -92,9 +90,7 @@ class Runner:
         gradients = [next(results) if need else None for need in self.program.needs]
         for i, format in backward_pass.copied:
             if format.terms and (copies := gradients[i]) is not None:
-                total, interleaved = copies.sum(0), self.program.backend.INTERLEAVED
-                total = total.view(-1, format.terms).T if interleaved else total
-                gradients[i] = total.reshape(kept[i].shape)
+                gradients[i] = copies.sum(0).view(-1, format.terms).T.reshape(kept[i].shape)
         return gradients
 
 

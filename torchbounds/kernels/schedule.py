@@ -123,9 +123,8 @@ class Schedule:
         shape: tuple[int, ...]
         if terms := pattern.format.terms:
             make, entries = torch.zeros, self._table_of(name).entries
-            level, step = (1, terms) if backend.INTERLEAVED else (entries, 1)
             shape = self._copies, entries * terms
-            layout = Strided(index, level, entries * terms, 0, step, entries)
+            layout = Strided(index, 1, entries * terms, 0, terms, entries)
         elif name.endswith("sums"):
             make, shape = torch.zeros, (pattern.levels, self._copies, width)
             layout = Strided(index, self._copies * width, width, 0, 1)

@@ -91,7 +91,7 @@ def _guarded(
         with torch.inference_mode(False), torch.enable_grad(), _own_saved_tensors():
             leaves = [tensor.detach().clone().requires_grad_() for tensor in tensors]
             sums = walk(*leaves)
-            return [*sums, *torch.autograd.grad(sum(x.sum() for x in sums), leaves)]
+            return [*sums, *torch.autograd.grad([x.sum() for x in sums], leaves)]
 
     try:
         kind = walk.__qualname__, levels, theta.dtype, len(given), theta.shape[-1] > _CHECKED_WIDTH

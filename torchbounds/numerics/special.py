@@ -82,7 +82,7 @@ def folded_gain(mean: Tensor, deviation: Tensor) -> Tensor:
 
 @functools.cache
 def _folding_loss() -> list[float]:
-    """Coefficients for 1 − gain/|mean| = erfc y + (1 − e^(−y²))/(y√π), about the middle of y's range."""
+    """Coefficients for 1 − gain/|mean| = erfc y + (1 − e^(−y²))/(y√π), about y's midpoint."""
 
     def loss(offset: float) -> float:
         y = offset + _SETTLED / 2

@@ -80,7 +80,7 @@ class Coordinates:
         return self.template._map(lambda name, given, _: moved.get(name, given))
 
     def on(self, device: torch.device, ndim: int) -> "Coordinates":
-        """The same map for x on a device. Its priors broadcast against θ of `ndim` axes as they are."""
+        """The same map for x on a device, whose priors are aligned with θ of `ndim` axes."""
 
         def padded(value: Tensor, declared: Declaration) -> Tensor:
             first, spare = int(declared.stacked), ndim - len(declared.weights_shape(value))

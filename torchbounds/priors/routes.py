@@ -217,7 +217,7 @@ def from_summary(prior: Prior, summary: Tensor, spec: BoundSpec) -> Bound:
 
 
 def is_one_formula(prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> bool:
-    """Whether the bound from θ or its summary takes no step but a fused formula, such as a table."""
+    """Whether the bound from θ or its summary is one fused formula, with no table before it."""
     if not prior._is_traceable:
         return False
     if not is_summary:

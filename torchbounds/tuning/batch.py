@@ -29,7 +29,7 @@ class Batch:
         return Batch(self.data.index_select(0, index), rows, self.shares[index], self.holds)
 
     def bound(self, prior: Prior, spec: BoundSpec, route: Route | None = None) -> Bound:
-        """Values and KLs shaped like `shares`, for an aligned prior and the source's spec and route."""
+        """Values and KLs shaped like `shares`, for an aligned prior and the source's plan."""
         some, asked = select_rows(prior, spec, 0, self.rows)
         if self.holds == "summaries":
             bound = from_summary(some, self.data, asked)

@@ -15,7 +15,6 @@ from torchbounds.kernels.tracing.instructions import Format, Sizes, Strided
 from torchbounds.kernels.tracing.stages import Stage, cost
 
 NAME = "cpu"
-INTERLEAVED = True  # whether a table keeps each entry's terms together
 _SMALLEST_PIECE = 2**20  # instructions
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 

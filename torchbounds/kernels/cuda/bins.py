@@ -18,7 +18,7 @@ _TILE = 2048
 
 
 def count(x: Tensor, loc: Tensor | None) -> Tensor:
-    """How many of |x − loc| fall in each bin and their sum, as (2, bins), for x of shape (rows, n)."""
+    """Each bin's count and sum of |x − loc|, as (2, bins), for x of shape (rows, n)."""
     rows, columns = x.shape
     lanes = min(_TILE, max(16, triton.next_power_of_2(columns)))
     grid = triton.cdiv(rows, _TILE // lanes) * triton.cdiv(columns, lanes), 1

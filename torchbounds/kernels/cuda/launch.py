@@ -18,7 +18,6 @@ from torchbounds.kernels.tracing.instructions import Format, Sizes, Strided
 from torchbounds.kernels.tracing.stages import Stage
 
 NAME = "cuda"
-INTERLEAVED = True  # whether a table keeps each entry's terms together
 OPTIONS = {"enable_fp_fusion": True}  # whatever the environment says
 _REPLICATED = 2**20  # A sum over rows has copies up to this size, so that atomics rarely collide.
 _SEARCH_STEPS, _SERIES_STEPS = 6, 48  # more than nearly any row takes
@@ -143,7 +142,12 @@ class Launch:
         self._start(tensors, self._tile.splits)
 
     def _start(self, tensors: Sequence[Tensor], splits: int, *sharing: Any) -> None:
-        arguments = *[tensors[i] for i in self._tensors], *self._numbers, *sharing, *self._shape
+        arguments: tuple[Any, ...] = (
+            *[tensors[i] for i in self._tensors],
+            *self._numbers,
+            *sharing,
+            *self._shape,
+        )
         # The signature fixes all that Triton specialises on, so its dispatch is needed only once.
         if direct := self._direct.get(splits):
             driver = triton.runtime.driver.active

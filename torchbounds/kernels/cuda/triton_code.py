@@ -235,7 +235,8 @@ class TritonCode(Emitter):
     def _entry(self, table: str, index: Value, **indices: str) -> str:
         """The address of an entry, whose terms are adjacent."""
         known = f"({index.code} >= 0) & ({index.code} < {self._stride(table, 'entries')})"
-        first = f"tl.where({known}, {index.code}, 0.0).to(tl.int32).to(tl.int64) * {self.formats[table].terms}"
+        entry = f"tl.where({known}, {index.code}, 0.0).to(tl.int32).to(tl.int64)"
+        first = f"{entry} * {self.formats[table].terms}"
         return self._named(self._address(table, **indices, column=first), 64, index.axes).code
 
     def gather(self, table: str, index: Value) -> list[Value]:
