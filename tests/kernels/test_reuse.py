@@ -74,18 +74,28 @@ def test_a_grids_settings_share_launches(fused, family):
     )
 
 
-@pytest.mark.parametrize("prior", [tb.Laplace(1.0), tb.StudentT(4.0, 1.0)], ids=str)
+@pytest.mark.parametrize("prior", [tb.SpikeAndSlab(0.5, 1.0), tb.StudentT(4.0, 1.0)], ids=str)
 def test_a_grid_reads_once_a_chunk(prior, device, monkeypatch):
     monkeypatch.setattr("torchbounds.engine.sweep.is_cheap_to_read", lambda device: False)
-    chunk = torch.randn(4096, 16, device=device)
+    chunk, grid = torch.randn(2**13, 16, device=device), {"scale": np.linspace(0.5, 2, 40)}
 
-    def reads(chunks):
+    def reads_and_chunks(repeats):
+        done = []
         with counting(device.type) as counts:
-            tb.evaluate(prior, [chunk] * chunks, BALL, grid={"scale": np.linspace(0.5, 2, 40)})
-        return len(counts.reads)
+            options = {"grid": grid, "memory": 2**22, "progress": lambda *rows: done.append(rows)}
+            tb.evaluate(prior, [chunk] * repeats, BALL, method="closed", **options)
+        return np.array([len(counts.reads), len(done)])
 
-    reads(1)
-    assert reads(5) - reads(2) == 3
+    reads_and_chunks(2)
+    reads, chunks = reads_and_chunks(8) - reads_and_chunks(2)
+    assert reads == chunks > 1
+
+
+@pytest.mark.parametrize("job", [tb.evaluate, tb.tune])
+def test_a_stream_of_unknown_length_is_fused(job):
+    with counting("cpu") as counts:
+        job(tb.Laplace(1.0), [torch.randn(300, 16)] * 2, BALL)
+    assert "erf" not in counts.operations
 
 
 @pytest.mark.parametrize("loc", [None, 0.3])

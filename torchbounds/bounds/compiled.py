@@ -5,6 +5,7 @@ references would be slow to compile and to run, and would rewrite their careful 
 """
 
 import contextlib
+import ctypes
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from torchbounds.bound import Bound, BoundSpec
@@ -23,6 +25,7 @@ from torchbounds.priors.blocks import batch_shape
 
 Function = Callable[[Prior, Tensor, BoundSpec], Bound]
 _COUNTS = "features", "tasks", "classes", "predictors"
+_ADDRESS = "the object at"
 _AUTOGRAD = (
     "AutogradFunctionality",
     "AutogradOther",
@@ -112,6 +115,8 @@ def _fixed(value: Any) -> Any:
     """Labels are compiled in, even where the compiler would leave other numbers open."""
     if isinstance(value, tuple):
         return tuple(_fixed(part) for part in value)
+    if isinstance(value, Distribution):  # The compiler of torch 2.11 can pass on only its address.
+        return _ADDRESS, id(value)
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
@@ -126,8 +131,14 @@ def _rebuilt(structure: Any, tensors: Iterator[Tensor], others: Iterator[Any]) -
 
 @torch.compiler.assume_constant_result
 def _register(function: Function, structure: Hashable, *others: Any) -> int:
-    _calls.append(_Call(function, structure, others))
+    """This runs once, as the code is compiled, while the compiler holds every object in it."""
+    _calls.append(_Call(function, structure, [_object_at(x) for x in others]))
     return len(_calls) - 1
+
+
+def _object_at(value: Any) -> Any:
+    is_address = isinstance(value, tuple) and value[:1] == (_ADDRESS,)
+    return ctypes.cast(value[1], ctypes.py_object).value if is_address else value
 
 
 def _hints(sizes: Sequence[Any]) -> list[int]:

@@ -140,22 +140,12 @@ def plan(
     arguments = prior, shape, design, method, phi, dtype, device, curvature
     if torch.compiler.is_compiling():
         return _new_plan(*arguments)
-    signature: tuple[Any, ...] = (
-        *[(name, value.shape, declared) for name, value, declared in prior._hyperparameters()],
-        *(prior._event_axes, prior._is_traceable, tuple(shape), method, dtype, device),
-        *(
-            design is _NO_INPUTS,
-            design.kind,
-            axes,
-            type(design.likelihood),
-            layout_of(design.likelihood),
-        ),
-        *(
-            getattr(curvature, "shape", ()),
-            None if phi is None else phi.shape,
-            torch.is_grad_enabled(),
-        ),
-    )
+    fields = [(name, value.shape, declared) for name, value, declared in prior._hyperparameters()]
+    of_prior = prior._event_axes, prior._is_traceable, *fields
+    loss = type(design.likelihood), layout_of(design.likelihood)
+    of_design = design is _NO_INPUTS, design.kind, loss, getattr(curvature, "shape", ())
+    of_call = tuple(shape), None if phi is None else phi.shape, method, dtype, device
+    signature: Any = of_prior, of_design, of_call, torch.is_grad_enabled()
     if (known := _plans.get(signature)) is None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()

@@ -48,7 +48,8 @@ class Route:
         self, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False
     ) -> Bound:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
-        backend = dispatch.backend_for(theta, self.weights)
+        # A stream's length may have been unknown when it was planned.
+        backend = dispatch.backend_for(theta, max(self.weights, theta.numel()))
         in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
         if not self.tries_one_formula:
             return in_steps()

@@ -24,7 +24,7 @@ from torchbounds.priors.routes import compute_bound, kl_by_route
 from torchbounds.priors.student_t_mixture import NODES, mixture_bound, spectrum
 
 _LAYER_SLACK = 3e-5  # nats a weight, which a series may add where each weight has its own φ
-_FEWEST_TABULATED = 2**13  # rows, unless each node of a row's quadrature passes over the features
+_FEWEST_TABULATED = 2**13  # rows, or an eighth in `tune` where each node passes over the features
 _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one.
 
 
@@ -97,7 +97,7 @@ class StudentT(Prior):
             return torch.stack([x for x in (bound.value, bound.kl, bound.phi) if x is not None])
 
         table = None
-        fewest = _FEWEST_TABULATED if cost <= NODES else _FEWEST_TABULATED // 8
+        fewest = _FEWEST_TABULATED // 8 if spec.envelope and cost > NODES else _FEWEST_TABULATED
         if summary.numel() >= fewest and self._is_traceable and rows_are_alike(self, spec):
             origin = fused(_finest_norm, plain, like=self.df)
             table = tabulate(outputs, summary, None, origin, bits=3 + (spec.dtype == torch.float64))

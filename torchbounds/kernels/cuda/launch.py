@@ -115,10 +115,11 @@ class Kernel:
         )
         tensors = [layouts[name].tensor for name in code.pointers]
         programs = -(-rows // tile.rows) * sizes.settings
+        common = kernel, tile, programs, tensors, numbers, device
         if not variant.shared:
-            return Launch(kernel, tile, programs, tensors, numbers, device)
+            return Launch(*common)
         turns = self._turns(tiled_for.rows * tiled_for.columns)
-        return SharedLaunch(kernel, tile, programs, tensors, numbers, device, turns, self._totals)
+        return SharedLaunch(*common, turns=turns, totals=self._totals)
 
 
 class Launch:
@@ -142,12 +143,8 @@ class Launch:
         self._start(tensors, self._tile.splits)
 
     def _start(self, tensors: Sequence[Tensor], splits: int, *sharing: Any) -> None:
-        arguments: tuple[Any, ...] = (
-            *[tensors[i] for i in self._tensors],
-            *self._numbers,
-            *sharing,
-            *self._shape,
-        )
+        pointers = [tensors[index] for index in self._tensors]
+        arguments = *pointers, *self._numbers, *sharing, *self._shape
         # The signature fixes all that Triton specialises on, so its dispatch is needed only once.
         if direct := self._direct.get(splits):
             driver = triton.runtime.driver.active
@@ -156,9 +153,8 @@ class Launch:
         grid, options = (self._programs, splits, 1), {"num_warps": self._tile.warps}
         if self._tile.needs_registers and not torch.version.hip:
             options["maxnreg"] = 255  # Left to itself, NVIDIA's assembler would spill a few.
-        if (
-            compiled := launch(self.kernel[0], grid, arguments[0], *arguments, **options)
-        ) is not None:
+        compiled = launch(self.kernel[0], grid, pointers[0], *arguments, **options)
+        if compiled is not None:  # The interpreter has none.
             self._direct[splits] = compiled[grid]
 
 
@@ -168,10 +164,9 @@ class SharedLaunch(Launch):
     In the last launch one program finishes each row, however many passes are left.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        *common, self._turns, totals = arguments
-        super().__init__(*common)
-        self._slots = self._turns * totals
+    def __init__(self, *launch: Any, turns: int, totals: int) -> None:
+        super().__init__(*launch)
+        self._turns, self._slots = turns, turns * totals
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
         splits = self._tile.splits
