@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -175,7 +176,7 @@ def test_results_print_well_and_names_stay_text():
         tb.evaluate(tb.Laplace(1.0), THETA, BALL),
         tb.evaluate(tb.Laplace(1.0), THETA, BALL, grid={"scale": [1, 2]}),
     ):
-        assert "Assumptions  logistic regression; at most 200 examples" in str(result)
+        assert re.search("Assumptions +logistic regression; at most 200 examples", str(result))
     rows = {"<b>x": THETA[:, 0].numpy(), "y": THETA[:, 1].numpy(), "task": np.arange(80) // 10}
     tasks, options = (
         tb.Tasks.from_frame(rows, task="task", target="y"),

@@ -4,6 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
+from torchbounds import runs
 from torchbounds.io import atomic
 from torchbounds.runs.events import Events
 
@@ -19,7 +20,7 @@ def save(folder: Path, result: dict[str, Any]) -> None:
         ):
             events.scalars({"audit/regret": regret, "audit/bound": bound}, horizon)
         events.image("audit/regret_and_bound", picture, *(round(side * _DOTS) for side in _INCHES))
-    atomic.write_json(folder / "audit.json", result)
+    runs.documents.Audit(**result).write(folder / "audit.json")
 
 
 def _plot(result: dict[str, Any]) -> bytes:

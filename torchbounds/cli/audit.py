@@ -63,7 +63,7 @@ def command(
         1,
     ):
         raise ValueError("--as-printed needs a laplace prior, the ball design and no softmax")
-    whole = [tasks, 64, *origin.document.get("row_shape", [tasks, 64])]
+    whole = [tasks, 64, *(origin.document.row_shape or [tasks, 64])]
     shape = 1, min(features or 2, whole[-1])
     if row_axes(origin.prior, chosen) == 2:
         count = min(tasks, whole[-2]) if len(whole) > 3 else tasks
@@ -111,7 +111,7 @@ def _summary(result: dict[str, Any]) -> str:
 
 
 def _show(result: dict[str, Any], plot: Path | None) -> None:
-    from torchbounds.runs.words import assumptions_in_words
+    from torchbounds.runs.readable import assumptions_in_words
 
     closest, skipped = result["closest"], result["unresolved"]
     output.show_facts(

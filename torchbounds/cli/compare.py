@@ -40,7 +40,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Rank the fitted prior against simpler ones, on held-out tasks."""
-    from torchbounds.io import atomic
+    from torchbounds import runs
     from torchbounds.runs.ownership import require_replaceable
     from torchbounds.tasks import compare
 
@@ -84,12 +84,12 @@ def command(
     document = dataclasses.asdict(result) | {"assumptions": model}
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
-        atomic.write_json(folder / "comparison.json", document)
+        runs.documents.Comparison.model_validate(document).write(folder / "comparison.json")
     if as_json:
         output.show_json(document)
         return
     if exchangeable:
-        output.show_facts([line for line in result._lines() if line[0] != "Warning"])
+        output.show_result(result)
         return
     output.show_table(
         ["Prior", "Log-loss a task", "Above the fitted"],
@@ -114,8 +114,8 @@ def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
     from torchbounds.tasks.storing import read_model
 
     saved = Stored.read(folder)
-    if "heads" in saved.document:
-        theirs = saved.assumptions | saved.document["heads"]
+    if saved.document.heads:
+        theirs = saved.assumptions | saved.document.heads.plain()
         theirs |= {"prior": "gaussian", "formula": None}
     else:
         fitted = read_model(saved)

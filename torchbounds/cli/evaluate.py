@@ -1,11 +1,14 @@
 """torchbounds evaluate"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 from torchbounds.cli import options, output, reading
+
+if TYPE_CHECKING:
+    from torchbounds.engine.evaluate import Evaluation
 
 
 def command(
@@ -69,12 +72,11 @@ def command(
     from torchbounds.cli import building
     from torchbounds.engine import evaluate
     from torchbounds.engine.ranks import torchrun_job
-    from torchbounds.runs import stored
+    from torchbounds.runs.folder import Run
     from torchbounds.tuning.tails import Criterion
 
     if run and options.asks_only_for_the_result(context, "evaluate"):
-        found = _finished(run)
-        return output.show_json(found) if as_json else _show(found, None, run)
+        return _show(evaluate.load_evaluation(Run(run)), as_json, None, run)
     if not weights and sample is None:
         raise ValueError("give WEIGHTS, or --sample PRIOR with --shape ROWS,N")
     axes = _grid([building.assignment(entry, "--grid") for entry in grid or ()])
@@ -105,27 +107,14 @@ def command(
             progress=lambda done, total: say(f"bounding: {done:,} of {total:,} rows"),
             **options.memory_option(memory),
         )
-    found = evaluate.as_json(result) | {
-        "prior": stored.describe(built),
-        "assumptions": result.assumptions,
-    }
-    found |= {"grid": axes} if axes else {"tail": tail}
+    _show(result, as_json, out, run)
+
+
+def _show(result: "Evaluation", as_json: bool, out: Path | None, run: Path | None) -> None:
     if as_json:
-        output.show_json(found)
+        output.show_json(result._document().plain())
     else:
-        _show(found, out, run)
-
-
-def _finished(path: Path) -> dict[str, Any]:
-    from torchbounds.runs import stored
-    from torchbounds.runs.folder import Run
-
-    saved, result = stored.Stored.read(path), Run(path).read("result.json")
-    horizons = {name: axis for name, axis in result.get("grid", {}).items() if name == "horizon"}
-    return result | {
-        "prior": stored.describe(saved.prior),
-        "assumptions": saved.assumptions | horizons,
-    }
+        output.show_result(result, ("Written to", out), ("Run", run))
 
 
 def _grid(entries: list[tuple[str, str]]) -> dict[str, list[float]]:
@@ -153,48 +142,3 @@ def _grid(entries: list[tuple[str, str]]) -> dict[str, list[float]]:
             np.geomspace(numbers[0], numbers[1], int(numbers[2])).tolist() if spaced else numbers
         )
     return axes
-
-
-def _show(found: dict[str, Any], out: Path | None, run: Path | None) -> None:
-    import numpy as np
-
-    from torchbounds.runs import stored, words
-
-    facts = found["assumptions"]
-    lines = [("Rows", f"{found['rows']:,}")]
-    if "grid" in found:
-        place = np.unravel_index(np.argmin(found["mean"]), np.shape(found["mean"]))
-        pairs = list(zip(found["grid"].items(), place, strict=True))
-        edges = [n for (n, v), i in pairs if n != "horizon" and len(v) > 2 and i in (0, len(v) - 1)]
-        lines += [
-            ("Grid", f"{np.size(found['mean']):,} settings of a {found['prior']['family']} prior"),
-            ("Best", ", ".join(f"{name} = {values[i]:.6g}" for (name, values), i in pairs)),
-            *(
-                ("", f"{name} is at the edge of the grid, so a better value may lie beyond")
-                for name in edges
-            ),
-            (
-                "Mean bound",
-                f"{found['best']['mean']:.6g} nats there",
-            ),
-            ("Largest", f"{np.array(found['max'])[place]:.6g} there"),
-        ]
-    else:
-        lines += [
-            ("Prior", repr(stored.build(found["prior"]))),
-            ("Mean bound", f"{found['mean']:.6g} nats"),
-            (
-                "Quantiles",
-                ", ".join(f"{100 * float(q):g}%: {v:.5g}" for q, v in found["quantiles"].items()),
-            ),
-            ("CVaR", f"{found['cvar']:.6g} (the mean of the worst {100 * found['tail']:g}%)"),
-            (
-                "Largest",
-                ", ".join(f"{w['bound']:.6g} (row {w['row']})" for w in found["worst"][:3]),
-            ),
-        ]
-    lines += [
-        ("Method", facts["method"]),
-        ("Assumptions", words.assumptions_in_words(facts, found.get("best"))),
-    ]
-    output.show_facts([*lines, *((k, str(v)) for k, v in (("Written to", out), ("Run", run)) if v)])

@@ -80,17 +80,13 @@ def command(
 
 def _print(result: "Fitted", as_json: bool) -> None:
     from torchbounds.heads.fitted import FittedHeads
-    from torchbounds.tasks import fitted
 
     if as_json:
         for choice in result.choices:
             output.note(choice)
-        output.show_json(
-            result._as_json() if isinstance(result, FittedHeads) else fitted.as_json(result)
-        )
+        output.show_json(result._document().plain())
     elif isinstance(result, FittedHeads):
-        facts = [line for line in result._lines() if line[0] != "Warning"]
-        output.show_facts([*facts, ("Run", str(result.run))])
+        output.show_result(result, ("Run", result.run))
     else:
         _show(result, result._model.family, result._model.encoding.likelihood)
 

@@ -91,7 +91,7 @@ def open_prior(name: str) -> tuple[Any, str]:
     if name in FAMILIES or not Path(name).exists():
         return name, "gaussian" if name == "multivariate-gaussian" else name
     stored = Stored.read(name)
-    if stored.document.get("fit", {}).get("units") == "standardized":
+    if stored.document.fit and stored.document.fit.units == "standardized":
         raise ValueError(
             f"{name} holds a prior in standardised units, and a start is in the table's"
         )

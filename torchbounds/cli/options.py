@@ -116,9 +116,9 @@ def asks_only_for_the_result(context: Context, *commands: str) -> bool:
     if given - {"as_json"} != {"run", "resume"}:
         return False
     run = Run(Path(context.params["run"]))
-    if not (run.finished and run.read("settings.json")["command"] in commands):
+    if not (run.finished and run.settings().command in commands):
         return False
-    run.require_whole()
+    run.require_undamaged()
     return True
 
 

@@ -7,11 +7,14 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from torchbounds.io.names import visible
+
+if TYPE_CHECKING:
+    from torchbounds.runs.readable import Readable
 
 _QUIET_SECONDS = 5.0  # between lines of progress where there is no terminal to redraw
 
@@ -57,6 +60,12 @@ def show_facts(facts: Iterable[tuple[str, str | None]]) -> None:
         if value is not None:
             table.add_row(visible(label), visible(value))
     _print(table)
+
+
+def show_result(result: "Readable", *more: tuple[str, object]) -> None:
+    """A result as Python prints it, and `more` lines. Its warnings go to standard error."""
+    lines = [line for line in result._lines() if line[0] != "Warning"]
+    show_facts([*lines, *((label, str(value)) for label, value in more if value is not None)])
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

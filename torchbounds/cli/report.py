@@ -19,7 +19,7 @@ def command(
 
     # A job that is still running writes other files, so only another report is kept out.
     with locked(run, name=".report.lock"):
-        Run(run.parent if run.is_file() else run).require_whole()
+        Run(run.parent if run.is_file() else run).require_undamaged()
         path = write_report(run)
     if as_json:
         output.show_json({"report": str(path)})

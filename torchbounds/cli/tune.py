@@ -8,8 +8,6 @@ from typer import Argument, Context, Option
 
 from torchbounds.cli import options, output, reading
 
-_ONLY_FOR_PLOTS = "history", "weights", "curves", "curves_use_a_sample"
-
 
 def command(
     context: Context,
@@ -147,22 +145,41 @@ def _ranking_method(resumed: Path | None, first: str, phi: str) -> str | None:
     from torchbounds.runs.folder import Run
 
     if resumed is not None and (resumed / first / "settings.json").exists():
-        return Run(resumed / first).read("settings.json").get("method")
+        return Run(resumed / first).settings().method
     return "tight" if phi == "optimal" else None
 
 
 def _show_run(path: Path, as_json: bool) -> None:
+    """A finished run. A ranking shows its winner, and then every family's score."""
+    from torchbounds.runs.documents import RankResult
     from torchbounds.runs.folder import Run
-    from torchbounds.runs.stored import Stored
+    from torchbounds.tuning.tune import load_tuned
 
-    run = Run(path)
-    result: dict[str, Any] = run.read("result.json") | {"run": str(path)}
-    result["assumptions"] = Stored.read(path).assumptions
+    result = Run(path).result()
+    ranked = result if isinstance(result, RankResult) else None
+    search = path / ranked.ranking[0].name if ranked else path
+    tuned = load_tuned(Run(path), Run(search))
     if as_json:
-        output.show_json({k: v for k, v in result.items() if k not in _ONLY_FOR_PLOTS})
-    else:
-        tuned = Run(path / result["ranking"][0]["name"]) if "ranking" in result else run
-        _show(result, tuned.read("settings.json")["objective"])
+        ranking = (
+            ranked.model_dump(include={"held_out_rows", "ranking"}, exclude_unset=True)
+            if ranked
+            else {}
+        )
+        return output.show_json(tuned._document().plain() | ranking)
+    output.show_result(tuned, ("Run", path))
+    if ranked:
+        rows = [
+            (
+                entry.name,
+                f"{entry.held_out:.6g}",
+                f"{entry.difference:.4g}"
+                + (f" ± {entry.standard_error:.2g}" if entry.standard_error else ""),
+                entry.message,
+            )
+            for entry in ranked.ranking
+        ]
+        held_out = f"On {ranked.held_out_rows:,} held-out rows"
+        output.show_table(["Prior", held_out, "Above the best", "Search"], rows)
 
 
 def _split(entry: str) -> list[str]:
@@ -172,39 +189,3 @@ def _split(entry: str) -> list[str]:
 def _label(name: str) -> str:
     path = Path(name).resolve()
     return (path.parent if path.is_file() else path).name
-
-
-def _show(result: dict[str, Any], objective: str) -> None:
-    from torchbounds.runs import stored, words
-
-    prior, facts = stored.build(result["prior"]), result["assumptions"]
-    held = result.get("held_out_rows")
-    rows = "the rows tuned on" if held else f"{result['rows']:,} rows"
-    output.show_facts(
-        [
-            ("Prior", repr(prior)),
-            *((f"  {name}", text) for name, text in words.ranges_in_words(prior)),
-            ("Bound before", f"{result['initial']:.6g} nats"),
-            (
-                "Bound after",
-                f"{result['objective']:.6g} nats ({objective} over {rows}, {facts['method']})",
-            ),
-            ("Search", result["message"]),
-            ("Assumptions", words.assumptions_in_words(facts)),
-            ("Run", result["run"]),
-        ]
-    )
-    if held:
-        output.show_table(
-            ["Prior", f"On {held:,} held-out rows", "Above the best", "Search"],
-            (
-                (
-                    entry["name"],
-                    f"{entry['held_out']:.6g}",
-                    f"{entry['difference']:.4g}"
-                    + (f" ± {entry['standard_error']:.2g}" if entry["standard_error"] else ""),
-                    entry["message"],
-                )
-                for entry in result["ranking"]
-            ),
-        )

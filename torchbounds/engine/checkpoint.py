@@ -2,29 +2,19 @@
 
 import time
 import uuid
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.engine.checksum import MODULUS, checksum
 from torchbounds.engine.outputs import Outputs
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sources import Chunk, Source
-from torchbounds.runs import schema
 from torchbounds.runs.folder import Run
 
 _CHECKPOINT_SECONDS = 2.0
-_FACTS = {
-    "done": int,
-    "checksum": int,
-    "sealed": bool,
-    "stamps": [int],
-    "job?": str,
-    "replaceable?": [[int]],
-    "crcs?": [int],
-}
 
 
 class EvaluationCheckpoint:
@@ -40,10 +30,11 @@ class EvaluationCheckpoint:
         self.run, self.stats, self.outputs, self.ranks = run, stats, outputs, ranks
         self.stamps = [path.stat().st_mtime_ns for path in source.paths]
         self.summed_rows, self.crcs = 0, [0, 0]  # of the output files, on the leader
-        saved, facts = ranks.from_leader(self._load)
-        self.done, self.sealed = facts.get("done", 0), facts.get("sealed", False)
-        self.expected, self.checksum, self.saved_at = facts.get("checksum"), 0, time.monotonic()
-        self.job = facts.get("job") or ranks.from_leader(lambda: uuid.uuid4().hex)
+        saved, progress = ranks.from_leader(self._load)
+        self.done, self.sealed = (progress.done, progress.sealed) if progress else (0, False)
+        self.saved_checksum = progress.checksum if progress else None
+        self.checksum, self.saved_at = 0, time.monotonic()
+        self.job = (progress.job if progress else "") or ranks.from_leader(lambda: uuid.uuid4().hex)
         outputs.belong_to(self.job)
         if saved and ranks.leads:
             stats.merge(saved)
@@ -51,27 +42,27 @@ class EvaluationCheckpoint:
             ranks.from_leader(outputs.begin)
             self._save(0)
 
-    def _load(self) -> tuple[dict[str, Tensor], dict]:
+    def _load(self) -> tuple[dict[str, Tensor], "runs.documents.EvaluateProgress | None"]:
+        """The saved statistics and progress, or nothing if the job must start again."""
         if self.run is None:
-            return {}, {}
-        saved, facts = self.run.load_checkpoint(self._is_whole)
-        self.outputs.replaceable += facts.get("replaceable") or []
+            return {}, None
+        saved, progress = self.run.load_checkpoint(
+            runs.documents.EvaluateProgress, lambda tensors, _: self.stats.can_merge(tensors)
+        )
+        self.outputs.replaceable += progress.replaceable if progress else []
         self.outputs.require_free(resuming=True)
-        if not facts or (facts["sealed"] and facts.get("digests", []) == self.outputs.digests()):
-            return saved, facts
-        self.run.require_same_data(facts["stamps"] == self.stamps)
-        self.outputs.belong_to(facts.get("job", ""))
+        if progress is None or (progress.sealed and progress.digests == self.outputs.digests()):
+            return saved, progress
+        self.run.require_same_data(progress.stamps == self.stamps)
+        self.outputs.belong_to(progress.job)
         # If the output has gone, is damaged or is now another job's, every row is bounded again.
-        if facts["sealed"] or not self.outputs.are_claimed():
-            return {}, {}
-        crcs = self.outputs.crcs(0, facts["done"])
-        if facts.get("crcs", crcs) != crcs:
-            return {}, {}
-        self.summed_rows, self.crcs = facts["done"], crcs
-        return saved, facts
-
-    def _is_whole(self, saved: dict[str, Tensor], facts: object) -> bool:
-        return schema.conforms(facts, _FACTS) and self.stats.can_merge(saved)
+        if progress.sealed or not self.outputs.are_claimed():
+            return {}, None
+        crcs = self.outputs.crcs(0, progress.done)
+        if progress.crcs not in (None, crcs):
+            return {}, None
+        self.summed_rows, self.crcs = progress.done, crcs
+        return saved, progress
 
     def unseen(self, chunk: Chunk) -> tuple[Tensor | None, int]:
         """This rank's part of a chunk that still has to be bounded, and its first row."""
@@ -82,7 +73,7 @@ class EvaluationCheckpoint:
         if theta is not None and seen:
             self.checksum += checksum(theta[:seen], start)
         if start < self.done <= stop:
-            self.run.require_same_data(self._total_checksum() == self.expected)
+            self.run.require_same_data(self._total_checksum() == self.saved_checksum)
         self.run.require_same_data(stop <= self.done or not self.sealed)
         if theta is None or stop <= self.done:
             return None, stop
@@ -105,12 +96,12 @@ class EvaluationCheckpoint:
             self.ranks.from_leader(lambda: self.outputs.seal(rows))
             self._save(rows, sealed=True)
         self.ranks.from_leader(self.outputs.publish)
-        return self._everyone()
+        return self._stats_of_all_ranks()
 
     def _total_checksum(self) -> int:
         return sum(self.ranks.gather(self.checksum)) % MODULUS
 
-    def _everyone(self) -> RunningStats:
+    def _stats_of_all_ranks(self) -> RunningStats:
         if self.ranks.size == 1:
             return self.stats
         total = RunningStats(len(self.stats.sums), torch.device("cpu"))
@@ -123,18 +114,20 @@ class EvaluationCheckpoint:
             return
         if not sealed:
             self.outputs.sync()
-        facts: dict[str, Any] = {
-            "done": done,
-            "checksum": self._total_checksum(),
-            "sealed": sealed,
-            "job": self.job,
-        }
-        state = self._everyone().state()
+        checksum, state = self._total_checksum(), self._stats_of_all_ranks().state()
         if self.ranks.leads:
             if not sealed:
                 self.crcs = self.outputs.crcs(self.summed_rows, done, self.crcs)
                 self.summed_rows = done
-            facts |= {"digests": self.outputs.digests()} if sealed else {"crcs": self.crcs}
-            facts |= {"stamps": self.stamps, "replaceable": self.outputs.replaceable}
-            self.run.save_checkpoint(state, facts)
+            progress = runs.documents.EvaluateProgress(
+                done=done,
+                checksum=checksum,
+                sealed=sealed,
+                stamps=self.stamps,
+                job=self.job,
+                replaceable=self.outputs.replaceable,
+                crcs=None if sealed else self.crcs,
+                digests=self.outputs.digests() if sealed else [],
+            )
+            self.run.save_checkpoint(state, progress)
         self.saved_at = time.monotonic()

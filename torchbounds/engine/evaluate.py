@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
@@ -23,10 +25,10 @@ from torchbounds.engine.running_stats import RunningStats
 from torchbounds.engine.sweep import Sweep
 from torchbounds.numerics.tensors import TensorLike
 from torchbounds.priors.base import Prior
-from torchbounds.runs import ownership, stored, words
+from torchbounds.runs import ownership, stored
 from torchbounds.runs.folder import Run
-from torchbounds.runs.lock import locked
-from torchbounds.runs.readable import Readable
+from torchbounds.runs.job import Job, Store, run_job
+from torchbounds.runs.readable import Readable, assumptions_in_words
 
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
 
@@ -53,25 +55,71 @@ class Evaluation(Readable):
     worst: list[tuple[int, float]]
     best: dict[str, Any] | None
     assumptions: dict[str, Any] = field(repr=False)
+    _prior: Prior = field(repr=False)
+    _grid: dict[str, list[float]] = field(repr=False)
+    _tail: float = field(repr=False)
 
     def _lines(self) -> list[tuple[str, str]]:
-        if self.best:
-            spread = [
-                ("Best", f"{self.best['parameters']!r:.200}"),
-                ("Mean there", f"{self.best['mean']:.6g} nats"),
-            ]
-        else:
-            levels = ", ".join(f"{100 * q:g}%: {v:.5g}" for q, v in self.quantiles.items())
-            spread = [("Mean bound", f"{self.mean:.6g} nats"), ("Quantiles", levels)]
-            spread += [
-                ("CVaR", f"{self.cvar:.6g}"),
-                ("Largest", f"{self.max:.6g} (row {self.worst[0][0]})"),
-            ]
         return [
             ("Rows", f"{self.rows:,}"),
-            *spread,
-            ("Assumptions", words.assumptions_in_words(self.assumptions, self.best)),
+            *(self._grid_lines() if self._grid else self._spread_lines()),
+            ("Method", self.assumptions["method"]),
+            ("Assumptions", assumptions_in_words(self.assumptions, self.best)),
         ]
+
+    def _spread_lines(self) -> list[tuple[str, str]]:
+        quantiles = (f"{100 * level:g}%: {bound:.5g}" for level, bound in self.quantiles.items())
+        return [
+            ("Prior", repr(self._prior)),
+            ("Mean bound", f"{self.mean:.6g} nats"),
+            ("Quantiles", ", ".join(quantiles)),
+            ("CVaR", f"{self.cvar:.6g} (the mean of the worst {100 * self._tail:g}%)"),
+            ("Largest", ", ".join(f"{bound:.6g} (row {row})" for row, bound in self.worst[:3])),
+        ]
+
+    def _grid_lines(self) -> list[tuple[str, str]]:
+        best = np.unravel_index(int(self.mean.argmin()), self.mean.shape)
+        values, edges = [], []
+        for (name, axis), at in zip(self._grid.items(), best, strict=True):
+            values.append(f"{name} = {axis[at]:.6g}")
+            if name != "horizon" and len(axis) > 2 and at in (0, len(axis) - 1):
+                edges.append(f"{name} is at the edge of the grid, so a better value may lie beyond")
+        return [
+            ("Grid", f"{self.mean.numel():,} settings of a {self._prior.family} prior"),
+            ("Best", ", ".join(values)),
+            *(("", edge) for edge in edges),
+            ("Mean bound", f"{self.mean[best]:.6g} nats there"),
+            ("Largest", f"{self.max[best]:.6g} there"),
+        ]
+
+    def _document(self) -> "runs.documents.Document":
+        fields: dict[str, Any] = {"rows": self.rows, "assumptions": self.assumptions}
+        fields |= {"mean": self.mean.tolist(), "max": self.max.tolist()}
+        fields["prior"] = stored.describe(self._prior)
+        if self._grid:
+            fields |= {"best": self.best, "grid": self._grid}
+            return runs.documents.GridResult(**fields)
+        fields["worst"] = [{"row": row, "bound": bound} for row, bound in self.worst]
+        fields |= {"quantiles": self.quantiles, "cvar": self.cvar, "tail": self._tail}
+        return runs.documents.EvaluateResult(**fields)
+
+
+def load_evaluation(folder: Run) -> Evaluation:
+    """The result that a finished `evaluate` stored."""
+    saved, grid = stored.Stored.read(folder.path), folder.settings().grid
+    asked = saved.assumptions | _horizons(grid), saved.prior, grid
+    if grid:
+        over = folder.result_of(runs.documents.GridResult)
+        mean, largest = torch.tensor([over.mean, over.max], dtype=torch.float64)
+        return Evaluation(over.rows, mean, largest, {}, None, [], over.best.plain(), *asked, 0.0)
+    one = folder.result_of(runs.documents.EvaluateResult)
+    mean, largest = torch.tensor([one.mean, one.max], dtype=torch.float64)
+    spread = one.quantiles, one.cvar, [(entry.row, entry.bound) for entry in one.worst]
+    return Evaluation(one.rows, mean, largest, *spread, None, *asked, one.tail)
+
+
+def _horizons(grid: Mapping[str, Any]) -> dict[str, Any]:
+    return {"horizon": grid["horizon"]} if "horizon" in grid else {}
 
 
 @entry_point
@@ -116,6 +164,14 @@ def evaluate(
 
     Raises:
         torch.OutOfMemoryError: If the GPU has no room for even one row.
+
+    Example:
+        >>> theta, design = torch.ones(1000, 3), tb.Design.ball(100, tb.Logistic())
+        >>> tb.evaluate(tb.Gaussian(1.0), theta, design).rows
+        1000
+        >>> over = tb.evaluate(tb.Gaussian(1.0), theta, design, grid={"scale": [0.1, 1, 10]})
+        >>> over.best["parameters"]
+        {'scale': 1.0}
     """
     if not 0 < tail <= 1:
         raise ValueError(f"tail must be a share above 0 and at most 1; got {tail!r}")
@@ -129,22 +185,21 @@ def evaluate(
         prior, design, data, method, axes, outputs, wants_phi=bool(out or run) and not grid
     )
     chunks = sweep.chunks(memory, ranks, needs_weights=run is not None)  # A run checksums them.
-    values = {name: axis.tolist() for name, axis in axes.axes.items()}
-    settings = stored.settings("evaluate", prior, design, method) | {
-        "grid": values,
-        "tail": tail,
-        "out": None if out is None else str(Path(out).resolve()),
-        "data": None if run is None else data.identity(),
-        **data.draws(),
-    }
 
-    def start() -> Run | None:
+    def require_free_outputs() -> None:
         if run is None or not Run(Path(run)).begun:  # A refusal must leave no run to resume.
             outputs.require_free()
-        return Run.start(run, settings, resume)
 
-    with locked(run, ranks.from_leader):
-        folder = ranks.from_leader(start)
+    def settings() -> dict[str, Any]:
+        return stored.settings("evaluate", prior, design, method) | {
+            "grid": _grid_values(axes),
+            "tail": tail,
+            "out": None if out is None else str(Path(out).resolve()),
+            "data": data.identity(),
+            **data.draws(),
+        }
+
+    def compute(folder: Run | None) -> tuple[Evaluation, Store]:
         stats, stop = RunningStats(axes.size, data.device), 0
         pieces = Pieces(data, stats, sweep.add)
         try:
@@ -162,15 +217,23 @@ def evaluate(
             if folder is None:  # With a run, the partial files are what resuming continues.
                 outputs.discard()
             raise
-        result = _summarize(
-            stats, stop * bounds_per_row(data, sweep.layout), axes, tail, prior, design, method
-        )
-        if folder is not None and ranks.leads and not folder.finished:
+        rows = stop * bounds_per_row(data, sweep.layout)
+        result = _summarize(stats, rows, axes, tail, prior, design, method)
+
+        def store(folder: Run) -> "runs.documents.Document":
             _log(folder, result, stats)
-            facts = stored.assumptions(design, method)
-            folder.save_prior(prior, facts, design, row_shape=sweep.layout.row)
-            folder.finish(as_json(result) | ({"grid": values} if grid else {"tail": tail}))
-    return result
+            assumptions = stored.assumptions(design, method)
+            folder.save_prior(prior, assumptions, design, row_shape=sweep.layout.row)
+            return result._document()
+
+        return result, store
+
+    ranks.from_leader(require_free_outputs)
+    return run_job(Job(settings, compute), run, resume, ranks)
+
+
+def _grid_values(grid: Grid) -> dict[str, list[float]]:
+    return {name: axis.tolist() for name, axis in grid.axes.items()}
 
 
 def _summarize(
@@ -182,26 +245,18 @@ def _summarize(
     design: Design,
     method: str,
 ) -> Evaluation:
-    facts = stored.assumptions(design, method)
-    facts |= {name: axis.tolist() for name, axis in grid.axes.items() if name == "horizon"}
-    mean, peak = (stats.sums.cpu() / rows).view(grid.shape), stats.peaks.cpu().view(grid.shape)
+    values = _grid_values(grid)
+    asked = stored.assumptions(design, method) | _horizons(values), prior, values, tail
+    mean, largest = (stats.sums.cpu() / rows).view(grid.shape), stats.peaks.cpu().view(grid.shape)
     if grid.axes:
         setting = grid.setting(int(mean.argmin()))
         parameters = stored.describe(varied(prior, design, setting)[0])["parameters"]
-        parameters |= {name: value for name, value in setting.items() if name == "horizon"}
-        best = {"parameters": parameters, "mean": float(mean.min())}
-        return Evaluation(rows, mean, peak, {}, None, [], best, facts)
+        best = {"parameters": parameters | _horizons(setting), "mean": float(mean.min())}
+        return Evaluation(rows, mean, largest, {}, None, [], best, *asked)
     quantiles = {level: stats.bounds.quantile(level) for level in QUANTILES}
     worst = [(int(row), value) for value, row in stats.worst.T.tolist()]
-    return Evaluation(rows, mean, peak, quantiles, stats.bounds.tail_mean(tail), worst, None, facts)
-
-
-def as_json(result: Evaluation) -> dict[str, Any]:
-    fields = {"rows": result.rows, "mean": result.mean.tolist(), "max": result.max.tolist()}
-    if result.best:
-        return fields | {"best": result.best}
-    worst = [{"row": row, "bound": value} for row, value in result.worst]
-    return fields | {"quantiles": result.quantiles, "cvar": result.cvar, "worst": worst}
+    cvar = stats.bounds.tail_mean(tail)
+    return Evaluation(rows, mean, largest, quantiles, cvar, worst, None, *asked)
 
 
 def _log(folder: Run, result: Evaluation, stats: RunningStats) -> None:

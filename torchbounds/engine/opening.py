@@ -24,9 +24,10 @@ def choose_device(
     device: str | torch.device, source: Any, resumed: str | os.PathLike[str] | None
 ) -> torch.device:
     """As `resolve_device`, but "auto" stays on the CPU to resume a run whose rows it drew."""
-    drawn = isinstance(source, Sampler) and device == "auto"
-    if drawn and resumed is not None and Run(Path(resumed)).draws == "cpu":
-        return HOST
+    if isinstance(source, Sampler) and device == "auto" and resumed is not None:
+        run = Run(Path(resumed))
+        if run.begun and run.settings().draws == "cpu":
+            return HOST
     return resolve_device(device)
 
 
@@ -48,10 +49,10 @@ def open_source(
             logging.getLogger("torchbounds").info(note)
     if isinstance(source, Rows):
         return Ranges(source, axes, chosen)
-    tidy = _tidier()
+    unframed = _frame_reader()
     if items is source and all(hasattr(item, "iloc") for item in items):
-        source = [as_tensor(tidy(item), "theta") for item in items]
-    source = map(tidy, source) if isinstance(source, Iterator) else tidy(source)
+        source = [as_tensor(unframed(item), "theta") for item in items]
+    source = map(unframed, source) if isinstance(source, Iterator) else unframed(source)
     weights = is_array(source) or (items is source and is_plain(source))
     if weights or not isinstance(source, Iterable):
         opened: Source = Ranges(InMemory("theta", as_tensor(source, "theta")), axes, chosen)
@@ -77,7 +78,7 @@ def mapped_files(source: Any) -> list[Path]:
     return [Path(x.filename) for x in items if isinstance(x, np.memmap) and x.filename]
 
 
-def _tidier() -> Callable[[Any], Any]:
+def _frame_reader() -> Callable[[Any], Any]:
     """A function that takes the weights out of pandas objects, and leaves all else as it is."""
 
     @functools.cache

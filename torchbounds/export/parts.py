@@ -56,12 +56,12 @@ class Part:
 
 def row_shape(run: Stored) -> tuple[int, ...] | None:
     """The shape of one θ, if the run records it."""
-    if shape := run.document.get("row_shape"):
+    if shape := run.document.row_shape:
         return tuple(shape)
-    if not (fit := run.document.get("fit")):
+    if not (fit := run.document.fit):
         return None
     groups = getattr(getattr(run.prior, "components", [run.prior])[0], "groups", ())
-    listed = [groups[0] if groups else fit.get("classes"), fit["features"]]
+    listed = [groups[0] if groups else fit.classes, fit.features]
     return tuple(len(names) for names in listed if names)
 
 

@@ -8,11 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from torchbounds import runs
 from torchbounds.export.noncentered import NonCentered
 from torchbounds.export.parts import CannotExpress, part_of, triangular
 from torchbounds.inference.population import NestedGaussian
-from torchbounds.io.atomic import read_json
 from torchbounds.priors import HierarchicalGaussian
+from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.dataset import FALLBACK_SCALE
 from torchbounds.tasks.encoding import Encoding
@@ -32,15 +33,16 @@ class Noise(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Regression:
     model: Model
-    rows_a_task: float
+    rows_per_task: float
 
     @classmethod
     def of(cls, run: Stored) -> Self | None:
-        if "fit" not in run.document:
+        if run.document.fit is None:
             return None
-        path = run.folder / "result.json"  # An interrupted fit has none.
-        result = read_json(path) if path.exists() else {}
-        return cls(read_model(run), result.get("rows", _USUAL_ROWS) / result.get("tasks", 1))
+        if not Run(run.folder).finished:
+            return cls(read_model(run), _USUAL_ROWS)
+        result = Run(run.folder).result_of(runs.documents.FitResult)
+        return cls(read_model(run), result.rows / result.tasks)
 
     @property
     def encoding(self) -> Encoding:
@@ -102,7 +104,7 @@ class Regression:
             typical = np.r_[1, self.encoding.center[1:]]
             log_rate = self.model.in_table_units(self.model.moments[0]) @ typical
             a_row = math.exp(-np.clip(log_rate, -1, 20) / 2)
-        return 1.5 * a_row / math.sqrt(self.rows_a_task) / FALLBACK_SCALE
+        return 1.5 * a_row / math.sqrt(self.rows_per_task) / FALLBACK_SCALE
 
     def noise(self, units: str = "table") -> Noise | None:
         if self.model.noise is None:

@@ -17,8 +17,8 @@ from torchbounds.export.sklearn_code import for_sklearn
 from torchbounds.export.source import WIDTH
 from torchbounds.export.stan_model import for_stan, stan_model
 from torchbounds.export.torch_code import for_pyro, for_torch, pyro_model
+from torchbounds.runs.readable import assumptions_in_words, levels_in_words
 from torchbounds.runs.stored import Stored
-from torchbounds.runs.words import assumptions_in_words, levels_in_words
 
 TARGETS = ("torch", "pyro", "numpyro", "pymc", "bambi", "stan", "brms", "sklearn")
 _MODELS: dict[str, Callable[[Regression], str]] = {
@@ -41,7 +41,7 @@ def export(
     """
     if target not in TARGETS:
         raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {target!r}")
-    if "heads" in run.document:
+    if run.document.heads:
         from torchbounds.export.heads import export_heads
 
         return export_heads(run, target)
@@ -59,7 +59,7 @@ def export(
     except (KeyError, TypeError) as error:
         raise ValueError(f"{run.folder / 'prior.json'} is incomplete: {error}") from error
     remarks += _effects(regression) if regression and regression.has_rows else []
-    if run.document.get("converged") is False:
+    if run.document.converged is False:
         remarks.append("The search for it did not converge.")
     mark = "// " if target == "stan" else "# "
     lines = [
@@ -154,22 +154,22 @@ def _remarks(run: Stored, row: tuple[int, ...], merged: bool) -> list[str]:
         remarks.append(f"They are one vector here, class by class: reshape it to {row}.")
     if "design" in run.assumptions:
         remarks.append(f"Its bound assumes {assumptions_in_words(run.assumptions)}.")
-    if fit := run.document.get("fit"):
+    if fit := run.document.fit:
         remarks.append(
-            f"It was fitted for {run.assumptions['likelihood']!r} regression of {fit['target']!r} "
-            f"within each task of {fit['task']!r}. Its features: {list(fit['features'])!r}."
+            f"It was fitted for {run.assumptions['likelihood']!r} regression of {fit.target!r} "
+            f"within each task of {fit.task!r}. Its features: {fit.features!r}."
         )
         remarks += levels_in_words(fit)
-        if fit.get("classes"):
-            remarks.append(f"The classes, in order: {list(fit['classes'])!r}.")
-        if fit.get("units") == "standardized":
+        if fit.classes:
+            remarks.append(f"The classes, in order: {fit.classes!r}.")
+        if fit.units == "standardized":
             remarks.append(
                 "The weights apply to (x - center) / scale. If linear, they and the code's noise "
                 "are for (y - target_center) / target_scale, with "
-                f"{dict(fit['standardization'])!r}."
+                f"{fit.standardization.plain()!r}."
             )
-        if noise := fit.get("noise"):
+        if noise := fit.noise:
             remarks.append(f"The noise has standard deviation {noise!r}, in the table's units.")
-        if fit.get("noise_spread"):
+        if fit.noise_spread:
             remarks.append("That is the median task's. It is log-normal between tasks.")
     return remarks

@@ -10,12 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.heads import prediction
 from torchbounds.heads.episodes import Episodes, embeddings
 from torchbounds.io.names import listed
 from torchbounds.priors import MultivariateGaussian
-from torchbounds.runs import schema, stored
+from torchbounds.runs import stored
 from torchbounds.runs.folder import Run
 from torchbounds.runs.ownership import FACTOR
 from torchbounds.tasks.encoding import Encoding
@@ -114,21 +115,17 @@ class FittedHeads(Fitted):
             *(("Warning", warning) for warning in self.warnings),
         ]
 
-    def _as_json(self) -> dict[str, Any]:
+    def _document(self, **for_plots: Any) -> "runs.documents.HeadsResult":
         """Without the matrices, which can have millions of entries."""
         names = ["units", "features", *(field.name for field in dataclasses.fields(Outcome))]
         facts = {name: getattr(self, name) for name in names}
-        return facts | {"run": self.run and str(self.run), "assumptions": ASSUMPTIONS}
+        facts |= {"run": self.run and str(self.run), "assumptions": ASSUMPTIONS}
+        return runs.documents.HeadsResult(**facts, **for_plots)
 
     @classmethod
     def _stored(cls, saved: stored.Stored) -> Self:
-        path = saved.folder / "result.json"
-        if not path.exists():
-            raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
-        result = schema.read(path)
-        form = {field.name: object for field in dataclasses.fields(Outcome)}
-        schema.require(path, result, form | {"temperature": lambda t: type(t) is float and t > 0})
-        facts = {name: result[name] for name in form}
+        result = Run(saved.folder).result_of(runs.documents.HeadsResult)
+        facts = {field.name: getattr(result, field.name) for field in dataclasses.fields(Outcome)}
         facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}
         return cls(*read_prior(saved), Outcome(**facts), saved.folder)
 
@@ -209,10 +206,10 @@ def write_prior(run: Run, prior: MultivariateGaussian, columns: Columns, converg
 
 
 def read_prior(saved: stored.Stored) -> tuple[MultivariateGaussian, Columns]:
-    path, prior, document = saved.folder / "prior.json", saved.prior, saved.document
-    form = {"task": [str], "target": str, "features": [str]}
-    schema.require(path, document, {"heads": form})
-    columns = Columns(*(document["heads"][name] for name in form))
+    path, prior, heads = saved.folder / "prior.json", saved.prior, saved.document.heads
+    if heads is None:
+        raise ValueError(f"{path} is damaged: it lacks the key 'heads'")
+    columns = Columns(heads.task, heads.target, heads.features)
     shape = (1 + len(columns.features),) * 2
     if not isinstance(prior, MultivariateGaussian) or prior.scale_tril.shape != shape:
         raise ValueError(f"{path} is damaged: its features do not match {FACTOR}")

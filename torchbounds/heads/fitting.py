@@ -1,6 +1,7 @@
 """`fit` and `compare` for few-shot heads."""
 
 import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchbounds import runs
 from torchbounds.devices import resolve_device
 from torchbounds.engine.ranks import Ranks
 from torchbounds.heads.classes import Pool
@@ -30,7 +32,7 @@ from torchbounds.heads.validation import Validation
 from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
 from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs.folder import Run
-from torchbounds.runs.lock import locked
+from torchbounds.runs.job import Job, Store, run_job
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.comparison import Comparison
 from torchbounds.tasks.fitted import warn_of
@@ -56,80 +58,79 @@ def fit_heads(
     episodes, place = _episodes(tasks, likelihood, others), resolve_device(device)
     columns = Columns(list(tasks.task), str(tasks.target), list(tasks._columns))
     Validation.require_enough(episodes)  # Bad input should leave no folder.
-    settings = {"command": "fit", "exchangeable": True, "max_steps": max_steps}
-    data = None if run is None else {**vars(columns), "checksum": episodes.checksum()}
-    with locked(run):
-        folder = Run.start(run, settings | {"data": data}, resume)
-        if folder is not None and folder.finished:
-            result = FittedHeads._stored(Stored.read(folder.path))
-        else:
-            job = _Job(*_prepared(episodes, place, progress), columns, folder, progress)
-            result = job.run(tasks, max_steps)
+
+    def settings() -> dict[str, Any]:
+        data = {**vars(columns), "checksum": episodes.checksum()}
+        return {"command": "fit", "exchangeable": True, "max_steps": max_steps, "data": data}
+
+    search = functools.partial(_search, tasks, episodes, columns, max_steps, place, progress)
+    job = Job(settings, search, lambda folder: FittedHeads._stored(Stored.read(folder.path)))
+    result = run_job(job, run, resume)
     warn_of(result.warnings, depth=1)
     return result
 
 
-@dataclasses.dataclass
-class _Job:
-    scatter: Scatter
-    validation: Validation
-    columns: Columns
-    folder: Run | None
-    say: Say
+def _search(
+    tasks: Tasks,
+    episodes: Episodes,
+    columns: Columns,
+    max_steps: int,
+    device: torch.device,
+    say: Say,
+    folder: Run | None,
+) -> tuple[FittedHeads, Store]:
+    scatter, validation = _prepared(episodes, device, say)
+    checkpoint = SearchCheckpoint(folder, Ranks(), None)
 
-    def run(self, tasks: Tasks, max_steps: int) -> FittedHeads:
-        checkpoint = SearchCheckpoint(self.folder, Ranks(), None)
-
-        def log(loss: float, blend: Blend) -> None:
-            checkpoint.step(loss, blend, {})
-            if self.say:
-                self.say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.4g} a row")
-
-        def keep(folder: Run, blend: Prior) -> None:
-            write_prior(folder, self._prior(blend), self.columns, converged=False)
-
-        try:
-            with checkpoint.recording(keep):
-                plain, shaped = Tuner(self.validation, max_steps, log, checkpoint.remembered).both()
-                best = chosen(plain, shaped)
-                checkpoint.finish({"likelihood": "softmax"}, best.blend, best.score.log_loss)
-        except Interrupted as stop:
-            raise Interrupted(self._prior(stop.prior)) from None
-        converged = plain.converged and shaped.converged
-        ending = (
-            "converged in {} steps" if converged else "stopped after {} steps, before converging"
-        )
-        message = ending.format(plain.steps + shaped.steps)
-        outcome = Outcome(
-            best.score.log_loss,
-            warmest(self.validation, best.blend),
-            len(tasks),
-            tasks.rows,
-            converged,
-            message,
-            "scalar" if best is plain else "full",
-            (self._basis(), _reason(plain, shaped, best)),
-            (*tasks.warnings, *([] if converged else [f"the search {message}"])),
-        )
-        path = self.folder.path if self.folder else None
-        result = FittedHeads(self._prior(best.blend), self.columns, outcome, path)
-        if self.folder is not None:
-            write_prior(self.folder, result.prior, self.columns, converged)
-            self.folder.finish(result._as_json() | {"history": checkpoint.history})
-        return result
-
-    def _prior(self, blend: Prior) -> MultivariateGaussian:
+    def prior_of(blend: Prior) -> MultivariateGaussian:
         assert isinstance(blend, Blend)
-        gains = self.validation.gains
-        weights, intercept = (part.to(gains.device) for part in blend.variances())
-        return MultivariateGaussian(self.scatter.scale_tril(weights * gains, intercept).cpu())
+        weights, intercept = (part.to(validation.gains.device) for part in blend.variances())
+        return MultivariateGaussian(scatter.scale_tril(weights * validation.gains, intercept).cpu())
 
-    def _basis(self) -> str:
-        rows, classes = len(self.scatter.rows), len(self.scatter.sizes)
-        return (
-            f"The past tasks hold {rows:,} distinct rows of at most {classes:,} classes. The prior "
-            f"was tuned on {len(self.validation):,} tasks, each with its own classes left out."
-        )
+    def log(loss: float, blend: Blend) -> None:
+        checkpoint.step(loss, blend, {})
+        if say:
+            say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.4g} a row")
+
+    def save_best(folder: Run, blend: Prior) -> None:
+        write_prior(folder, prior_of(blend), columns, converged=False)
+
+    try:
+        with checkpoint.recording(save_best):
+            plain, shaped = Tuner(validation, max_steps, log, checkpoint.remembered).both()
+            best = chosen(plain, shaped)
+            checkpoint.finish({"likelihood": "softmax"}, best.blend, best.score.log_loss)
+    except Interrupted as stop:
+        raise Interrupted(prior_of(stop.prior)) from None
+    converged = plain.converged and shaped.converged
+    ending = "converged in {} steps" if converged else "stopped after {} steps, before converging"
+    message = ending.format(plain.steps + shaped.steps)
+    outcome = Outcome(
+        best.score.log_loss,
+        warmest(validation, best.blend),
+        len(tasks),
+        tasks.rows,
+        converged,
+        message,
+        "scalar" if best is plain else "full",
+        (_basis(scatter, validation), _reason(plain, shaped, best)),
+        (*tasks.warnings, *([] if converged else [f"the search {message}"])),
+    )
+    result = FittedHeads(prior_of(best.blend), columns, outcome, folder.path if folder else None)
+
+    def store(folder: Run) -> "runs.documents.HeadsResult":
+        write_prior(folder, result.prior, columns, converged)
+        return result._document(history=checkpoint.history)
+
+    return result, store
+
+
+def _basis(scatter: Scatter, validation: Validation) -> str:
+    rows, classes = len(scatter.rows), len(scatter.sizes)
+    return (
+        f"The past tasks hold {rows:,} distinct rows of at most {classes:,} classes. The prior "
+        f"was tuned on {len(validation):,} tasks, each with its own classes left out."
+    )
 
 
 def _reason(plain: Tuned, shaped: Tuned, best: Tuned) -> str:

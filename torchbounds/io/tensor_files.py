@@ -41,7 +41,9 @@ def load(path: Path) -> tuple[dict[str, Tensor], Any]:
         facts = json.loads(text)
     except (safetensors.SafetensorError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if "sha256" in notes and notes["sha256"] != digest_of_all(tensors, text):
+    # Any second key counts, so that damage to the word "sha256" does not turn the check off.
+    has_digest = "sha256" in notes or ("facts" in notes and len(notes) > 1)
+    if has_digest and notes.get("sha256") != digest_of_all(tensors, text):
         raise ValueError(f"{path} is damaged: its contents do not match their SHA-256 digest")
     return tensors, facts
 

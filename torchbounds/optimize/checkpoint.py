@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from torchbounds import runs
 from torchbounds.engine.ranks import Ranks
 from torchbounds.optimize.lbfgs import Function, Point
 from torchbounds.priors.base import Prior
-from torchbounds.runs import schema
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
 
@@ -41,17 +41,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 class SearchCheckpoint:
+    """Logs a search's steps and remembers its evaluations. Without a run it writes nothing."""
+
     def __init__(self, run: Run | None, ranks: Ranks, progress: Progress | None) -> None:
         self.run, self.progress = run if ranks.leads else None, progress
         self.remembering, self.history = run is not None, list[float]()
         self.events: Events | None = None
         self.best: tuple[float, Prior] | None = None
-        tensors, facts = ranks.from_leader(
-            lambda: run.load_checkpoint(_is_whole) if run else ({}, {})
-        )
+        tensors, saved = ranks.from_leader(lambda: _load(run))
         self.known = {
             key: (value, tensors["gradients"][index].numpy(), parts)
-            for index, (key, value, parts) in enumerate(facts.get("evaluations", []))
+            for index, (key, value, parts) in enumerate(saved)
         }
         self.pins = {name: tensor for name, tensor in tensors.items() if name != "gradients"}
         self.times_pinned = collections.Counter[str]()
@@ -78,6 +78,8 @@ class SearchCheckpoint:
         return pytree.tree_unflatten(kept, structure)
 
     def remembered(self, function: Function, stage: str) -> Function:
+        """The function, answering from the checkpoint at points seen before in this stage."""
+
         def recall(x: np.ndarray) -> Point:
             if not self.remembering or len(x) > _LARGEST_REMEMBERED:
                 return function(x)
@@ -96,8 +98,9 @@ class SearchCheckpoint:
             return
         began, entries = time.monotonic(), list(self.known.items())
         gradients = torch.from_numpy(np.array([entry[1] for _, entry in entries]))
-        facts = {"evaluations": [(key, entry[0], entry[2]) for key, entry in entries]}
-        self.run.save_checkpoint({"gradients": gradients, **self.pins}, facts)
+        evaluations = [(key, value, parts) for key, (value, _, parts) in entries]
+        progress = runs.documents.SearchProgress(evaluations=evaluations)
+        self.run.save_checkpoint({"gradients": gradients, **self.pins}, progress)
         # Saving never takes more than a twentieth of the time.
         self.next_save = time.monotonic() + max(0.2, 20 * (time.monotonic() - began))
 
@@ -133,23 +136,27 @@ class SearchCheckpoint:
         self.save()
 
 
-def _is_whole(tensors: dict[str, torch.Tensor], facts: Any) -> bool:
-    if "gradients" not in tensors or not schema.conforms(facts, {"evaluations": [list]}):
-        return False
-    kinds = [tuple(map(type, entry)) for entry in facts["evaluations"]]
-    return kinds == [(str, float, dict)] * len(tensors["gradients"])
+def _load(run: Run | None) -> tuple[dict[str, torch.Tensor], list[Any]]:
+    if run is None:
+        return {}, []
+
+    def has_each_gradient(tensors: dict[str, torch.Tensor], progress: Any) -> bool:
+        return "gradients" in tensors and len(tensors["gradients"]) == len(progress.evaluations)
+
+    tensors, progress = run.load_checkpoint(runs.documents.SearchProgress, has_each_gradient)
+    return tensors, progress.evaluations if progress else []
 
 
 def _scalars(prior: Prior) -> dict[str, float]:
-    found = {}
+    scalars = {}
     for name, value, _ in prior._hyperparameters():
         if value.numel() == 1:
-            found[f"prior/{name}"] = value.item()
+            scalars[f"prior/{name}"] = value.item()
         elif value.numel() <= _ENTRIES_LOGGED:
-            found |= {f"prior/{name}.{i}": x for i, x in enumerate(value.flatten().tolist())}
+            scalars |= {f"prior/{name}.{i}": x for i, x in enumerate(value.flatten().tolist())}
         else:
-            found |= {
+            scalars |= {
                 f"prior/{name}.{how}": getattr(value, how)().item()
                 for how in ("min", "mean", "max")
             }
-    return found
+    return scalars

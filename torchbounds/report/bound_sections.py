@@ -1,98 +1,98 @@
 """The sections of a run that tuned or evaluated regret bounds on weight vectors."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from torchbounds.priors.base import Prior
 from torchbounds.report import plots, wording
 from torchbounds.report.marginals import marginal_densities, mass_at_zero
-from torchbounds.report.record import Record
-from torchbounds.report.section import Section
+from torchbounds.report.record import Record, Section
 from torchbounds.report.wording import at_most, number
+from torchbounds.runs.documents import (
+    Contender,
+    Curve,
+    EvaluateResult,
+    GridResult,
+    Histogram,
+    RankResult,
+    Result,
+    TuneResult,
+)
+from torchbounds.runs.readable import assumptions_in_words
 from torchbounds.runs.stored import Stored
-from torchbounds.runs.words import assumptions_in_words
 
 
 def sections(record: Record, stored: Stored) -> Iterator[Section]:
-    search = next(iter(record.searches().values()), record)
-    objective = wording.statistic_in_words(search.settings.get("objective", "mean"))
+    search, result = next(iter(record.searches().values()), record), record.result
+    objective = wording.statistic_in_words(search.settings.objective if search.settings else "mean")
     described = wording.prior_in_words(stored.prior)
-    if varied := record.settings.get("grid"):
+    if record.settings and (varied := record.settings.grid):
         described.append(f"That is the prior as given. The grid replaces {' and '.join(varied)}.")
     yield Section("prior", "The prior", described)
-    assumed = assumptions_in_words(stored.assumptions, record.result.get("best")).split("; ")
+    best = result.best.plain() if isinstance(result, GridResult) else None
     yield Section(
         "guarantee",
         "The guarantee",
-        [wording.REGRET, *_findings(record, objective), "It assumes:"],
-        items=assumed,
+        [wording.REGRET, *_findings(result, objective), "It assumes:"],
+        items=assumptions_in_words(stored.assumptions, best).split("; "),
         footnote=f"The method is “{stored.assumptions['method']}”. {wording.REGRET_LIMITS}",
     )
-    if ranking := record.result.get("ranking"):
-        yield _ranking(ranking, record.result["held_out_rows"], objective)
-    if histogram := search.result.get("weights"):
-        yield _weights(stored.prior, histogram)
-    if curves := search.result.get("curves"):
-        yield _curves(curves, objective, search.result.get("curves_use_a_sample", False))
-    if record.command == "evaluate" and record.result:
-        grid = record.settings.get("grid")
+    if isinstance(result, RankResult):
+        yield _ranking(result, objective)
+    if isinstance(tuned := search.result, TuneResult):
+        if tuned.weights:
+            yield _weights(stored.prior, tuned.weights)
+        if tuned.curves:
+            yield _curves(tuned.curves, objective, tuned.curves_use_a_sample)
+    if isinstance(result, GridResult):
+        yield _grid(result)
+    if isinstance(result, EvaluateResult):
+        yield _spread(result)
+
+
+def _findings(result: Result | None, objective: str) -> Iterator[str]:
+    if result is None:
+        return
+    rows = f"{result.rows:,} weight vectors"
+    if isinstance(result, TuneResult):
+        rows = "the weight vectors tuned on" if isinstance(result, RankResult) else rows
         yield (
-            _grid(grid, record.result) if grid else _spread(record.result, record.settings["tail"])
+            f"Over {rows}, the {objective} is {at_most(result.objective)} nats, "
+            f"against {at_most(result.initial)} before tuning."
+        )
+    elif isinstance(result, GridResult):
+        yield f"Over {rows}, the grid's lowest mean bound is {at_most(result.best.mean)} nats."
+    elif isinstance(result, EvaluateResult):
+        yield (
+            f"Over {rows}, the mean bound is {at_most(result.mean)} "
+            f"nats and the largest is {at_most(result.max)}."
         )
 
 
-def _findings(record: Record, objective: str) -> list[str]:
-    result = record.result
-    if "objective" in result:
-        rows = (
-            "the weight vectors tuned on"
-            if "ranking" in result
-            else f"{result['rows']:,} weight vectors"
-        )
-        return [
-            f"Over {rows}, the {objective} is {at_most(result['objective'])} nats, "
-            f"against {at_most(result['initial'])} before tuning."
-        ]
-    if "best" in result:
-        return [
-            f"Over {result['rows']:,} weight vectors, the grid's lowest mean bound is "
-            f"{at_most(result['best']['mean'])} nats."
-        ]
-    if "mean" in result:
-        return [
-            f"Over {result['rows']:,} weight vectors, the mean bound is {at_most(result['mean'])} "
-            f"nats and the largest is {at_most(result['max'])}."
-        ]
-    return []
+def ranked_row(entry: Contender, score: float) -> list[str]:
+    error = f" ± {entry.standard_error:.2g}" if entry.standard_error else ""
+    return [entry.name, number(score), number(entry.difference) + error]
 
 
-def ranked_table(entries: list[dict[str, Any]], score: str, titles: list[str]) -> list[list[str]]:
-    def difference(entry: dict[str, Any]) -> str:
-        error = entry["standard_error"]
-        return number(entry["difference"]) + (f" ± {error:.2g}" if error else "")
-
-    return [titles, *([x["name"], number(x[score]), difference(x)] for x in entries)]
-
-
-def _ranking(ranking: list[dict[str, Any]], held: int, objective: str) -> Section:
+def _ranking(result: RankResult, objective: str) -> Section:
+    titles = ["Prior", "Held out, nats", "Above the best"]
     return Section(
         "ranking",
         "The families, ranked",
         [
             f"Each family was tuned on the same rows, and scored by the {objective} "
-            f"on {held:,} others."
+            f"on {result.held_out_rows:,} others."
         ],
-        table=ranked_table(ranking, "held_out", ["Prior", "Held out, nats", "Above the best"]),
-        figure=plots.differences(ranking, "nats above the best"),
+        table=[titles, *(ranked_row(entry, entry.held_out) for entry in result.ranking)],
+        figure=plots.differences(result.ranking, "nats above the best"),
         caption="Each family's distance from the best. Any bars span two paired standard errors.",
     )
 
 
-def _weights(prior: Prior, histogram: dict[str, Any]) -> Section:
-    edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"], dtype=float)
-    total, zeros, spike = round(histogram["total"]), round(histogram["zeros"]), mass_at_zero(prior)
+def _weights(prior: Prior, histogram: Histogram) -> Section:
+    edges, counts = np.array(histogram.edges), np.array(histogram.counts, dtype=float)
+    total, zeros, spike = round(histogram.total), round(histogram.zeros), mass_at_zero(prior)
     caption = f"{total:,} weights, with the prior's density for one weight picked at random."
     if spike or (zeros and not edges[0] <= 0 < edges[-1]):
         caption += (
@@ -101,7 +101,7 @@ def _weights(prior: Prior, histogram: dict[str, Any]) -> Section:
     elif zeros:
         counts[np.searchsorted(edges, 0, "right") - 1] += zeros
         caption += f" {zeros / total:.1%} are exactly 0."
-    if outside := total - zeros - round(sum(histogram["counts"])):
+    if outside := total - zeros - round(sum(histogram.counts)):
         caption += f" Outside the range shown: {outside:,}."
     x = np.linspace(edges[0], edges[-1], 300)
     densities = marginal_densities(prior, x)
@@ -110,12 +110,12 @@ def _weights(prior: Prior, histogram: dict[str, Any]) -> Section:
     return Section("weights", "The weights under the prior", figure=figure, caption=caption)
 
 
-def _curves(curves: dict[str, Any], objective: str, sampled: bool) -> Section:
+def _curves(curves: dict[str, Curve], objective: str, sampled: bool) -> Section:
     drawn = []
     for name, curve in curves.items():
-        label = name if curve["entries"] == 1 else f"{name}, mean of {curve['entries']:,}"
-        x, y = zip(*curve["points"], strict=True)
-        drawn.append(plots.Curve(label, x, y, curve["tuned"]))
+        label = name if curve.entries == 1 else f"{name}, mean of {curve.entries:,}"
+        x, y = zip(*curve.points, strict=True)
+        drawn.append(plots.Curve(label, x, y, curve.tuned))
     return Section(
         "hyperparameters",
         "The bound against each hyperparameter",
@@ -126,11 +126,11 @@ def _curves(curves: dict[str, Any], objective: str, sampled: bool) -> Section:
     )
 
 
-def _grid(grid: dict[str, list[float]], result: dict[str, Any]) -> Section:
-    means = np.array(result["mean"])
+def _grid(result: GridResult) -> Section:
+    means = np.array(result.mean)
     best = [int(at) for at in np.unravel_index(means.argmin(), means.shape)]
     drawn = []
-    for axis, (name, values) in enumerate(grid.items()):
+    for axis, (name, values) in enumerate(result.grid.items()):
         line = np.moveaxis(means, axis, -1)[tuple(best[:axis] + best[axis + 1 :])]
         order = np.argsort(values).tolist()
         x, y = [values[at] for at in order], line[order].tolist()
@@ -145,23 +145,15 @@ def _grid(grid: dict[str, list[float]], result: dict[str, Any]) -> Section:
     )
 
 
-def _spread(result: dict[str, Any], tail: float) -> Section:
-    rows: list[Any] = [
-        [f"{100 * float(level):g}% of the rows are at most", x]
-        for level, x in result["quantiles"].items()
-    ]
-    rows.append([f"Mean of the worst {100 * tail:g}%", result["cvar"]])
-    rows += [
-        [f"Row {entry['row']:,}, among the worst", entry["bound"]] for entry in result["worst"][:3]
-    ]
-    levels, bounds = (
-        [100 * float(x) for x in result["quantiles"]],
-        list(result["quantiles"].values()),
-    )
+def _spread(result: EvaluateResult) -> Section:
+    levels, bounds = [100 * level for level in result.quantiles], list(result.quantiles.values())
+    rows = [(f"{100 * x:g}% of the rows are at most", y) for x, y in result.quantiles.items()]
+    rows.append((f"Mean of the worst {100 * result.tail:g}%", result.cvar))
+    rows += [(f"Row {entry.row:,}, among the worst", entry.bound) for entry in result.worst[:3]]
     return Section(
         "bounds",
         "The rows' bounds",
         table=[["Rows", "Bound, nats"], *([label, at_most(value)] for label, value in rows)],
-        figure=plots.quantiles([*levels, 100], [*bounds, result["max"]]),
+        figure=plots.quantiles([*levels, 100], [*bounds, result.max]),
         caption="The share of the rows whose bound is at most each value.",
     )

@@ -11,9 +11,9 @@ import numpy as np
 from torchbounds import __version__
 from torchbounds.devices import entry_point
 from torchbounds.io import atomic
-from torchbounds.report import bound_sections, head_sections, plots, task_sections
-from torchbounds.report.record import Record
-from torchbounds.report.section import Section
+from torchbounds.report import bound_sections, plots, task_sections
+from torchbounds.report.record import Record, Section
+from torchbounds.runs.documents import HeadsResult, SearchResult
 from torchbounds.runs.events import Events
 from torchbounds.runs.ownership import require_replaceable
 
@@ -27,7 +27,13 @@ _TITLES = {
 
 @entry_point
 def write_report(run: Path) -> Path:
-    """Write RUN/report.html, and return its path."""
+    """Write RUN/report.html, and return its path.
+
+    >>> design = tb.Design.ball(100, tb.Logistic())
+    >>> _ = tb.evaluate(tb.Gaussian(1.0), torch.ones(4, 3), design, run="bounds")
+    >>> write_report(Path("bounds")).name
+    'report.html'
+    """
     record = Record.read(run.parent if run.name == "prior.json" else run)
     require_replaceable(record.folder, "report.html")
     with plots.style():
@@ -45,7 +51,9 @@ def write_report(run: Path) -> Path:
     )
     title = _TITLES.get(record.command or "", "A {} prior")
     page = templates.get_template("report.html").render(
-        title=title.format(record.prior.family) if record.prior else "A run without a prior",
+        title=title.format(record.stored.prior.family)
+        if record.stored
+        else "A run without a prior",
         run=record.folder.resolve().name,
         version=__version__,
         alerts=alerts,
@@ -65,30 +73,34 @@ def _alerts(record: Record) -> Iterator[str]:
     if record.settings and not record.result and not (record.comparison and not record.stored):
         kept = "The prior below is the best so far." if record.stored else "It has saved no prior."
         yield f"This run has not finished. {kept} To continue, repeat its command with --resume."
-    if record.result.get("converged") is False:
-        holds = "" if record.settings.get("exchangeable") else " The bound still holds."
-        yield f"The search did not converge: {record.result['message']}.{holds}"
-    if record.audit.get("violations"):
+    search = record.result if isinstance(record.result, SearchResult) else None
+    if search and not search.converged:
+        holds = "" if isinstance(search, HeadsResult) else " The bound still holds."
+        yield f"The search did not converge: {search.message}.{holds}"
+    if record.audit and record.audit.violations:
         yield "The audit found regret above the bound."
-    for warning in record.result.get("warnings", ()):
+    for warning in search.warnings if search else ():
         yield f"Warning: {warning}."
 
 
 def _sections(record: Record) -> Iterator[Section]:
-    if record.stored and "heads" in record.stored.document:
-        yield from head_sections.sections(record, record.stored)
-    elif record.stored:
-        yield from (task_sections if record.fit else bound_sections).sections(record, record.stored)
-    if record.comparison:
-        results = record.comparison["results"]
-        unit = "row" if "accuracy" in results[0] else "task"
-        titles = ["Prior", f"Log-loss a {unit}", "Above the fitted prior"]
+    if stored := record.stored:
+        if stored.document.heads:
+            yield from task_sections.head_sections(record, stored.document.heads)
+        elif stored.document.fit:
+            yield from task_sections.sections(record, stored, stored.document.fit)
+        else:
+            yield from bound_sections.sections(record, stored)
+    if comparison := record.comparison:
+        results = comparison.results
+        unit = "task" if results[0].accuracy is None else "row"
+        titles = ["Prior", f"Log-loss per {unit}", "Above the fitted prior"]
         yield Section(
             "comparison",
             "On held-out tasks",
-            [*_compared(record.comparison.get("assumptions")), record.comparison["verdict"]],
-            table=bound_sections.ranked_table(results, "log_loss", titles),
-            figure=plots.differences(results, f"nats a {unit} above the fitted prior"),
+            [*_compared(comparison.assumptions), comparison.verdict],
+            table=[titles, *(bound_sections.ranked_row(x, x.log_loss) for x in results)],
+            figure=plots.differences(results, f"nats per {unit} above the fitted prior"),
             caption="Lower is better. The bars span two paired standard errors.",
         )
     yield from _convergence(record)
@@ -96,8 +108,8 @@ def _sections(record: Record) -> Iterator[Section]:
         yield Section(
             "audit",
             "The audit",
-            [record.audit["summary"]],
-            figure=plots.audit(record.audit["curve"]),
+            [record.audit.summary],
+            figure=plots.audit(record.audit.curve.plain()),
             caption="The exact learner's regret against an adversary, beside its bound.",
         )
 
@@ -115,7 +127,9 @@ def _convergence(record: Record) -> Iterator[Section]:
     for name, search in record.searches().items():
         if history := [value for value in search.history() if np.isfinite(value)]:
             histories[name] = history
-            ending = search.result.get("message", f"unfinished after {len(history) - 1} steps")
+            ending = f"unfinished after {len(history) - 1} steps"
+            if isinstance(search.result, SearchResult):
+                ending = search.result.message
             endings.append(
                 f"{name}: {ending}."
                 if record.command == "rank"

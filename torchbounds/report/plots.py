@@ -1,4 +1,4 @@
-"""The report's figures. Each function draws on a new figure and knows nothing of run folders."""
+"""The report's figures. Each function draws on a new figure."""
 
 import contextlib
 import io
@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from torchbounds.runs.documents import Contender
 
 _INK, _ACCENT, _BARS = "#1f5fa8", "#c8442b", "#c5d5e8"
 _WIDTH, _DOTS = 7.6, 110
@@ -190,13 +192,13 @@ def convergence(histories: Mapping[str, Sequence[float]], height_label: str) -> 
     return figure
 
 
-def differences(entries: Sequence[Mapping[str, Any]], label: str) -> Figure:
+def differences(entries: Sequence[Contender], label: str) -> Figure:
     figure, (axes,) = _panels(1, 0.9 + 0.32 * len(entries))
-    errors = [2 * (entry["standard_error"] or 0) for entry in entries]
-    gaps, places = [entry["difference"] for entry in entries], range(len(entries))
+    errors = [2 * (entry.standard_error or 0) for entry in entries]
+    gaps, places = [entry.difference for entry in entries], range(len(entries))
     axes.axvline(0, color=_BARS)
     axes.errorbar(gaps, places, xerr=errors, fmt="o", color=_INK, capsize=3)
-    axes.set_yticks(places, [_label(entry["name"]) for entry in entries])
+    axes.set_yticks(places, [_label(entry.name) for entry in entries])
     axes.set(xlabel=label, ylim=(len(entries) - 0.5, -0.5))
     return figure
 

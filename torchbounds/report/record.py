@@ -1,64 +1,84 @@
-"""What a run folder holds, whether or not the run finished."""
+"""What a report is made from, a run's files, and what it is made of, its sections."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from torchbounds.io.atomic import read_json
-from torchbounds.priors.base import Prior
+from matplotlib.figure import Figure
+
+from torchbounds.runs.documents import (
+    Audit,
+    Comparison,
+    RankResult,
+    Result,
+    SearchResult,
+    Settings,
+)
+from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
 
 
 @dataclasses.dataclass(frozen=True)
+class Section:
+    """One part of the page. Everything in it is plain text, which the template escapes."""
+
+    name: str  # its anchor on the page, and its figure's tag in TensorBoard
+    title: str
+    text: Sequence[str] = ()
+    items: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = ()  # the header first
+    figure: Figure | None = None
+    caption: str = ""
+    footnote: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
 class Record:
-    """Each dictionary is a JSON file's content, and is empty if the file is absent."""
+    """The files of a run, finished or not. Each is None if it is absent."""
 
     folder: Path
     stored: Stored | None
-    settings: dict[str, Any]
-    result: dict[str, Any]
-    comparison: dict[str, Any]
-    audit: dict[str, Any]
+    settings: Settings | None
+    result: Result | None
+    comparison: Comparison | None
+    audit: Audit | None
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        paths = [folder / f"{name}.json" for name in ("settings", "result", "comparison", "audit")]
-        has_prior = (folder / "prior.json").exists()
-        if not has_prior and not any(path.exists() for path in paths):
+        run, compared, audited = Run(folder), folder / "comparison.json", folder / "audit.json"
+        files = (
+            Stored.read(folder) if (folder / "prior.json").exists() else None,
+            run.settings() if run.begun else None,
+            run.result() if run.finished else None,
+            Comparison.read(compared) if compared.exists() else None,
+            Audit.read(audited) if audited.exists() else None,
+        )
+        if not any(files):
             raise ValueError(f"{folder} is not a run folder: it has no prior.json or settings.json")
-        files = (read_json(path) if path.exists() else {} for path in paths)
-        return cls(folder, Stored.read(folder) if has_prior else None, *files)
+        return cls(folder, *files)
 
     @property
     def command(self) -> str | None:
-        return self.settings.get("command")
-
-    @property
-    def prior(self) -> Prior | None:
-        return self.stored.prior if self.stored else None
-
-    @property
-    def fit(self) -> dict[str, Any]:
-        return dict(self.stored.document.get("fit") or {}) if self.stored else {}
+        return self.settings.command if self.settings else None
 
     def searches(self) -> dict[str, "Record"]:
-        """By family, the run itself or a ranking's runs, the winner's first."""
-        if self.command != "rank":
-            return {self.prior.family if self.prior else "objective": self}
-        ranked = [entry["name"] for entry in self.result.get("ranking", ())]
-        folders = {
-            name: self.folder / Path(name).name for name in ranked or self.settings["priors"]
-        }
+        """The run itself, or a ranking's runs with the winner's first, by family."""
+        if self.settings is None or self.command != "rank":
+            return {self.stored.prior.family if self.stored else "objective": self}
+        names = self.settings.priors
+        if isinstance(self.result, RankResult):
+            names = [entry.name for entry in self.result.ranking]
+        folders = {name: self.folder / Path(name).name for name in names}
         return {
             name: Record.read(folder)
             for name, folder in folders.items()
-            if folder != self.folder and (folder / "settings.json").exists()
+            if folder != self.folder and Run(folder).begun
         }
 
     def history(self) -> list[float]:
         """The objective at each step. An unfinished run has it only in its TensorBoard events."""
         if self.result:
-            return list(self.result.get("history", ()))
+            return self.result.history if isinstance(self.result, SearchResult) else []
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
         return [

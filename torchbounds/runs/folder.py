@@ -3,22 +3,24 @@
 import contextlib
 import io
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.design import Design
 from torchbounds.io import atomic, tensor_files
 from torchbounds.priors.base import Prior
-from torchbounds.runs import ownership, schema, stored
+from torchbounds.runs import ownership, stored
 from torchbounds.runs.events import Events
+
+D = TypeVar("D", bound="runs.documents.Document")
 
 
 @contextlib.contextmanager
@@ -51,47 +53,59 @@ def _new_folder(label: str) -> Path:
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder. Whoever writes in it must hold its lock, as `run_job` does."""
+
     path: Path
 
-    @classmethod
-    def start(
-        cls, location: str | os.PathLike[str] | None, settings: dict[str, Any], resume: bool
-    ) -> "Run | None":
-        """A new run, or with `resume` the existing one if its settings are the same.
+    @property
+    def begun(self) -> bool:
+        return (self.path / "settings.json").exists()
 
-        The caller holds the folder, through `locked`, for as long as it writes there.
-        """
-        if location is None:
-            if resume:
-                raise ValueError("resume needs the run folder to continue")
-            return None
-        run = cls(Path(location))
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").exists()
+
+    def settings(self) -> "runs.documents.Settings":
+        return runs.documents.Settings.read(self.path / "settings.json")
+
+    def result(self) -> "runs.documents.Result":
+        settings = self.settings() if self.begun else None
+        return runs.documents.read_result(self.path / "result.json", settings)
+
+    def result_of(self, kind: type[D]) -> D:
+        """The result, for a caller that knows which job made it."""
+        if not self.finished:
+            job = self.settings().command if self.begun else "job"
+            raise ValueError(f"{self.path} has no result.json; resume the {job} to finish it")
+        return kind.read(self.path / "result.json")
+
+    def start(self, settings: dict[str, Any], resume: bool) -> None:
+        """Begin a new run, or with `resume` check that the one here has the same settings."""
         settings = json.loads(json.dumps({"format": stored.FORMAT, **settings}))
-        if run.path.exists() and not run.path.is_dir():
-            raise ValueError(f"{run.path} is a file, so it cannot be a run folder")
-        if not run.begun or not (resume or run._has_our_settings()):
-            ownership.require_room_for_a_run(run.path, settings)
-            run.path.mkdir(parents=True, exist_ok=True)
-            atomic.write_json(run.path / "settings.json", settings)
-        elif not resume:
-            state = "a finished" if run.finished else "an unfinished"
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, so it cannot be a run folder")
+        if resume and self.begun:
+            self._require_same(settings)
+            self.require_undamaged()
+        elif self._has_our_settings():
+            state = "a finished" if self.finished else "an unfinished"
             raise ValueError(
-                f"{run.path} already holds {state} run; choose a new folder, or resume it "
+                f"{self.path} already holds {state} run; choose a new folder, or resume it "
                 "(--resume)"
             )
         else:
-            run._require_same(settings)
-            run.require_whole()
-        return run
+            ownership.require_room_for_a_run(self.path, settings)
+            self.path.mkdir(parents=True, exist_ok=True)
+            runs.documents.Settings(**settings).write(self.path / "settings.json")
 
     def _has_our_settings(self) -> bool:
         try:
-            return bool(self.read("settings.json"))
+            return self.begun and bool(self.settings())
         except ValueError:
             return False
 
     def _require_same(self, settings: dict[str, Any]) -> None:
-        before = self.read("settings.json")
+        before = self.settings().plain()
         was, now = before.get("draws"), settings.get("draws")
         if was and now and was != now:
             raise ValueError(
@@ -100,7 +114,7 @@ class Run:
             )
         self.require_same_data(before.get("data") == settings.get("data"))
         for name in before | settings:
-            # Older runs do not record their draws, and there the checksums tell.
+            # Older runs do not record where rows were drawn. Their checksums catch a change.
             if name != "draws" and before.get(name) != settings.get(name):
                 raise ValueError(
                     f"cannot resume {self.path} with different settings: {name} was "
@@ -111,94 +125,95 @@ class Run:
         if not same:
             raise ValueError(f"cannot resume {self.path}: it was started on different data")
 
-    @property
-    def draws(self) -> str | None:
-        """The kind of device that would have drawn a `Sampler`'s rows, if the run has begun."""
-        return self.read("settings.json").get("draws", "cpu") if self.begun else None
-
-    @property
-    def begun(self) -> bool:
-        return (self.path / "settings.json").exists()
-
-    @property
-    def finished(self) -> bool:
-        return (self.path / "result.json").exists()
-
-    def read(self, name: str) -> dict[str, Any]:
-        return schema.read(self.path / name)
-
-    def require_whole(self) -> None:
+    def require_undamaged(self) -> None:
         """Raise a ValueError that names any damaged JSON file, here or in a ranking's runs."""
-        found = {name: self.read(name) for name in schema.NAMES if (self.path / name).exists()}
-        settings = found.get("settings.json", {})
-        if (self.path / "prior.json").exists() or (settings and self.finished):
+        documents = runs.documents
+        settings = self.settings() if self.begun else documents.Settings(command="")
+        result = self.result() if self.finished else None
+        for name, kind in (
+            ("comparison.json", documents.Comparison),
+            ("audit.json", documents.Audit),
+        ):
+            if (self.path / name).exists():
+                kind.read(self.path / name)
+        if (self.path / "prior.json").exists() or (self.begun and self.finished):
             saved = stored.Stored.read(self.path)
-            if settings.get("command") in ("tune", "rank", "evaluate") and saved.design() is None:
+            if settings.command in ("tune", "rank", "evaluate") and saved.design() is None:
                 raise ValueError(f"{self.path / 'prior.json'} is damaged: it has no design")
-        if settings.get("command") in ("tune", "rank") and self.finished:
-            self._require_tuned(found["result.json"], settings.get("priors", []))
-        if settings.get("command") == "rank":
+        if self.begun and result is not None:
+            try:
+                _require_agreement(result, settings)
+            except (KeyError, TypeError, ValueError) as error:
+                raise ValueError(f"{self.path / 'result.json'} is damaged: {error}") from error
+        if settings.command == "rank":
             for inner in self.path.glob("*/settings.json"):
-                Run(inner.parent).require_whole()
-
-    def _require_tuned(self, result: dict[str, Any], families: list[str]) -> None:
-        damaged = f"{self.path / 'result.json'} is damaged"
-        if sorted(entry["name"] for entry in result.get("ranking", [])) != sorted(families):
-            raise ValueError(f"{damaged}: its ranking is not of {', '.join(families)}")
-        try:
-            stored.build(result["prior"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{damaged}: {error}") from error
+                Run(inner.parent).require_undamaged()
 
     def events(self) -> Events:
         return Events.replacing(self.path)
 
-    def save_checkpoint(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        tensor_files.save(self.path / ownership.CHECKPOINT, tensors, facts)
+    def save_checkpoint(
+        self, tensors: dict[str, Tensor], progress: "runs.documents.Document"
+    ) -> None:
+        tensor_files.save(self.path / ownership.CHECKPOINT, tensors, progress.plain())
 
     def load_checkpoint(
-        self, is_whole: Callable[[dict[str, Tensor], Any], bool]
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The tensors and the facts, which are empty if nothing has been saved.
+        self, kind: type[D], tensors_fit: Callable[[dict[str, Tensor], D], bool]
+    ) -> tuple[dict[str, Tensor], D | None]:
+        """The saved tensors and progress, or ({}, None) if nothing has been saved.
 
-        Older checkpoints have no digest, so their reader's `is_whole` has the last word.
+        Older checkpoints have no digest, so `tensors_fit` checks what it can of their contents.
         """
         path = self.path / ownership.CHECKPOINT
         if not path.exists():
-            return {}, {}
+            return {}, None
         advice = "move it out of the folder, and the run starts again"
         try:
-            is_ours = "facts" in tensor_files.read_notes(path)
-            tensors, facts = tensor_files.load(path) if is_ours else ({}, {})
-        except (safetensors.SafetensorError, ValueError) as error:
+            if "facts" not in tensor_files.read_notes(path):
+                raise ValueError(f"{path} was not written by torchbounds")
+            tensors, content = tensor_files.load(path)
+            progress = kind.parse(content, path)
+            if not tensors_fit(tensors, progress):
+                raise ValueError(f"{path} is damaged: its tensors are not this job's")
+        except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged; {advice}") from error
-        if not is_ours:
-            raise ValueError(f"{path} was not written by torchbounds; {advice}")
-        if not is_whole(tensors, facts):
-            raise ValueError(f"{path} is damaged; {advice}")
-        return tensors, facts
+        except ValueError as error:
+            raise ValueError(f"{error}; {advice}") from error
+        return tensors, progress
 
     def save_prior(
         self, prior: Prior, assumptions: dict[str, Any], design: Design | None = None, **more: Any
     ) -> None:
+        """Write `prior.json`, with `more` of the fields of `PriorFile`."""
         arrays = {}
         if design is not None and design.inputs is not None:
             arrays[ownership.INPUTS] = design.inputs
         self.save_document({**stored.describe(prior), "assumptions": assumptions, **more}, arrays)
 
-    def save_document(self, document: dict[str, Any], arrays: dict[str, Tensor]) -> None:
+    def save_document(self, fields: dict[str, Any], arrays: dict[str, Tensor]) -> None:
         """Write `prior.json`, and beside it the arrays that are too large for it, by file name."""
         path = self.path / "prior.json"
-        digests = {name: tensor_files.digest(array) for name, array in arrays.items()}
         if arrays:
+            fields = fields | {"sha256": {x: tensor_files.digest(arrays[x]) for x in arrays}}
             # A job killed between the writes must not leave the old digests beside new arrays.
             path.unlink(missing_ok=True)
-            document = document | {"sha256": digests}
         for name, array in arrays.items():
             buffer = io.BytesIO()
             np.save(buffer, array.detach().cpu().double().numpy())
             atomic.write_bytes(self.path / name, buffer.getvalue())
-        atomic.write_json(path, {"format": stored.FORMAT, **document})
+        runs.documents.PriorFile(format=stored.FORMAT, **fields).write(path)
 
-    def finish(self, result: dict[str, Any]) -> None:
-        atomic.write_json(self.path / "result.json", result)
+
+def _require_agreement(
+    result: "runs.documents.Result", settings: "runs.documents.Settings"
+) -> None:
+    """Raise unless the result could have come from a job with these settings."""
+    documents = runs.documents
+    if isinstance(result, documents.TuneResult):
+        stored.build(result.prior.plain())
+    if isinstance(result, documents.GridResult) and result.grid != settings.grid:
+        raise ValueError("its grid is not the one in settings.json")
+    if isinstance(result, documents.RankResult):
+        ranked = sorted(entry.name for entry in result.ranking)
+        if ranked != sorted(settings.priors):
+            raise ValueError(f"its ranking is not of {', '.join(settings.priors)}")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torchbounds.runs import schema
+from torchbounds import runs
 
 CHECKPOINT, INPUTS, FACTOR = "checkpoint.safetensors", "inputs.npy", "scale_tril.npy"
 DRAWS, PAST_TASKS, CHOICE = "draws.safetensors", "past_tasks.json", "choice.json"
@@ -27,7 +27,7 @@ def require_room_for_a_run(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def require_replaceable(folder: Path, *names: str) -> None:
-    """For what `compare`, `audit` and `report` add to a folder, and may write again."""
+    """Refuse to replace these files unless `compare`, `audit` or `report` wrote them."""
     for path in (folder / name for name in names):
         if os.path.lexists(path) and not _is_ours(path):
             raise ValueError(
@@ -41,7 +41,8 @@ def _is_ours(path: Path) -> bool:
         if path.suffix == ".html":
             page = path.read_bytes()
             return _REPORT_MARK in page and "· torchbounds ".encode() in page
-        return bool(schema.read(path.with_suffix(".json")))  # A picture goes with its JSON.
+        kind = runs.documents.Audit if path.stem == "audit" else runs.documents.Comparison
+        return bool(kind.read(path.with_suffix(".json")))  # audit.png is ours if audit.json is.
     except (ValueError, OSError):
         return False
 

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
 from torchbounds.io.tensor_files import digest
 from torchbounds.likelihoods import LIKELIHOODS
 from torchbounds.priors.base import FAMILIES, Prior
-from torchbounds.runs import ownership, schema
+from torchbounds.runs import ownership
 
 FORMAT = 1
 
@@ -37,7 +38,11 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def describe(prior: Prior) -> dict[str, Any]:
-    """The prior's `family` and its constructor's `parameters`."""
+    """The prior's `family` and its constructor's `parameters`. `build` turns them back.
+
+    >>> describe(tb.Laplace(0.5))
+    {'family': 'laplace', 'parameters': {'scale': 0.5}}
+    """
     return {"family": prior.family, "parameters": _fields(prior) | prior._described()}
 
 
@@ -56,27 +61,27 @@ def build(description: dict[str, Any]) -> Prior:
 
 def assumptions(design: Design, method: str) -> dict[str, Any]:
     """What must be true of the data for a bound to hold. Known inputs are stored beside it."""
-    facts = {"design": design.kind, "horizon": _plain(design.horizon)}
+    assumed = {"design": design.kind, "horizon": _plain(design.horizon)}
     if design.radius is not None:
-        facts["radius"] = _plain(design.radius)
-    return facts | {
+        assumed["radius"] = _plain(design.radius)
+    return assumed | {
         "likelihood": design.likelihood.name,
         **_fields(design.likelihood),
         "method": method,
     }
 
 
-def design_from(facts: dict[str, Any], folder: Path) -> Design:
-    kind = LIKELIHOODS[facts["likelihood"]]
+def design_from(assumed: dict[str, Any], folder: Path) -> Design:
+    kind = LIKELIHOODS[assumed["likelihood"]]
     names = [field.name for field in dataclasses.fields(kind)]
-    likelihood = kind(**{name: facts[name] for name in names if name in facts})
-    if facts["design"] == "inputs":
+    likelihood = kind(**{name: assumed[name] for name in names if name in assumed})
+    if assumed["design"] == "inputs":
         return Design.from_inputs(
             _array(folder / ownership.INPUTS, _digest_of_inputs(folder)), likelihood
         )
-    if facts["design"] == "ball":
-        return Design.ball(facts["horizon"], likelihood, facts.get("radius", 1.0))
-    return Design.standardized(facts["horizon"], likelihood)
+    if assumed["design"] == "ball":
+        return Design.ball(assumed["horizon"], likelihood, assumed.get("radius", 1.0))
+    return Design.standardized(assumed["horizon"], likelihood)
 
 
 def _array(path: Path, expected: str | None) -> Tensor:
@@ -93,16 +98,16 @@ def _array(path: Path, expected: str | None) -> Tensor:
 
 def _digest_of_inputs(folder: Path) -> str | None:
     """From `prior.json`. The earliest runs have it only among their settings."""
-    prior, asked = (folder / name for name in ("prior.json", "settings.json"))
-    if prior.exists() and (kept := read_json(prior).get("sha256")):
-        return kept.get(ownership.INPUTS)
-    return read_json(asked).get("inputs") if asked.exists() else None
+    prior_path, settings_path = folder / "prior.json", folder / "settings.json"
+    if prior_path.exists() and (digests := runs.documents.PriorValues.read(prior_path).sha256):
+        return digests.get(ownership.INPUTS)
+    return runs.documents.Settings.read(settings_path).inputs if settings_path.exists() else None
 
 
 def settings(command: str, prior: Prior, design: Design, method: str) -> dict[str, Any]:
     """What `tune` and `evaluate` both need to be unchanged for a run to resume."""
-    facts = assumptions(design, method) | {"inputs": digest(design.inputs)}
-    return {"command": command, "prior": describe(prior), **facts}
+    assumed = assumptions(design, method) | {"inputs": digest(design.inputs)}
+    return {"command": command, "prior": describe(prior), **assumed}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +117,7 @@ class Stored:
     folder: Path
     prior: Prior
     assumptions: dict[str, Any]
-    document: dict[str, Any]
+    document: "runs.documents.PriorFile"
 
     @classmethod
     @entry_point
@@ -120,23 +125,25 @@ class Stored:
         path = Path(run) if Path(run).is_file() else Path(run) / "prior.json"
         if not path.is_file():
             raise ValueError(f"{run} is not a run folder: it has no prior.json")
-        document = read_json(path)
-        if document.get("format") != FORMAT:
+        content = read_json(path)
+        if content.get("format") != FORMAT:
             raise ValueError(
-                f"{path} has format {document.get('format')!r}, and this version of torchbounds "
+                f"{path} has format {content.get('format')!r}, and this version of torchbounds "
                 f"reads format {FORMAT}"
             )
+        values = runs.documents.PriorValues.parse(content, path)
         try:
-            for name, file in dict(document.get("files", {})).items():  # too large for JSON
-                expected = dict(document.get("sha256", {})).get(file)
-                document["parameters"][name] = _array(path.with_name(file), expected)
-            prior = build(document)
+            arrays = {
+                name: _array(path.with_name(file), (values.sha256 or {}).get(file))
+                for name, file in values.files.items()
+            }
+            prior = build({"family": values.family, "parameters": values.parameters | arrays})
         except KeyError as error:
             raise ValueError(f"{path} lacks the key {error}") from error
         except (TypeError, ValueError, OSError) as error:
             raise ValueError(f"{path}: {error}") from error
-        schema.require_assumptions(path, document)
-        return cls(path.parent, prior, document["assumptions"], document)
+        document = runs.documents.PriorFile.parse(content, path)
+        return cls(path.parent, prior, content["assumptions"], document)
 
     @entry_point
     def design(self) -> Design | None:
@@ -152,5 +159,11 @@ class Stored:
 
 
 def load_prior(run: str | os.PathLike[str]) -> Prior:
-    """The prior in a run folder or a `prior.json`, with float64 hyperparameters on the CPU."""
+    """The prior in a run folder or a `prior.json`, with float64 hyperparameters on the CPU.
+
+    >>> design = tb.Design.ball(100, tb.Logistic())
+    >>> _ = tb.evaluate(tb.Laplace(0.5), torch.ones(4, 3), design, run="laplace")
+    >>> tb.load_prior("laplace").scale.item()
+    0.5
+    """
     return Stored.read(run).prior

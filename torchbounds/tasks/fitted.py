@@ -13,9 +13,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.priors.base import Prior
-from torchbounds.runs import schema, stored
+from torchbounds.runs import stored
+from torchbounds.runs.folder import Run
 from torchbounds.runs.readable import Readable
 from torchbounds.tasks.matching import past_without_rows
 from torchbounds.tasks.model import Model
@@ -123,19 +125,14 @@ class Fitted(Readable):
     def load(cls, run: str | os.PathLike[str]) -> "Fitted":
         """The result that a finished `fit` stored in its run folder."""
         saved = stored.Stored.read(run)
-        if "heads" in saved.document:
+        if saved.document.heads:
             from torchbounds.heads.fitted import FittedHeads
 
             return FittedHeads._stored(saved)
-        model, path = read_model(saved), saved.folder / "result.json"
-        if not path.exists():
-            raise ValueError(f"{saved.folder} has no result.json; resume the fit to finish it")
-        result = schema.read(path)
-        try:
-            facts = {name: result[name] for name in _SEARCH_FACTS}
-            facts |= {name: tuple(result[name]) for name in ("choices", "warnings")}
-        except KeyError as error:
-            raise ValueError(f"{path} lacks the key {error}") from error
+        model = read_model(saved)
+        result = Run(saved.folder).result_of(runs.documents.FitResult).plain()
+        facts = {name: result[name] for name in _SEARCH_FACTS}
+        facts |= {name: tuple(result[name]) for name in ("choices", "warnings")}
         unknown = tabulated(model, np.full(model.encoding.size, np.nan))
         facts["coefficients"] = result.get("coefficients", unknown)
         facts["_uncertainty"] = Uncertainty.stored(saved.folder, result, model)
@@ -204,20 +201,20 @@ class Fitted(Readable):
     def _draws(self) -> Draws | None:
         return self._uncertainty.draws
 
+    def _document(self, **for_plots: Any) -> "runs.documents.FitResult":
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        fields = {name: getattr(self, name) for name in names} | {
+            "prior": stored.describe(self.prior),
+            "loc": self.loc.tolist(),
+            "covariance": _finite(self.covariance),
+            "level_covariances": {k: _finite(v) for k, v in self.level_covariances.items()},
+            "spreads": self.spreads,
+            "run": self.run and str(self.run),
+            "assumptions": {"likelihood": self._model.encoding.likelihood},
+        }
+        return runs.documents.FitResult.model_validate(fields | for_plots)
+
 
 def _finite(matrix: Tensor) -> list[list[float | None]]:
     """JSON has no infinity."""
     return [[x if x < math.inf else None for x in row] for row in matrix.tolist()]
-
-
-def as_json(result: Fitted) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(result) if field.name[0] != "_"]
-    return {name: getattr(result, name) for name in names} | {
-        "prior": stored.describe(result.prior),
-        "loc": result.loc.tolist(),
-        "covariance": _finite(result.covariance),
-        "level_covariances": {k: _finite(v) for k, v in result.level_covariances.items()},
-        "spreads": result.spreads,
-        "run": result.run and str(result.run),
-        "assumptions": {"likelihood": result._model.encoding.likelihood},
-    }

@@ -1,5 +1,6 @@
 """Tuning a prior on past tasks' rows."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchbounds import runs
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.engine.ranks import Ranks
 from torchbounds.inference.population import Population
@@ -16,12 +18,12 @@ from torchbounds.likelihoods import Likelihood
 from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.priors.base import Prior
 from torchbounds.runs.folder import Run
-from torchbounds.runs.lock import locked
+from torchbounds.runs.job import Job, Store, run_job
 from torchbounds.runs.ownership import CHOICE
 from torchbounds.tasks import columns, diagnostics, display
 from torchbounds.tasks.choice import Choice, choose, fit_choice, is_choice, other_reasons
 from torchbounds.tasks.dataset import Dataset
-from torchbounds.tasks.fitted import Fitted, as_json, warn_of
+from torchbounds.tasks.fitted import Fitted, warn_of
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.objective import Controls
@@ -89,6 +91,14 @@ def fit(
 
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the best prior so far as its `prior` and in the run.
+
+    Example:
+        >>> shop = torch.arange(200) // 10
+        >>> sales = 5 + torch.randn(20)[shop] + 0.1 * torch.randn(200)
+        >>> tasks = tb.Tasks.from_formula("sales ~ 1 + (1 | shop)", {"shop": shop, "sales": sales})
+        >>> fitted = tb.fit(tasks, "linear")
+        >>> fitted.tasks, round(fitted.noise, 1)
+        (20, 0.1)
     """
     if exchangeable:
         from torchbounds.heads.fitting import fit_heads
@@ -102,118 +112,124 @@ def fit(
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
     dataset = request.dataset(tasks, resolve_device(device))
-    settings = {"command": "fit", **request.settings(), "max_steps": max_steps}
-    if tasks._formula:
-        settings["formula"] = tasks._formula.describe()
-    if run is not None:
-        shape = {"tasks": len(tasks), "rows": tasks.rows, "features": dataset.encoding.features}
-        settings["data"] = shape | {"checksum": dataset.checksum()}
-    with locked(run):
-        folder = Run.start(run, settings, resume)
-        if folder is not None and folder.finished:
-            result = Fitted.load(folder.path)
-        else:
-            result = _Job(dataset, request, folder, progress or (lambda text: None)).run(max_steps)
+    settings = functools.partial(_settings, dataset, request, max_steps)
+    search = functools.partial(_search, dataset, request, max_steps, progress or (lambda _: None))
+    result = run_job(Job(settings, search, lambda folder: Fitted.load(folder.path)), run, resume)
     warn_of(result.warnings)
     return result
 
 
-class _Job:
-    def __init__(
-        self, dataset: Dataset, request: Request, folder: Run | None, say: Callable[[str], None]
-    ) -> None:
-        self.dataset, self.request, self.folder, self.say = dataset, request, folder, say
-        self.checkpoint = SearchCheckpoint(folder, Ranks(), None)
-        self.assumptions = {"likelihood": request.likelihood}
-        self.encoding = request.encoding(dataset.encoding)
-        self.best: Model | None = None
-        inner = dataset.tasks._labels[:-1] if request.prior == "hierarchical" else ()
-        self.groups = tuple([columns.text(label) for label in level] for level in inner)
+def _settings(dataset: Dataset, request: Request, max_steps: int) -> dict[str, Any]:
+    tasks, settings = (
+        dataset.tasks,
+        {"command": "fit", **request.settings(), "max_steps": max_steps},
+    )
+    if tasks._formula:
+        settings["formula"] = tasks._formula.describe()
+    shape = {"tasks": len(tasks), "rows": tasks.rows, "features": dataset.encoding.features}
+    return settings | {"data": shape | {"checksum": dataset.checksum()}}
 
-    def run(self, max_steps: int) -> Fitted:
-        dataset, checkpoint, choice = self.dataset, self.checkpoint, self._choose()
-        controls = Controls(
-            max_steps=max_steps,
-            on_step=self._log,
-            remembered=checkpoint.remembered,
-            pinned=checkpoint.pinned,
-        )
-        with checkpoint.recording(
-            lambda folder, prior: self._keep(folder, prior, self.best, False)
-        ):
-            outcome = fit_choice(dataset, self.request, choice, controls)
-            model = self._model(outcome.population)
-            encoded = dataset.under(self.encoding)
-            losses, means = encoded.losses_and_means(model.population, model.fallback)
-            found = diagnostics.about_table(dataset)
-            found += diagnostics.about_fit(encoded, model, means)
-            form = Form(choice.covariance, choice.noise, reml=self.request.reml)
-            evidence = Evidence.of(encoded, model, form, self.request, outcome.trouble is None)
-            result = Fitted._of(
-                model,
-                model.prior(self.groups),
-                coefficients=coefficient_table(encoded, model, evidence.root),
-                _uncertainty=Uncertainty.of_fit(encoded, model, form, evidence),
-                log_loss=math.fsum(losses),
-                tasks=len(dataset.tasks),
-                rows=dataset.tasks.rows,
-                converged=outcome.trouble is None,
-                message=outcome.trouble or f"converged in {outcome.steps} steps",
-                covariance_model=choice.covariance,
-                choices=(*choice.reasons, *other_reasons(self.request, dataset)),
-                warnings=(*found, *([f"the search {outcome.trouble}"] if outcome.trouble else [])),
-                run=self.folder and self.folder.path,
-            )
-            chosen = {"covariance": choice.covariance, "noise": choice.noise or "none"}
-            checkpoint.finish(self.assumptions | chosen, result.prior, result.log_loss)
-        if self.folder is not None:
-            self._keep(self.folder, result.prior, model, result.converged)
-            extras = {"history": checkpoint.history, **self._task_weights(encoded, model, means)}
-            self.say("working out intervals and held-out calibration")
-            extras["sha256"] = result._uncertainty.store(self.folder.path)
-            draws = result._uncertainty.draws
-            assert draws is not None
-            extras["task_intervals"] = display.task_intervals(encoded, model, draws)
-            extras["calibration"] = display.calibration(dataset, model, self.request, choice)
-            self.folder.finish(as_json(result) | extras)
-        return result
 
-    def _choose(self) -> Choice:
-        """Validation takes most of the time, so a run keeps its outcome for resuming."""
-        path = self.folder and self.folder.path / CHOICE
-        if path and path.exists():
-            saved = atomic.read_json(path)
-            if is_choice(saved):
-                return Choice(**saved)
-        choice = choose(self.dataset, self.request, self.say)
-        if path:
-            atomic.write_json(path, choice._asdict())
-        return choice
+def _search(
+    dataset: Dataset,
+    request: Request,
+    max_steps: int,
+    say: Callable[[str], None],
+    folder: Run | None,
+) -> tuple[Fitted, Store]:
+    checkpoint = SearchCheckpoint(folder, Ranks(), None)
+    choice, encoding = _choose(dataset, request, folder, say), request.encoding(dataset.encoding)
+    assumptions = {"likelihood": request.likelihood}
+    inner = dataset.tasks._labels[:-1] if request.prior == "hierarchical" else ()
+    groups = tuple([columns.text(label) for label in level] for level in inner)
+    best: Model | None = None
 
-    def _model(self, population: Population) -> Model:
-        fallback = self.request.fallback_for(len(self.dataset.tasks))
-        return Model(self.request.prior, population, fallback, self.encoding).tidied()
+    def model_of(population: Population) -> Model:
+        fallback = request.fallback_for(len(dataset.tasks))
+        return Model(request.prior, population, fallback, encoding).tidied()
 
-    def _log(self, loss: float, population: Population) -> None:
-        checkpoint, model = self.checkpoint, self._model(population)
-        prior, scalars = model.prior(self.groups), {}
+    def log(loss: float, population: Population) -> None:
+        nonlocal best
+        model, scalars = model_of(population), {}
         if model.noise is not None:
             scalars = {"noise": model.noise, "noise_spread": model.population.noise.spread}
         if checkpoint.best is None or loss < checkpoint.best[0]:
-            self.best = model
-        checkpoint.step(loss, prior, scalars)
+            best = model
+        checkpoint.step(loss, model.prior(groups), scalars)
         caveat = " before the fallback" if model.fallback else ""
-        self.say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.8g}{caveat}")
+        say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.8g}{caveat}")
 
-    def _keep(self, folder: Run, prior: Prior, model: Model | None, converged: bool) -> None:
+    def save_prior(folder: Run, prior: Prior, model: Model | None, converged: bool) -> None:
         assert model is not None
-        folder.save_prior(prior, self.assumptions, converged=converged, fit=describe_model(model))
+        folder.save_prior(prior, assumptions, converged=converged, fit=describe_model(model))
 
-    def _task_weights(self, encoded: Dataset, model: Model, means: np.ndarray) -> dict[str, Any]:
-        chosen, count = encoded.chosen, min(len(means), _STORED_TASKS)
-        some = np.argsort(chosen)[np.linspace(0, len(means) - 1, count).round().astype(int)]
-        weights = means[some].reshape(-1, *model.encoding.shape)
-        if model.units == "table":
-            weights = model.in_table_units(means[some])
-        names = self.dataset.tasks._names(chosen[some])
-        return {"task_weights": weights.tolist(), "task_names": names}
+    controls = Controls(
+        max_steps=max_steps,
+        on_step=log,
+        remembered=checkpoint.remembered,
+        pinned=checkpoint.pinned,
+    )
+    with checkpoint.recording(lambda folder, prior: save_prior(folder, prior, best, False)):
+        outcome = fit_choice(dataset, request, choice, controls)
+        model = model_of(outcome.population)
+        encoded = dataset.under(encoding)
+        losses, means = encoded.losses_and_means(model.population, model.fallback)
+        doubts = diagnostics.about_table(dataset)
+        doubts += diagnostics.about_fit(encoded, model, means)
+        form = Form(choice.covariance, choice.noise, reml=request.reml)
+        evidence = Evidence.of(encoded, model, form, request, outcome.trouble is None)
+        result = Fitted._of(
+            model,
+            model.prior(groups),
+            coefficients=coefficient_table(encoded, model, evidence.root),
+            _uncertainty=Uncertainty.of_fit(encoded, model, form, evidence),
+            log_loss=math.fsum(losses),
+            tasks=len(dataset.tasks),
+            rows=dataset.tasks.rows,
+            converged=outcome.trouble is None,
+            message=outcome.trouble or f"converged in {outcome.steps} steps",
+            covariance_model=choice.covariance,
+            choices=(*choice.reasons, *other_reasons(request, dataset)),
+            warnings=(*doubts, *([f"the search {outcome.trouble}"] if outcome.trouble else [])),
+            run=folder and folder.path,
+        )
+        chosen = {"covariance": choice.covariance, "noise": choice.noise or "none"}
+        checkpoint.finish(assumptions | chosen, result.prior, result.log_loss)
+
+    def store(folder: Run) -> "runs.documents.FitResult":
+        save_prior(folder, result.prior, model, result.converged)
+        extras = {"history": checkpoint.history, **_task_weights(encoded, model, means)}
+        say("working out intervals and held-out calibration")
+        extras["sha256"] = result._uncertainty.store(folder.path)
+        draws = result._uncertainty.draws
+        assert draws is not None
+        extras["task_intervals"] = display.task_intervals(encoded, model, draws)
+        extras["calibration"] = display.calibration(dataset, model, request, choice)
+        return result._document(**extras)
+
+    return result, store
+
+
+def _choose(
+    dataset: Dataset, request: Request, folder: Run | None, say: Callable[[str], None]
+) -> Choice:
+    """Validation takes most of the time, so a run keeps its outcome for resuming."""
+    path = folder and folder.path / CHOICE
+    if path and path.exists():
+        saved = atomic.read_json(path)
+        if is_choice(saved):
+            return Choice(**saved)
+    choice = choose(dataset, request, say)
+    if path:
+        atomic.write_json(path, choice._asdict())
+    return choice
+
+
+def _task_weights(encoded: Dataset, model: Model, means: np.ndarray) -> dict[str, Any]:
+    """The posterior means of some of the tasks, for the report."""
+    chosen, count = encoded.chosen, min(len(means), _STORED_TASKS)
+    some = np.argsort(chosen)[np.linspace(0, len(means) - 1, count).round().astype(int)]
+    weights = means[some].reshape(-1, *model.encoding.shape)
+    if model.units == "table":
+        weights = model.in_table_units(means[some])
+    return {"task_weights": weights.tolist(), "task_names": encoded.tasks._names(chosen[some])}

@@ -1,12 +1,12 @@
 """A model as the "fit" entry of `prior.json`."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchbounds import runs
 from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.numerics import records
 from torchbounds.priors import Mixture, Prior, StudentT
@@ -51,58 +51,55 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def read_model(stored: Stored) -> Model:
-    if "heads" in stored.document:
+    """The model that `describe_model` stored."""
+    if stored.document.heads:
         raise ValueError(f"{stored.folder} holds a prior for few-shot heads, which no bound covers")
-    if "fit" not in stored.document:
+    if stored.document.fit is None:
         raise ValueError(f"{stored.folder} was not made by `fit`, so it cannot read a table")
     try:
-        return _model(stored.document["fit"], stored.assumptions["likelihood"], stored.prior)
+        return _model(stored.document.fit, stored.assumptions["likelihood"], stored.prior)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         path = stored.folder / "prior.json"
         raise ValueError(f"{path} has a damaged 'fit' entry: {error!r}") from error
 
 
-def _model(facts: dict[str, Any], likelihood: str, whole: Prior) -> Model:
-    units, own = facts["standardization"], facts["standardized_prior"]
+def _model(fit: "runs.documents.FitEntry", likelihood: str, whole: Prior) -> Model:
+    units, own, fallback = fit.standardization, fit.standardized_prior, fit.fallback
     encoding = Encoding(
         likelihood_name(likelihood),
-        **{key: facts[key] for key in ("task", "target", "categories", "classes")},
-        center=np.array(units["center"], dtype=float),
-        scale=np.array(units["scale"], dtype=float),
-        target_center=float(units["target_center"]),
-        target_scale=float(units["target_scale"]),
-        formula=Formula.restored(facts["formula"]) if "formula" in facts else None,
-        **{key: facts[key] for key in ("covariates", "correlated", "weight_scale") if key in facts},
+        task=fit.task,
+        target=fit.target,
+        categories=fit.categories,
+        classes=fit.classes,
+        center=np.array(units.center),
+        scale=np.array(units.scale),
+        target_center=units.target_center,
+        target_scale=units.target_scale,
+        formula=Formula.restored(fit.formula.plain()) if fit.formula else None,
+        covariates=fit.covariates,
+        correlated=fit.correlated,
+        weight_scale=fit.weight_scale,
     )
-    noise, fallback = Noise(float(own["noise"]), float(facts["noise_spread"])), facts["fallback"]
+    noise = Noise(own.noise, fit.noise_spread)
     _require_shapes([encoding.center, encoding.scale], [(len(encoding.features),)] * 2)
-    positive = [
-        *encoding.scale,
-        encoding.target_scale,
-        encoding.weight_scale,
-        noise.level,
-        (own.get("df") or 3) - 2,
-    ]
-    if not (min(positive) > 0 and 0 <= fallback < 1 and math.isfinite(noise.spread)):
-        raise ValueError("a scale or weight is out of range")
     mixed_in = fallback and isinstance(whole, Mixture) and whole._event_axes == 1
     tuned = whole.components[0] if mixed_in and isinstance(whole, Mixture) else whole
-    if "loc" not in own and facts["units"] == "table":
+    if own.loc is None and fit.units == "table":
         encoding = in_table_units(encoding, tuned)
-    model = Model(own["family"], Population(tuned, noise), float(fallback), encoding)
+    model = Model(own.family, Population(tuned, noise), fallback, encoding)
     if not model.is_whitened:
-        if own["family"] != tuned.family:
-            raise ValueError("the family is unknown")
+        if own.family != tuned.family:
+            raise ValueError(f"its family is {own.family!r}, but the prior is {tuned.family!r}")
         return model
-    size, arrays = encoding.size, [np.array(own[key], dtype=float) for key in ("factors", "loc")]
+    size, arrays = encoding.size, [np.array(x, dtype=float) for x in (own.factors, own.loc)]
     _require_shapes(arrays, [(len(encoding.task), size, size), (size,)])
     gaussian = Population(NestedGaussian(*map(torch.from_numpy, arrays)), noise)
-    prior = reshaped(gaussian, own["family"], encoding.shape).prior
+    prior = reshaped(gaussian, own.family, encoding.shape).prior
     if isinstance(prior, StudentT):
-        prior = records.changed(prior, df=prior.df.new_tensor(own["df"]))
+        prior = records.changed(prior, df=prior.df.new_tensor(own.df))
     return dataclasses.replace(model, population=Population(prior, noise))
 
 
 def _require_shapes(arrays: list[np.ndarray], shapes: list[Any]) -> None:
-    if [a.shape for a in arrays] != shapes or not all(np.isfinite(a).all() for a in arrays):
+    if [a.shape for a in arrays] != shapes:
         raise ValueError("its arrays do not match its features")

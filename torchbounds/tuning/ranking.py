@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchbounds import runs
 from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
@@ -19,9 +20,17 @@ from torchbounds.priors.base import Prior
 from torchbounds.runs import stored
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
+from torchbounds.runs.job import Job, Store, run_job
 from torchbounds.tuning.tails import Criterion, adversary
-from torchbounds.tuning.tune import Tuned, as_json
+from torchbounds.tuning.tune import Tuned
 from torchbounds.tuning.workload import Workload
+
+
+class _Scored(NamedTuple):
+    name: str
+    tuned: Tuned
+    bounds: Tensor  # on this rank's share of the held-out rows
+    score: float  # the objective over all of them
 
 
 def held_out_rows(count: int, share: float, seed: int) -> Tensor:
@@ -51,7 +60,7 @@ def rank(
     device: str | torch.device,
     distributed: bool,
     memory: float = 2**29,
-) -> dict[str, Any]:
+) -> "runs.documents.RankResult":
     """Tune each prior through tune_one(name, row weights, folder), and rank them, best first.
 
     The result is the winner's, with a `ranking` beside it. Where rows hold several tasks, a flat
@@ -65,40 +74,42 @@ def rank(
                 f"{source.name} is a single row for {prior.family}; ranking needs many"
             )
     held = held_out_rows(source.shape[0], holdout, seed)
+    count = int(held.sum())
     settings = {"command": "rank", "priors": list(priors), "holdout": holdout, "seed": seed}
     settings |= {"draws": device.type} if isinstance(source, Sampler) else {}
-    folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
-    assert folder is not None
-    entries = []
-    for name in priors:
+
+    def scored(name: str) -> _Scored:
         tuned = tune_one(name, (~held).double(), run / name)
-        values, shares = _held_out(tuned.prior, source, design, method, held, device, memory, ranks)
+        bounds, shares = _held_out(tuned.prior, source, design, method, held, device, memory, ranks)
         if criterion.tail is not None:
-            shares = _worst_shares(values, criterion.caps(shares), ranks)
-        entries.append((float(ranks.sum(values @ shares)), name, tuned, values))
-    entries.sort(key=lambda entry: entry[0])
-    best_score, _, winner, best_values = entries[0]
-    ranking: list[dict[str, Any]] = []
-    for score, name, tuned, values in entries:
-        count, gap = int(held.sum()), score - best_score
-        squares = float(ranks.sum((values - best_values - gap).square().sum()))
+            shares = _worst_shares(bounds, criterion.caps(shares), ranks)
+        return _Scored(name, tuned, bounds, float(ranks.sum(bounds @ shares)))
+
+    def compared(entry: _Scored, best: _Scored) -> dict[str, Any]:
+        gap = entry.score - best.score
+        squares = float(ranks.sum((entry.bounds - best.bounds - gap).square().sum()))
         error = math.sqrt(squares / (count * (count - 1))) if criterion.tail is None else None
-        facts = {"name": name, "held_out": score, "difference": gap, "standard_error": error}
-        ranking.append(facts | as_json(tuned))
-    result = as_json(winner) | {
-        "run": str(run),
-        "held_out_rows": int(held.sum()),
-        "ranking": ranking,
-    }
-    if ranks.leads and not folder.finished:
-        for entry in ranking:
-            with Events(run / entry["name"], "ranking") as events:
-                events.scalars({"held_out": entry["held_out"]}, 0)
-        row = source.shape[-row_axes(winner.prior, design) :]
-        facts = {"converged": winner.converged, "row_shape": row}
-        folder.save_prior(winner.prior, stored.assumptions(design, method), design, **facts)
-        folder.finish(result)
-    return result
+        own = {"name": entry.name, "held_out": entry.score, "difference": gap}
+        return own | {"standard_error": error} | entry.tuned._document().plain()
+
+    def compute(_: Run | None) -> tuple["runs.documents.RankResult", Store]:
+        entries = sorted(map(scored, priors), key=lambda entry: entry.score)
+        winner, ranking = entries[0].tuned, [compared(entry, entries[0]) for entry in entries]
+        own = {"run": str(run), "held_out_rows": count, "ranking": ranking}
+        result = runs.documents.RankResult.model_validate(winner._document().plain() | own)
+
+        def store(folder: Run) -> "runs.documents.RankResult":
+            for entry in entries:
+                with Events(run / entry.name, "ranking") as events:
+                    events.scalars({"held_out": entry.score}, 0)
+            row_shape = source.shape[-row_axes(winner.prior, design) :]
+            more = {"converged": winner.converged, "row_shape": row_shape}
+            folder.save_prior(winner.prior, stored.assumptions(design, method), design, **more)
+            return result
+
+        return result, store
+
+    return run_job(Job(lambda: settings, compute), run, resume, ranks)
 
 
 def _worst_shares(values: Tensor, caps: Tensor, ranks: Ranks) -> Tensor:

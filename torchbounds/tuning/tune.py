@@ -1,6 +1,7 @@
 """Tuning a prior by gradient descent on its regret bound."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from torchbounds import runs
 from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
@@ -20,10 +22,10 @@ from torchbounds.kernels import dispatch
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.optimize.checkpoint import Progress, SearchCheckpoint
 from torchbounds.priors.base import Prior
-from torchbounds.runs import stored, words
+from torchbounds.runs import stored
 from torchbounds.runs.folder import Run
-from torchbounds.runs.lock import locked
-from torchbounds.runs.readable import Readable
+from torchbounds.runs.job import Job, Store, run_job
+from torchbounds.runs.readable import Readable, assumptions_in_words
 from torchbounds.tuning import pictures
 from torchbounds.tuning.descent import Descent
 from torchbounds.tuning.tails import Criterion
@@ -62,19 +64,52 @@ class Tuned(Readable):
     assumptions: dict[str, Any] = dataclasses.field(repr=False)
     run: Path | None = None
     phi: Tensor | None = dataclasses.field(default=None, repr=False)
+    _statistic: str = dataclasses.field(default="mean", repr=False)  # as in `objective=`
+    _is_weighted: bool = dataclasses.field(default=False, repr=False)
 
     def _lines(self) -> list[tuple[str, str]]:
+        too_long_to_print = [
+            (f"  {name}", f"from {x.min():.4g} to {x.max():.4g}, median {x.median():.4g}")
+            for name, x, _ in self.prior._hyperparameters()
+            if x.numel() > 8
+        ]
+        rows = "the rows tuned on" if self._is_weighted else f"{self.rows:,} rows"
+        covered = f"{self._statistic} over {rows}, {self.assumptions['method']}"
         return [
             ("Prior", repr(self.prior)),
-            *words.ranges_in_words(self.prior),
-            (
-                "Objective",
-                f"{self.objective:.6g} nats on {self.rows:,} rows, from {self.initial:.6g}",
-            ),
+            *too_long_to_print,
+            ("Bound before", f"{self.initial:.6g} nats"),
+            ("Bound after", f"{self.objective:.6g} nats ({covered})"),
             ("Search", self.message),
-            ("Assumptions", words.assumptions_in_words(self.assumptions)),
+            ("Assumptions", assumptions_in_words(self.assumptions)),
             *(("Warning", warning) for warning in self.warnings),
         ]
+
+    def _document(self, **for_plots: Any) -> "runs.documents.TuneResult":
+        fields = {name: x for name, x in vars(self).items() if name != "phi" and name[0] != "_"}
+        fields |= {"prior": stored.describe(self.prior), "run": self.run and str(self.run)}
+        return runs.documents.TuneResult(**fields, **for_plots)
+
+
+def load_tuned(folder: Run, search: Run | None = None) -> Tuned:
+    """The result that a finished `tune` stored. For a ranking, `search` is the winner's run."""
+    settings = (search or folder).settings()
+    result = folder.result_of(runs.documents.TuneResult)
+    return Tuned(
+        stored.build(result.prior.plain()),
+        result.objective,
+        result.converged,
+        result.rows,
+        result.initial,
+        tuple(result.boundary),
+        result.message,
+        result.steps,
+        tuple(result.warnings),
+        stored.Stored.read(folder.path).assumptions,
+        folder.path,
+        _statistic=settings.objective,
+        _is_weighted=settings.weights is not None,
+    )
 
 
 @entry_point
@@ -117,6 +152,12 @@ def tune(
 
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the best prior so far as its `prior` and in the run.
+
+    Example:
+        >>> theta = 2 * torch.randn(500, 4)
+        >>> tuned = tb.tune(tb.Gaussian(0.1), theta, tb.Design.ball(1000, tb.Logistic()))
+        >>> tuned.converged, round(tuned.prior.scale.item())
+        (True, 2)
     """
     criterion, axes = Criterion.parse(objective), row_axes(prior, design)
     if not isinstance(phi, str) or phi not in ("optimal", "learned"):
@@ -126,14 +167,14 @@ def tune(
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
     prior, design = tree_map(lambda tensor: tensor.detach().clone(), (prior, design))
-    moving, source = (
-        moving_names(prior, freeze),
-        open_source(theta, axes, device, run if resume else None),
-    )
+    moving = moving_names(prior, freeze)
+    source = open_source(theta, axes, device, run if resume else None)
     ranks = Ranks.current(distributed, source.device)
-    settings = stored.settings("tune", prior, design, method) | {"objective": criterion.name}
-    settings |= {"phi": phi, "moving": moving, "max_steps": max_steps, **source.draws()}
-    with locked(run, ranks.from_leader):
+    assumptions = stored.assumptions(design, method)
+
+    @functools.cache
+    def prepared() -> Descent:
+        """This takes a first pass over the rows, which also finds their fingerprint."""
         with torch.no_grad():
             work = Workload(
                 prior,
@@ -148,57 +189,60 @@ def tune(
                 keep_theta=phi == "learned",
                 for_the_mean=criterion.tail is None,
             )
-        descent = Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
-        shares = None if weights is None else as_tensor(weights, "weights")
-        data = {"shape": [work.count, *source.row_shape], "checksum": work.fingerprint}
-        settings |= {"weights": stored.digest(shares), "data": data}
-        folder = ranks.from_leader(lambda: Run.start(run, settings, resume))
-        if folder is not None and ranks.from_leader(lambda: folder.finished):
-            return ranks.from_leader(lambda: _finished(folder))
-        result = _search(descent, design, folder, settings, progress)
+        return Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
+
+    def settings() -> dict[str, Any]:
+        work = prepared().work
+        return stored.settings("tune", prior, design, method) | {
+            "objective": criterion.name,
+            "phi": phi,
+            "moving": moving,
+            "max_steps": max_steps,
+            **source.draws(),
+            "weights": None if weights is None else stored.digest(as_tensor(weights, "weights")),
+            "data": {"shape": [work.count, *source.row_shape], "checksum": work.fingerprint},
+        }
+
+    def save_prior(folder: Run, best: Prior, converged: bool = False) -> None:
+        row_shape = prepared().work.layout.row
+        folder.save_prior(best, assumptions, design, converged=converged, row_shape=row_shape)
+
+    def compute(folder: Run | None) -> tuple[Tuned, Store]:
+        descent, plots = prepared(), {}
+        checkpoint, work = SearchCheckpoint(folder, ranks, progress), descent.work
+        with checkpoint.recording(save_prior):
+            outcome = descent.run(checkpoint, max_steps)
+            boundary = (_field_of(name, moving) for name in outcome.search.boundary)
+            result = Tuned(
+                outcome.prior.to(source.device),
+                outcome.objective,
+                outcome.search.converged,
+                work.rows,
+                checkpoint.history[0],
+                tuple(dict.fromkeys(boundary)),
+                outcome.search.message,
+                outcome.search.steps,
+                _diagnostics(work),
+                assumptions,
+                None if folder is None else folder.path,
+                outcome.phi,
+                _statistic=criterion.name,
+                _is_weighted=weights is not None,
+            )
+            if folder is not None:  # Every rank takes part in these passes.
+                plots = {"weights": pictures.weight_histogram(work), **descent.curves(outcome.x)}
+                shown = {"method": method, "objective": criterion.name, "phi": phi}
+                checkpoint.finish(shown | {"design": design.kind}, outcome.prior, outcome.objective)
+
+        def store(folder: Run) -> "runs.documents.TuneResult":
+            save_prior(folder, result.prior, result.converged)
+            return result._document(history=checkpoint.history, **plots)
+
+        return result, store
+
+    result = run_job(Job(settings, compute, load_tuned), run, resume, ranks)
     for warning in result.warnings:
         warnings.warn(warning, stacklevel=4)
-    return result
-
-
-def _search(
-    descent: Descent,
-    design: Design,
-    folder: Run | None,
-    settings: dict[str, Any],
-    progress: Progress | None,
-) -> Tuned:
-    """Descend, and keep the run's files up to date."""
-    work, assumptions = descent.work, stored.assumptions(design, settings["method"])
-
-    def keep(folder: Run, best: Prior, converged: bool = False) -> None:
-        folder.save_prior(best, assumptions, design, converged=converged, row_shape=work.layout.row)
-
-    checkpoint = SearchCheckpoint(folder, work.ranks, progress)
-    with checkpoint.recording(keep):
-        outcome = descent.run(checkpoint, settings["max_steps"])
-        boundary = (_field_of(name, settings["moving"]) for name in outcome.search.boundary)
-        result = Tuned(
-            outcome.prior.to(work.source.device),
-            outcome.objective,
-            outcome.search.converged,
-            work.rows,
-            checkpoint.history[0],
-            tuple(dict.fromkeys(boundary)),
-            outcome.search.message,
-            outcome.search.steps,
-            _diagnostics(work),
-            assumptions,
-            None if folder is None else folder.path,
-            outcome.phi,
-        )
-        if folder is not None:
-            plots = {"weights": pictures.weight_histogram(work), **descent.curves(outcome.x)}
-            shown = {name: settings[name] for name in ("method", "objective", "phi", "design")}
-            checkpoint.finish(shown, outcome.prior, outcome.objective)
-    if checkpoint.run is not None:
-        keep(checkpoint.run, result.prior, result.converged)
-        checkpoint.run.finish(as_json(result) | {"history": checkpoint.history, **plots})
     return result
 
 
@@ -214,18 +258,3 @@ def _diagnostics(work: Workload) -> tuple[str, ...]:
         "weights, so they decide the prior. If the weights were fitted to little data, that may be "
         "estimation noise: give the tasks' own rows to `fit` instead",
     )
-
-
-def as_json(result: Tuned) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(result) if field.name != "phi"]
-    plain = {"prior": stored.describe(result.prior), "run": result.run and str(result.run)}
-    return {name: getattr(result, name) for name in names} | plain
-
-
-def _finished(folder: Run) -> Tuned:
-    saved = folder.read("result.json")
-    fields = {field.name: saved.get(field.name) for field in dataclasses.fields(Tuned)}
-    fields |= {name: tuple(saved[name]) for name in ("boundary", "warnings")}
-    fields |= {"prior": stored.build(saved["prior"]), "run": folder.path}
-    fields["assumptions"] = stored.Stored.read(folder.path).assumptions
-    return Tuned(**fields)  # type: ignore[arg-type]

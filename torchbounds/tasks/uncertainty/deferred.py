@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from torchbounds import runs
 from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
-from torchbounds.io import atomic, tensor_files
-from torchbounds.runs import schema
+from torchbounds.io import tensor_files
 from torchbounds.runs.ownership import DRAWS, PAST_TASKS
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
@@ -64,7 +64,7 @@ class Uncertainty:
         """Write the draws and the names. `result.json` must keep the digests that this returns."""
         tensors = {name: x.contiguous() for name, x in self._get("draws")._asdict().items()}
         tensor_files.save(folder / DRAWS, tensors)
-        atomic.write_json(folder / PAST_TASKS, {"names": self.past})
+        runs.documents.PastTasks(names=self._get("past")).write(folder / PAST_TASKS)
         return _digests(self.draws, self.past)
 
     @entry_point
@@ -106,9 +106,7 @@ def _digests(draws: Draws | None, past: list[str] | None) -> dict[str, str | Non
 
 
 def _read_names(path: Path) -> list[str]:
-    document = atomic.read_json(path)
-    schema.require(path, document, {"names": [str]})
-    return document["names"]
+    return runs.documents.PastTasks.read(path).names
 
 
 def _read_draws(path: Path, model: Model) -> Draws:
