@@ -83,7 +83,7 @@ def _frame_reader() -> Callable[[Any], Any]:
 
     @functools.cache
     def weights() -> Callable[[Any], Any]:
-        from torchbounds.io.tables.frame_weights import FrameWeights
+        from torchbounds.io.tables.weight_columns import FrameWeights
 
         return FrameWeights()
 

@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from torchbounds.export import table_code
+from torchbounds.export.dialects import PYMC
 from torchbounds.export.parts import CannotExpress
-from torchbounds.export.pymc_model import PyMC, declare
+from torchbounds.export.pymc_model import PyMCWriter
 from torchbounds.export.regression import Regression
 from torchbounds.export.source import Source, indented
 from torchbounds.formulas.coding import Product
@@ -61,15 +62,15 @@ def regression(table):
 
 
 def bambi_model(regression: Regression) -> str:
-    encoding, form, source = regression.encoding, regression.prior, Source(declare)
+    encoding, form, source = regression.encoding, regression.prior, Source(PYMC)
     if encoding.classes:
         raise CannotExpress("Bambi fixes a reference class at 0; export to pymc")
     if regression.is_tempered and regression.law == "binomial":
         raise CannotExpress("Bambi cannot weight a binomial's rows; export to pymc")
-    model = PyMC(source)
+    model = PyMCWriter(source, "tasks")
     model.lines += ['"""All the tasks\' weights, in the current PyMC model."""']
     model.lines += table_code.sizes(regression)
-    model.lines.append(model.record("theta", model.theta(form, many=True)))
+    model.lines.append(model.theta(form))
     outcome = _outcome(regression, model)
     wanted = [*map(_term, encoding.products), regression.target, ":".join(encoding.task)]
     *terms, response, group = _distinct(wanted, regression)
@@ -90,7 +91,7 @@ def bambi_model(regression: Regression) -> str:
     return source.python(f"{table_code.IMPORTS}\nimport bambi as bmb\nimport pymc as pm", text)
 
 
-def _outcome(regression: Regression, model: PyMC) -> list[str]:
+def _outcome(regression: Regression, model: PyMCWriter) -> list[str]:
     """The lines that define `formulas`, and any prior of the noise."""
     exposure, noise, lines, left = regression.exposure, regression.noise(), [], "`{response}`"
     if "trials" in exposure:
@@ -105,7 +106,7 @@ def _outcome(regression: Regression, model: PyMC) -> list[str]:
     scale = "-np.log(rows.weight) / 2" if "weight" in exposure else "0.0"
     lines.append(f'data["log_scale"] = {scale if noise else "np.log(rows.standard_error)"}')
     if noise and noise.spread:
-        model.lines.append(model.noise(noise, many=True))
+        model.lines.append(model.noise(noise))
         term, name, value = "0 + (1 | `{group}`)", "1|{group}", 'model["task_noise"]), by_task=True'
     else:
         term, name, value = "1", "Intercept", f"{model.noise(noise) if noise else 1})"
@@ -125,19 +126,8 @@ def _term(product: Product) -> str:
 
 def _distinct(wanted: list[str], regression: Regression) -> list[str]:
     """Names that a formula can quote, that ArviZ can store, and that the model does not use."""
-    taken = {
-        "theta",
-        "task_noise",
-        "known",
-        "sigma",
-        "mu",
-        "p",
-        "unit",
-        "local",
-        "kept",
-        "falls_back",
-    }
-    taken |= {"with_fallback", "chain", "draw", "common", "group_specific", "1"}
+    taken = {"theta", "task_noise", "known", "sigma", "mu", "p", "unit", "local", "kept", "1"}
+    taken |= {"falls_back", "with_fallback", "chain", "draw", "common", "group_specific"}
     taken |= {"log_scale", *regression.exposure}
     names = []
     for name in wanted:

@@ -10,6 +10,7 @@ import re
 
 from torchbounds.export.regression import Regression
 from torchbounds.export.row_terms import RowTerms
+from torchbounds.io.tables.conventions import YES_NO
 
 # What brms makes of the characters in a column of the model matrix.
 _RENAMED = str.maketrans(
@@ -22,15 +23,16 @@ _RESERVED = {
     *("row.names", "check.rows", "check.names", "fix.empty.names", "stringsAsFactors"),
 }
 
-_NUMBERS = """\
-numbers <- function(name) {
+_YES, _NO = (", ".join(f'"{word}"' for word in YES_NO if YES_NO[word] == x) for x in (1, 0))
+_NUMBERS = f"""\
+numbers <- function(name) {{
   column <- data[[name]]
   if (is.numeric(column)) return(column)
   text <- tolower(trimws(column))
-  text[text %in% c("yes", "y", "true")] <- "1"
-  text[text %in% c("no", "n", "false")] <- "0"
+  text[text %in% c({_YES})] <- "1"
+  text[text %in% c({_NO})] <- "0"
   as.numeric(text)
-}"""
+}}"""
 
 _CODES = """\
 codes <- function(name, levels) {

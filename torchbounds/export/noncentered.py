@@ -1,10 +1,10 @@
 """A prior as a linear map of unit variables, which a sampler can follow at any spread, even 0.
 
-A mixture has no such form, and a near-singular component is a needle that NUTS cannot thread. So
-the sampler moves a stand-in, `free`, which is θ if the task falls back. If not, `free` has the
-fitted component's thin directions widened, and θ is `free` narrowed again. Any width leaves θ
-with exactly the mixture's distribution (Carlin and Chib's pseudo-prior). One near the posterior's
-lets the sampler pass between the components.
+A mixture with a fallback has no such form, and NUTS cannot find a component that is nearly
+singular. So the sampler moves an auxiliary vector, `free`, which is θ if the task falls back. If
+not, `free` has the fitted component's thin directions widened, and θ is `free` narrowed again. Any
+width leaves θ with exactly the mixture's distribution (Carlin and Chib's pseudo-prior). A width
+near the posterior's lets the sampler pass between the components.
 """
 
 import dataclasses
@@ -13,10 +13,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from torchbounds.export.parts import CannotExpress, Part
+from torchbounds.export.parts import CannotExpress, Part, is_thin
 
-_THIN = 1e-3  # Below this ratio of spreads, NUTS fails on θ itself.
-_WORTH_WIDENING = 0.1  # of the stand-in's least spread
+_WORTH_WIDENING = 0.1  # of the least spread that `free` is given
 _USUAL_WIDTH = 0.1  # that spread, as a share of the fallback's, where no data suggests one
 # Without the likelihood, the component cannot be summed out. It is then the sign of a variable
 # with unit normal modes at ± this: further apart, NUTS seldom crosses; nearer, its step collapses.
@@ -36,7 +35,7 @@ class Fallback(NamedTuple):
     weight: float
     loc: np.ndarray
     whitening: np.ndarray  # W
-    least: np.ndarray  # the stand-in's least spread along each unit variable
+    least: np.ndarray  # the least spread of `free` along each unit variable
     log_volume: float  # ln |det(W · basis)|, less the standard normal's constant
 
 
@@ -61,7 +60,7 @@ class NonCentered:
 
     @classmethod
     def of(cls, part: Part, width: float) -> Self:
-        """`width` is any stand-in's least spread, as a share of the fallback's."""
+        """With a fallback, `width` is the least spread of `free`, as a share of the fallback's."""
         values, size = part.values, part.shape[-1]
         loc, normal = values["loc"], Part("gaussian", (size,), {})
         match part.family:
@@ -105,12 +104,12 @@ class NonCentered:
         scale, unit = np.broadcast_to(self.scale, self.unit.shape), self.unit
         if unit.family == "gaussian":
             # Along these directions both components are independent, so thin ones stand apart.
-            turn, scale, _ = np.linalg.svd(whitening @ self.factors()[-1])
-            basis, scale = root @ turn, np.pad(scale, (0, size - len(scale)))
+            rotation, scale, _ = np.linalg.svd(whitening @ self.factors()[-1])
+            basis, scale = root @ rotation, np.pad(scale, (0, size - len(scale)))
             unit = dataclasses.replace(unit, shape=(size,))
-        seen = whitening if basis is None else whitening @ basis
-        log_volume = np.linalg.slogdet(seen)[1] - size / 2 * np.log(2 * np.pi)
-        least = width / np.linalg.norm(seen, axis=0)
+        whitened_basis = whitening if basis is None else whitening @ basis
+        log_volume = np.linalg.slogdet(whitened_basis)[1] - size / 2 * np.log(2 * np.pi)
+        least = width / np.linalg.norm(whitened_basis, axis=0)
         steps = tuple(step for step in self.steps if step.level is not None)
         fallback = Fallback(weight, loc, whitening, least, log_volume)
         return type(self)(size, self.loc, unit, scale, basis, steps, fallback)
@@ -151,14 +150,14 @@ class NonCentered:
 
     @property
     def is_widened(self) -> bool:
-        """Whether the stand-in differs from θ."""
+        """Whether `free` differs from θ."""
         if self.fallback is None:
             return False
         return self.unit.is_latent or any(self.scale < _WORTH_WIDENING * self.fallback.least)
 
     @property
     def width(self) -> np.ndarray:
-        """The stand-in's `scale`."""
+        """The `scale` of `free`."""
         return np.maximum(self.scale, self.fallback.least * self.is_widened if self.fallback else 0)
 
 
@@ -172,23 +171,6 @@ def _fitted_and_wide(mixture: Part) -> tuple[Part, Part, float] | None:
         if known and fitted.family not in ("mixture", "wrapped"):
             return fitted, wide, float(weights[at])
     return None
-
-
-def is_thin(part: Part) -> bool:
-    """Whether some direction is too narrow to sample beside the others."""
-    if part.components:
-        return any(map(is_thin, part.components))
-    values = part.values
-    if "scale_tril" in values:
-        spreads = values["scale_tril"].diagonal()
-    elif part.family == "hierarchical":
-        spreads = values["scales"][-1]
-    elif part.family == "scale-mixture":
-        scales, weights = np.broadcast_arrays(values["scales"].T, values["weights"].T)
-        spreads = scales[weights > _THIN]
-    else:
-        spreads = values.get("scale", np.ones(()))
-    return bool(spreads.min() < _THIN * max(1.0, spreads.max()))
 
 
 def form_to_sample(part: Part, width: float | None) -> NonCentered | None:

@@ -12,8 +12,10 @@ from torchbounds.numerics import algebra
 from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
 
-# Their densities have no closed form, or a point mass, so they are written with latent variables.
-_LATENT = ("horseshoe", "spike-and-slab")
+# Their densities have no closed form, or a point mass, so they are written as a Gaussian times a
+# latent scale, with this name and distribution.
+LATENT_SCALES = {"horseshoe": ("local", "half-cauchy"), "spike-and-slab": ("kept", "bernoulli")}
+_THIN = 1e-3  # Below this ratio of spreads, NUTS fails on θ itself.
 LARGEST_DENSE = 1024
 
 
@@ -41,7 +43,7 @@ class Part:
 
     @property
     def is_latent(self) -> bool:
-        return self.family in _LATENT
+        return self.family in LATENT_SCALES
 
     @property
     def has_density(self) -> bool:
@@ -77,14 +79,14 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
         value = tensor.detach().cpu().double().numpy()
         if declared.is_matrix:
             if value.size != shape[0] * value.shape[-1] or value.shape[-2] != shape[0]:
-                raise _misfit(name, value, row)
+                raise _wrong_shape(name, value, row)
             matrix = value.reshape(shape[0], -1)
             values[name] = np.tril(matrix) if name == "scale_tril" else matrix
         elif declared.stacked:
-            levels = [_fitted(name, level, row, shape) for level in value]
+            levels = [_per_weight(name, level, row, shape) for level in value]
             values[name] = np.stack(np.broadcast_arrays(*levels))
         else:
-            values[name] = _fitted(name, value, row, shape)
+            values[name] = _per_weight(name, value, row, shape)
     if prior.family == "hierarchical":
         values["nodes"] = _nodes(prior.groups, shape[0])  # type: ignore[attr-defined]
         values["scales"] = values["scales"][:, 0] if values["scales"].ndim > 1 else values["scales"]
@@ -96,11 +98,21 @@ def part_of(prior: Prior, row: Sequence[int]) -> Part:
     return Part(prior.family, shape, values, components, prior._described().get("distribution"))
 
 
-def with_density(part: Part) -> Part:
-    """The prior, for code that writes out its density."""
-    if any(not component.has_density for component in part.components):
-        raise CannotExpress("a component of the mixture has no density in closed form")
-    return part
+def is_thin(part: Part) -> bool:
+    """Whether some direction is too narrow to sample beside the others."""
+    if part.components:
+        return any(map(is_thin, part.components))
+    values = part.values
+    if "scale_tril" in values:
+        spreads = values["scale_tril"].diagonal()
+    elif part.family == "hierarchical":
+        spreads = values["scales"][-1]
+    elif part.family == "scale-mixture":
+        scales, weights = np.broadcast_arrays(values["scales"].T, values["weights"].T)
+        spreads = scales[weights > _THIN]
+    else:
+        spreads = values.get("scale", np.ones(()))
+    return bool(spreads.min() < _THIN * max(1.0, spreads.max()))
 
 
 def triangular(factor: np.ndarray) -> np.ndarray:
@@ -118,15 +130,18 @@ def as_dense(part: Part) -> Part:
     )
 
 
-def _fitted(name: str, value: np.ndarray, row: Sequence[int], shape: tuple[int, ...]) -> np.ndarray:
+def _per_weight(
+    name: str, value: np.ndarray, row: Sequence[int], shape: tuple[int, ...]
+) -> np.ndarray:
+    """A value in the weights' shape, or with no axes if they all share it."""
     try:
         whole = np.broadcast_to(value, (1,) * (value.ndim - len(row)) + tuple(row))
     except ValueError:
-        raise _misfit(name, value, row) from None
+        raise _wrong_shape(name, value, row) from None
     return np.array(value.flat[0]) if (value == value.flat[0]).all() else whole.reshape(shape)
 
 
-def _misfit(name: str, value: np.ndarray, row: Sequence[int]) -> ValueError:
+def _wrong_shape(name: str, value: np.ndarray, row: Sequence[int]) -> ValueError:
     return ValueError(
         f"{name} has shape {value.shape}, which is not one prior on weights of shape {tuple(row)}"
     )
@@ -144,7 +159,7 @@ def _nodes(groups: Sequence[Sequence[Any]], tasks: int) -> np.ndarray:
     return np.array([*levels, list(range(tasks))])
 
 
-def gaussian_components(mixture: Part) -> tuple[np.ndarray, np.ndarray] | None:
+def gaussian_components(mixture: Part) -> dict[str, np.ndarray] | None:
     """The stacked means and Cholesky factors, if it is a mixture of full Gaussians."""
     families = {part.family for part in mixture.components}
     if families - {"gaussian"} != {"multivariate-gaussian"}:
@@ -153,10 +168,5 @@ def gaussian_components(mixture: Part) -> tuple[np.ndarray, np.ndarray] | None:
         np.diag(part.full("scale")) if part.family == "gaussian" else part.values["scale_tril"]
         for part in mixture.components
     ]
-    return np.stack([part.full("loc") for part in mixture.components]), np.stack(factors)
-
-
-def per_weight(part: Part, name: str) -> np.ndarray:
-    """A scale mixture's `weights` or `scales`, with the components along the last axis."""
-    value = part.values[name]
-    return (value / value.sum(0) if name == "weights" else value).T
+    locs = [part.full("loc") for part in mixture.components]
+    return {"locs": np.stack(locs), "scale_trils": np.stack(factors)}

@@ -99,12 +99,12 @@ class Regression:
     @property
     def width(self) -> float:
         """A little over a typical posterior's spread, as a share of the fallback's."""
-        a_row = self.model.population.noise.level if self.likelihood == "linear" else 2.0
+        one_row = self.model.population.noise.level if self.likelihood == "linear" else 2.0
         if self.likelihood == "poisson":
             typical = np.r_[1, self.encoding.center[1:]]
             log_rate = self.model.in_table_units(self.model.moments[0]) @ typical
-            a_row = math.exp(-np.clip(log_rate, -1, 20) / 2)
-        return 1.5 * a_row / math.sqrt(self.rows_per_task) / FALLBACK_SCALE
+            one_row = math.exp(-np.clip(log_rate, -1, 20) / 2)
+        return 1.5 * one_row / math.sqrt(self.rows_per_task) / FALLBACK_SCALE
 
     def noise(self, units: str = "table") -> Noise | None:
         if self.model.noise is None:
@@ -152,7 +152,7 @@ class Regression:
 
     def _by_block(self, factor: np.ndarray, blocks: list[list[int]]) -> np.ndarray:
         """The factor without the trace of spread that a shared effect is stored with."""
-        found = np.zeros_like(factor)
+        exact = np.zeros_like(factor)
         for own in map(self.encoding.positions, blocks):
-            found[np.ix_(own, own)] = triangular(factor[own])
-        return found
+            exact[np.ix_(own, own)] = triangular(factor[own])
+        return exact

@@ -48,27 +48,27 @@ class RowTerms:
         encoding, formula = self.regression.encoding, self.regression.encoding.formula
         target = formula.syntax.target.columns[0] if formula else encoding.target or ""
         if encoding.classes:
-            found = {"y": self.codes(target, encoding.classes)}
+            arrays = {"y": self.codes(target, encoding.classes)}
         else:
-            found = {"y": self._value(formula.syntax.target) if formula else self.numbers(target)}
+            arrays = {"y": self._value(formula.syntax.target) if formula else self.numbers(target)}
         if formula is None:
-            return found
-        y = found["y"]
+            return arrays
+        y = arrays["y"]
         if formula.offsets:
-            found["offsets"] = " + ".join(map(self._value, formula.syntax.offsets))
+            arrays["offsets"] = " + ".join(map(self._value, formula.syntax.offsets))
         if formula.standard_error:
-            found["standard_error"] = self.numbers(formula.standard_error)
+            arrays["standard_error"] = self.numbers(formula.standard_error)
         if formula.weights:
-            found["weight"] = self.numbers(formula.weights)
+            arrays["weight"] = self.numbers(formula.weights)
         if formula.syntax.failures:
-            found["trials"] = f"{y} + {self._value(formula.syntax.failures)}"
+            arrays["trials"] = f"{y} + {self._value(formula.syntax.failures)}"
         elif "trials" in self.regression.exposure:
             # A target between 0 and 1 is the share of `weight` trials.
-            weight, is_share = found["weight"], f"({y} > 0) & ({y} < 1)"
-            found["trials"] = f"{self.where}({is_share}, {weight}, 1)"
-            found["y"] = f"{self.module}round({y} * {found['trials']})"
-            found["weight"] = f"{self.where}({is_share}, 1, {weight})"
-        return found
+            weight, is_share = arrays["weight"], f"({y} > 0) & ({y} < 1)"
+            arrays["trials"] = f"{self.where}({is_share}, {weight}, 1)"
+            arrays["y"] = f"{self.module}round({y} * {arrays['trials']})"
+            arrays["weight"] = f"{self.where}({is_share}, 1, {weight})"
+        return arrays
 
     def _value(self, expression: Expression) -> str:
         formula = self.regression.encoding.formula

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from torchbounds.export.dialects import SKLEARN
 from torchbounds.export.parts import CannotExpress, Part, as_dense
 from torchbounds.export.regression import Noise
-from torchbounds.export.source import Source, numpy_array
+from torchbounds.export.source import Source
 
 _WARNING = """\
 # scikit-learn finds only the posterior's mode (MAP). That fit does not inherit the guarantee,
@@ -42,7 +43,7 @@ def for_sklearn(
         or (fitted and fitted.spread)
     ):
         raise CannotExpress("its estimators here are linear with one noise, logistic and softmax")
-    source, sparse = Source(numpy_array("np")), part.family == "laplace"
+    source, sparse = Source(SKLEARN), part.family == "laplace"
     scale, rescaling = _scale(part, row, source)
     if likelihood == "linear":
         kind = "Lasso" if sparse else "Ridge"

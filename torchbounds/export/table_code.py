@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 
-from torchbounds.export.python_model import Statements
 from torchbounds.export.regression import Regression
 from torchbounds.export.row_terms import RowTerms
-from torchbounds.export.source import indented
+from torchbounds.export.source import Law, indented
+from torchbounds.export.writer import PythonWriter
+from torchbounds.io.tables.conventions import YES_NO
 
 IMPORTS = "from types import SimpleNamespace\n\nimport numpy as np\nimport pandas as pd"
 
-_NUMBERS = '''\
+_WORDS = {word: f"{number:g}" for word, number in YES_NO.items()}
+_NUMBERS = f'''\
 def numbers(column):
     """Yes and no are 1 and 0."""
     if not pd.api.types.is_numeric_dtype(column):
-        words = {"yes": "1", "y": "1", "true": "1", "no": "0", "n": "0", "false": "0"}
+        words = {_WORDS}
         column = column.astype(str).str.strip().str.lower().replace(words)
     return column.to_numpy(dtype=float)'''
 
@@ -85,7 +87,7 @@ def _codes(column: str, levels: list[str]) -> str:
 
 
 def sizes(regression: Regression, convert: str = "{}") -> list[str]:
-    """From `rows`, what `Statements` uses for many tasks."""
+    """From `rows`, what a `Writer` uses for many tasks."""
     lines = ["tasks = len(rows.names)"]
     if regression.prior.depth:
         nodes = "rows.nodes" if convert == "{}" else f"[{convert.format('x')} for x in rows.nodes]"
@@ -100,20 +102,19 @@ def opening(regression: Regression, convert: str = "{}") -> list[str]:
     return ["rows = read(table)", *arrays, *sizes(regression, convert)]
 
 
-def outcome(regression: Regression, model: Statements) -> Callable[[str], str]:
+def outcome(regression: Regression, model: PythonWriter) -> Callable[[str], Law]:
     """Adds any lines that draw the noise, and gives the distribution of y under named weights."""
     shape, exposure, level = regression.encoding.shape, regression.exposure, "standard_error"
     if noise := regression.noise():
-        level = model.noise(noise, many=True)
+        level = model.noise(noise)
         level = model.let("noise", level) + "[task]" if noise.spread else level
         level += " / weight**0.5" * ("weight" in exposure)
 
-    def law(theta: str) -> str:
+    def law(theta: str) -> Law:
         eta = f"({theta}[task] * x).sum(-1)" + " + offsets" * ("offsets" in exposure)
         if len(shape) > 1:
             eta = f"({theta}[task].reshape((-1, {shape[0]}, {shape[1]})) * x[:, None]).sum(-1)"
-        if regression.likelihood == "poisson":
-            eta = f"{model.math}.exp({eta})"
-        return model.law(regression.law, eta, level)
+        template = model.dialect.likelihoods[regression.law]
+        return Law(template.format(eta=eta, noise=level, math=model.dialect.math))
 
     return law

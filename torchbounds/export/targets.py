@@ -1,29 +1,36 @@
 """Choosing the target, and saying above the code what the prior is for."""
 
+import functools
 import textwrap
 from collections.abc import Callable, Sequence
 
 from torchbounds.devices import entry_point
 from torchbounds.export.bambi_model import bambi_model
-from torchbounds.export.brms_code import for_brms, refuse_joint_priors
-from torchbounds.export.brms_model import brms_model, for_one_task
-from torchbounds.export.noncentered import form_to_sample, is_thin
-from torchbounds.export.numpyro_code import for_numpyro, numpyro_model
-from torchbounds.export.parts import CannotExpress, part_of, row_shape
-from torchbounds.export.pymc_code import for_pymc
-from torchbounds.export.pymc_model import pymc_model
-from torchbounds.export.regression import Regression
+from torchbounds.export.brms_model import brms_model, for_brms, for_one_task, refuse_joint_priors
+from torchbounds.export.dialects import NUMPYRO, PYRO
+from torchbounds.export.heads import export_heads
+from torchbounds.export.noncentered import NonCentered, form_to_sample
+from torchbounds.export.parts import CannotExpress, Part, is_thin, part_of, row_shape
+from torchbounds.export.pymc_model import for_pymc, pymc_model
+from torchbounds.export.pyro_model import for_pyro, for_torch, pyro_model
+from torchbounds.export.regression import Noise, Regression
 from torchbounds.export.sklearn_code import for_sklearn
 from torchbounds.export.source import WIDTH
 from torchbounds.export.stan_model import for_stan, stan_model
-from torchbounds.export.torch_code import for_pyro, for_torch, pyro_model
 from torchbounds.runs.readable import assumptions_in_words, levels_in_words
 from torchbounds.runs.stored import Stored
 
 TARGETS = ("torch", "pyro", "numpyro", "pymc", "bambi", "stan", "brms", "sklearn")
+_PRIORS: dict[str, Callable[[Part, NonCentered | None, Noise | None], str]] = {
+    "pyro": functools.partial(for_pyro, PYRO),
+    "numpyro": functools.partial(for_pyro, NUMPYRO),
+    "pymc": for_pymc,
+    "stan": for_stan,
+    "brms": for_brms,
+}
 _MODELS: dict[str, Callable[[Regression], str]] = {
-    "pyro": pyro_model,
-    "numpyro": numpyro_model,
+    "pyro": functools.partial(pyro_model, PYRO),
+    "numpyro": functools.partial(pyro_model, NUMPYRO),
     "pymc": pymc_model,
     "bambi": bambi_model,
     "stan": stan_model,
@@ -38,12 +45,15 @@ def export(
     """Code for the run's prior, or with `model` for a fit's whole model of a table of new tasks.
 
     `shape` is one θ's, where the run does not record it.
+
+    >>> design = tb.Design.ball(100, tb.Logistic())
+    >>> _ = tb.evaluate(tb.Laplace(0.5), torch.ones(4, 3), design, run="sparse")
+    >>> print(export(Stored.read("sparse"), "torch").splitlines()[-1])
+    prior = dist.Independent(dist.Laplace(loc.expand(3), scale), 1)
     """
     if target not in TARGETS:
         raise ValueError(f"--to must be one of {', '.join(TARGETS)}; got {target!r}")
     if run.document.heads:
-        from torchbounds.export.heads import export_heads
-
         return export_heads(run, target)
     if model and target not in _MODELS:
         raise ValueError(f"--model is for {', '.join(_MODELS)}; got {target!r}")
@@ -90,8 +100,7 @@ def _prior(
         refuse_joint_priors(part, run.assumptions["likelihood"] == "softmax")
         if regression and regression.has_rows and part.shape == regression.encoding.shape:
             return for_one_task(part, form, regression), remarks
-    writers = {"pyro": for_pyro, "numpyro": for_numpyro, "pymc": for_pymc, "stan": for_stan}
-    return writers.get(target, for_brms)(part, form, noise), remarks
+    return _PRIORS[target](part, form, noise), remarks
 
 
 def _whole_model(
@@ -132,7 +141,7 @@ def _effects(regression: Regression) -> list[str]:
             remarks.append(f"A row's {formula.weights!r} {role}.")
     varies = regression.model.varies.max(0)
     if shared := [x for x, own in zip(encoding.weight_names, varies, strict=True) if not own]:
-        unless = ", unless it falls back" * bool(regression.model.fallback)
+        unless = ", unless it falls back" if regression.model.fallback else ""
         remarks.append(f"Every task has the fitted value{unless}, for {shared!r}.")
     return remarks
 

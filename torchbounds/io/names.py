@@ -6,29 +6,18 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-_INDEX_NAME = re.compile(r"|unnamed:\d+(\.\d+)?|\.\.\.1|indexlevel\d+")
 # Control characters, line separators, and the marks that reverse the text after them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_OWNER_NAME = re.compile(r".*([ _.](?i:id|idx)|[a-z]I[Dd])")
 
 
 def fold(name: object) -> str:
+    """The name in lower case, without spaces or underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
-
-
-def names_an_index(name: str) -> bool:
-    """Whether this is what pandas or R calls a row index that has no name."""
-    return bool(_INDEX_NAME.fullmatch(fold(name)))
-
-
-def names_an_owner(name: str) -> bool:
-    """Whether this is a name such as `user_id` or `siteID`."""
-    return bool(_OWNER_NAME.fullmatch(name))
 
 
 def visible(text: str, kept: str = "") -> str:
     """The text with its control characters spelt as in Python, apart from those `kept`."""
-    return _CONTROLS.sub(lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda mark: mark[0] if mark[0] in kept else repr(mark[0])[1:-1], text)
 
 
 def listed(names: Sequence[object], most: int = 8) -> str:
@@ -48,7 +37,11 @@ def suggestion(name: str, names: Sequence[str]) -> str:
 
 
 def match_column(name: str, columns: Iterable[str], where: str, kind: str = "column") -> str:
-    """The column called `name`, ignoring letter case, spaces and underscores."""
+    """The column called `name`, ignoring letter case, spaces and underscores.
+
+    >>> match_column("unit_price", ["Shop", "Unit Price"], "sales.csv")
+    'Unit Price'
+    """
     names = list(columns)
     if name in names:
         return name
@@ -64,8 +57,8 @@ def select(patterns: Sequence[str], names: Sequence[str], where: str, kind: str)
     """The names that `--key` asks for: pattern by pattern, each in the order of `names`."""
     chosen: list[str] = []
     for pattern in patterns:
-        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
-        chosen += found or [match_column(pattern, names, where, kind)]
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        chosen += matches or [match_column(pattern, names, where, kind)]
     return list(dict.fromkeys(chosen))
 
 

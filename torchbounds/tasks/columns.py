@@ -1,6 +1,7 @@
 """A table's columns as numbers or as labels."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,15 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from torchbounds.io.names import fold, listed, names_an_index, names_an_owner
-from torchbounds.io.tables import Table, read_table
+from torchbounds.io.names import listed
+from torchbounds.io.tables import Table, conventions, read_table
 from torchbounds.io.tables.frames import from_frame
-from torchbounds.io.tables.labels import IDENTIFIER, MAYBE_GAPS, meant_as_numbers, text
+from torchbounds.io.tables.labels import IDENTIFIER, meant_as_numbers, text
 
 Column: TypeAlias = np.ndarray | pd.Categorical
-_ROW_NAMES = re.compile(r"index|level0|row\.?(names?)?")
-_ROW_NUMBERS = re.compile(r"#|id|idx|obs|no\.?|rn|row(id|no|num|number)")
-_READ_BACK = re.compile(r"X(\.\d+|\.\.\.1)?|index|level_0")
 # Another file's 1.1 is not this one's 1.10, nor its 5 this one's 5%.
 _MORE_THAN_A_NUMBER = re.compile(r"\d+[.,]\d*0|.*[^-+\d.,eE].*")
 _SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+[1-9]\d")  # as a spreadsheet shows a long id
@@ -42,7 +40,7 @@ def refuse_deep_nesting(levels: int) -> None:
 def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], list[str]]:
     """The columns that are data, apart from those taken, and notes on the doubtful ones."""
     others = [name for name in table.frame.columns if name not in taken]
-    indexes = [name for name in others if is_row_index(table, name)]
+    indexes = _row_indexes(table, others)
     opaque = [name for name in others if _holds_bytes(table.frame[name])]
     skipped = {*indexes, *opaque}
     ids = [name for name in others if name not in skipped and _is_id(table, name)]
@@ -60,7 +58,7 @@ def default_features(table: Table, taken: Collection[str]) -> tuple[list[str], l
 def _is_id(table: Table, name: str) -> bool:
     """Whether whole numbers stand under a name such as `site_id`. A gap makes them floats."""
     column = table.frame[name]
-    if not names_an_owner(name) or column.dtype.kind not in "iuf":
+    if not conventions.names_an_owner(name) or column.dtype.kind not in "iuf":
         return False
     return bool((column.dropna() % 1 == 0).all())
 
@@ -78,24 +76,16 @@ def _refuse_costly_gaps(table: Table, taken: Collection[str], unnamed: Sequence[
         )
 
 
-def is_row_index(table: Table, name: str) -> bool:
-    """Whether the column is a row index as pandas or R writes one, or reads one back."""
-    column, names = table.frame[name], list(table.frame.columns)
-    if names_an_index(name) or name in table.indexes:
-        return True
-    if name == names[0] and _names_each_row(table, name):
-        return True
-    if _ROW_NAMES.fullmatch(fold(name)) and column.is_unique:
-        return True
-    if column.dtype.kind not in "iu" or column.hasnans:
-        return False
-    if not _READ_BACK.fullmatch(name):
-        return bool(_ROW_NUMBERS.fullmatch(fold(name)) and column.is_unique)
-    # Rows that were dropped or sorted keep their numbers, and joined frames repeat theirs.
-    leads = all(names_an_index(x) or _READ_BACK.fullmatch(x) for x in names[: names.index(name)])
-    if not name.startswith("X"):
-        return bool(leads and column.min() == 0 and column.nunique() > 2)
-    return bool(column.is_unique and column.min() >= 1 and (leads or column.max() == len(column)))
+def _row_indexes(table: Table, among: Sequence[str]) -> list[str]:
+    names = list(table.frame.columns)
+    first = set(itertools.takewhile(conventions.may_be_read_back_index, names))
+    return [
+        name
+        for name in among
+        if name in table.indexes
+        or conventions.is_row_index(name, name in first, table.frame[name])
+        or (name == names[0] and _names_each_row(table, name))
+    ]
 
 
 def _names_each_row(table: Table, name: str) -> bool:
@@ -159,7 +149,10 @@ def refuse_outline(table: Table, name: str) -> None:
 
 def label_notes(labelled: Mapping[str, Sequence[Any]]) -> list[str]:
     """Notes on those of each column's distinct labels that may stand for a gap."""
-    found = {name: sorted(MAYBE_GAPS.intersection(labels)) for name, labels in labelled.items()}
+    found = {
+        name: sorted(conventions.MAYBE_MISSING.intersection(labels))
+        for name, labels in labelled.items()
+    }
     return [
         f"in {name!r}, {listed(doubtful)} counts as a label; if it means missing, empty those cells"
         for name, doubtful in found.items()
@@ -180,7 +173,7 @@ def code_notes(table: Table, labelled: Mapping[str, Sequence[Any]]) -> list[str]
 
 def _first_code(names: Sequence[str]) -> str | None:
     """A label such as 02134, if all of them are digits or gaps."""
-    if not all(name.isdecimal() or name in MAYBE_GAPS for name in names):
+    if not all(name.isdecimal() or name in conventions.MAYBE_MISSING for name in names):
         return None
     return next((name for name in names if re.fullmatch(IDENTIFIER, name)), None)
 

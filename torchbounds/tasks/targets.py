@@ -9,6 +9,7 @@ import torch
 from torch.distributions import constraints
 
 from torchbounds.io.names import listed
+from torchbounds.io.tables.conventions import YES_NO
 from torchbounds.likelihoods import Likelihood, Linear
 from torchbounds.tasks import columns
 from torchbounds.tasks.grouped import Tasks
@@ -60,8 +61,7 @@ def _binary(tasks: Tasks, name: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
     found = columns.labels(tasks._table, name)
-    known = dict.fromkeys(("1", "1.0", "yes", "y", "true"), 1.0)
-    known |= dict.fromkeys(("0", "0.0", "no", "n", "false"), 0.0)
+    known = YES_NO | {"1": 1.0, "1.0": 1.0, "0": 0.0, "0.0": 0.0}
     values = [known.get(label.strip().lower(), np.nan) for label in found.categories]
     return np.array([*values, np.nan])[found.codes]
 

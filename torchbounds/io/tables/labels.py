@@ -1,4 +1,4 @@
-"""What a label is, and which text only passes for one."""
+"""Spelling labels alike, and telling them from numbers and dates that could not be read."""
 
 import re
 import unicodedata
@@ -9,14 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from torchbounds.io.tables import numerals
+from torchbounds.io.tables.conventions import surely_says_yes_or_no
 
-# What programs write for a gap, and nobody calls a thing.
-GAPS = frozenset({"", "<NA>", "#N/A", "NaN", "NaT", "NULL", r"\N"})
-# What may be either: NA is also Namibia.
-MAYBE_GAPS = frozenset({"NA", "N/A", "n/a", "na", "nan", "null", "None", ".", "?", "-"}) | GAPS
 # Digits that a float would merge with another label's: 007, or an id past 2⁵³.
 IDENTIFIER = r"0[0-9]+|-?[0-9]{16,}"
-TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 _DIGITS = r"\p{Nd}+([.,'’ \x{a0}\x{202f}]\p{Nd}{3}|,\p{Nd}{2})*([.,]\p{Nd}+)?(e[-+]?[0-9]+)?"
 _MONTH = (
@@ -66,7 +62,7 @@ def loosely(label: str) -> str:
 
 
 def meant_as_numbers(names: Sequence[str], counts: np.ndarray, notation: numerals.Notation) -> bool:
-    """Whether a column with these distinct cells, so often each, is not one of categories.
+    """Whether a column is numbers and not categories, from its distinct cells and their counts.
 
     Numbers that cannot be read count, and so do dates, so that they are refused and not coded.
     """
@@ -76,9 +72,9 @@ def meant_as_numbers(names: Sequence[str], counts: np.ndarray, notation: numeral
     words = (kinds == numerals.TEXT) & ~numeric
     if counts[numeric].sum() > counts[words].sum():
         return True
-    if not numeric.any() and all(x.lower() in TRUTH for x in cells.filter(words).to_pylist()):
+    if not numeric.any() and all(map(surely_says_yes_or_no, cells.filter(words).to_pylist())):
         return True
-    amounts = {found[1] for name in names if (found := _MEASURE.fullmatch(name.strip()))}
+    amounts = {match[1] for name in names if (match := _MEASURE.fullmatch(name.strip()))}
     return len(amounts) > max(_MOST_STEPS, len(names) / 2)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchbounds.io.tables.conventions import MISSING_AMONG_NUMBERS
+
 T = TypeVar("T")
 Text: TypeAlias = "pa.Array | pa.ChunkedArray"
 BLANK, MISSING, NUMBER, TEXT = range(4)
 
-_MISSING = ["na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", ".", r"\n"]
-_USUAL_GAPS = ["", "NA", "<NA>", "NULL", "."]
+_GAPS = sorted(MISSING_AMONG_NUMBERS)
 _OTHER = {".": ",", ",": "."}
 _SIGN, _SPACE = "[-+−]", r"[ \x{a0}\x{202f}]"
 _PIECE = 2**16  # cells that are cast together
@@ -131,7 +132,7 @@ def _cast(cells: pa.Array, decimal: str, kinds: np.ndarray, values: np.ndarray) 
             for text in cells[:16], cells:  # Failing takes Arrow longer than succeeding.
                 text = plain = pc.ascii_trim_whitespace(text) if tidied else text
                 if tidied:
-                    plain = pc.if_else(pc.is_in(text, pa.array(_USUAL_GAPS, text.type)), None, text)
+                    plain = pc.if_else(pc.is_in(text, pa.array(_GAPS, text.type)), None, text)
                 if decimal == ",":
                     plain = pc.replace_substring(pc.replace_substring(plain, ".", "x"), ",", ".")
                 values[: len(text)] = plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -149,7 +150,7 @@ def _read_each(text: pa.Array, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         numbers = pc.replace_substring(numbers, written, plain)
     values = np.full(len(text), np.nan)
     values[numeric] = numbers.cast(pa.float64())
-    missing = np.asarray(pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type)))
+    missing = np.asarray(pc.is_in(pc.ascii_lower(text), pc.ascii_lower(pa.array(_GAPS, text.type))))
     blank = np.asarray(pc.binary_length(text)) == 0
     kinds = np.select([numeric, blank, missing], [NUMBER, BLANK, MISSING], TEXT)
     return kinds.astype(np.uint8), values

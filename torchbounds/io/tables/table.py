@@ -16,10 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchbounds.io import formats
-from torchbounds.io.names import counted, listed, match_column, names_an_index
+from torchbounds.io.names import counted, listed, match_column
 from torchbounds.io.shard_files import find_files
 from torchbounds.io.tables import labels, numerals, parquet
 from torchbounds.io.tables.body import Body, read_body
+from torchbounds.io.tables.conventions import MISSING, YES_NO, is_unnamed_index
 from torchbounds.io.tables.writing import GUARDED, unguarded
 
 _LEAST_OF_LENGTH = np.array([0, 0, *10.0 ** np.arange(1, 15), np.inf])
@@ -57,7 +58,7 @@ class Table:
         return match_column(name, self.frame.columns, where)
 
     def numbers(self, name: str) -> np.ndarray:
-        """A column as float64. A column of yes and no, or true and false, gives 1 and 0."""
+        """A column as float64. A column of yes and no, y and n, or true and false gives 1 and 0."""
         name = self.column(name)
         column = self.frame[name]
         if pd.api.types.is_numeric_dtype(column):
@@ -66,7 +67,7 @@ class Table:
         kinds, values = numerals.parse(pa.array(text.tolist(), pa.large_string()), self.notation)
         wrong = kinds == numerals.TEXT
         if not (kinds == numerals.NUMBER).any():
-            values = np.array(text.str.strip().str.lower().map(labels.TRUTH), dtype=np.float64)
+            values = np.array(text.str.strip().str.lower().map(YES_NO), dtype=np.float64)
             wrong &= np.isnan(values)
         if wrong.any():
             row = int(wrong.argmax())
@@ -87,6 +88,10 @@ def read_table(
     """Read CSV, TSV, text from `numpy.savetxt`, xlsx, or Parquet in a file or a folder.
 
     Options left out are inferred.
+
+    >>> _ = Path("sales.csv").write_text("shop;price\\nNorth;1,50\\nSouth;NA\\n")
+    >>> read_table("sales.csv").numbers("price").tolist()
+    [1.5, nan]
     """
     path, notes = Path(path), list[str]()
     files = [path]
@@ -113,7 +118,7 @@ def _from_body(body: Body, more_notes: list[str]) -> Table:
         body.values.T,
     )
     for at, column in enumerate(typed):
-        if body.header and names_an_index(body.header[at]) and column.dtype.kind == "i":
+        if body.header and is_unnamed_index(body.header[at]) and column.dtype.kind == "i":
             skipped.append(f"column {at + 1}, a row index")
         else:
             names.append(unguarded(body.column_name(at)) if is_text else body.column_name(at))
@@ -146,7 +151,7 @@ def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str 
     names, columns, unread = [], [], []
     for name, column in zip(stored.column_names, stored.columns, strict=True):
         kind = parquet.value_type(column.type)
-        if names_an_index(name) and pa.types.is_integer(kind):
+        if is_unnamed_index(name) and pa.types.is_integer(kind):
             notes.append(f"{path}: skipped {name!r}, a row index")
         elif pa.types.is_nested(kind):
             notes.append(f"{path}: skipped {name!r}, which holds {column.type}")
@@ -184,9 +189,9 @@ def _stored(column: pa.ChunkedArray, kind: pa.DataType, category: bool) -> Any:
 
 def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray, guarded: bool) -> Any:
     if (kinds == numerals.TEXT).any():
-        return _labels(text, labels.GAPS, guarded)
+        return _labels(text, MISSING, guarded)
     if (kinds == numerals.MISSING).all():
-        return values if len(text.unique()) == 1 else _labels(text, labels.GAPS)
+        return values if len(text.unique()) == 1 else _labels(text, MISSING)
     if any((np.floor(x) < x).any() for x in (values[:64], values)):
         return values
     # Only a cell that is longer than its number needs can be an identifier.
@@ -194,7 +199,7 @@ def _typed(text: pa.ChunkedArray, kinds: np.ndarray, values: np.ndarray, guarded
     least = _LEAST_OF_LENGTH.take(np.asarray(pc.binary_length(text)), mode="clip")
     padded = text.filter(sizes < least) if (sizes < least).any() else text[:0]
     if numerals.matches(padded, rf"\s*({labels.IDENTIFIER})\s*").any():
-        return _labels(text, labels.GAPS)
+        return _labels(text, MISSING)
     return values.astype(np.int64) if sizes.max() < 2**53 else values
 
 
