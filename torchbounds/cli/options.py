@@ -89,12 +89,11 @@ def memory_option(text: str | None) -> dict[str, float]:
     """The keyword argument for --memory, if it was given."""
     if text is None:
         return {}
-    found = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*([kmgt]?)(i?)b?", text.strip().lower())
-    if not found:
+    size = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*([kmgt]?)(i?)b?", text.strip().lower())
+    if not size:
         raise ValueError(f"--memory must be a size such as 500MB or 2GiB; got {text!r}")
-    return {
-        "memory": float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    }
+    number, prefix, is_binary = size.groups()
+    return {"memory": float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")}
 
 
 def take_device(name: str, source: object = None, resumed: Path | None = None) -> "torch.device":

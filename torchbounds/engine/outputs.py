@@ -45,15 +45,16 @@ class Outputs:
         self.writers = [NpyWriter(path), NpyWriter(path.with_suffix(".phi.npy"))]
 
     def _stale(self) -> list[NpyWriter]:
-        """An earlier job's φ, where this job has none. Anyone else's file of that name stays."""
+        """An earlier job's file of φ, if this job writes none. A user's own file is not stale."""
         return [
             writer for writer in self.writers[len(self.row_shapes) :] if writer.wrote_the_path()
         ]
 
     def require_free(self, resuming: bool = False) -> None:
-        """Refuse the files in the way, or else note them as `replaceable`.
+        """Refuse to go on if a file is in the way, unless it may be replaced.
 
-        A job that is `resuming` may replace what it could when it began, and `evaluate`'s outputs.
+        Those that may are noted in `replaceable`. A job that is `resuming` may replace the files
+        that it could when it began, and any that `evaluate` wrote.
         """
         stamps = []
         for writer in self._used() + self._stale():
@@ -71,6 +72,7 @@ class Outputs:
         return self.writers[: len(self.row_shapes)]
 
     def belong_to(self, job: str) -> None:
+        """Set the mark by which this job knows its own partial files."""
         for writer in self.writers:
             writer.job = job
 
@@ -79,6 +81,7 @@ class Outputs:
             writer.begin()
 
     def are_claimed(self) -> bool:
+        """Whether the partial files exist, and carry this job's mark."""
         return all(writer.is_claimed() for writer in self._used())
 
     def digests(self) -> list[str | None]:
@@ -109,6 +112,7 @@ class Outputs:
             writer.sync()
 
     def seal(self, rows: int) -> None:
+        """Complete the partial files by writing their headers, now that the rows are counted."""
         for writer, shape in zip(self._used(), self.row_shapes, strict=False):
             if self.grid.axes:
                 writer.seal((*self.grid.shape, rows * int(np.prod(shape))), self.dtype, True)
@@ -116,7 +120,7 @@ class Outputs:
                 writer.seal((rows, *shape), self.dtype)
 
     def publish(self) -> None:
-        """The bounds appear last, so that their file is never beside another job's φ."""
+        """Rename the sealed files. The bounds go last, so they never sit beside another job's φ."""
         if self.writers and self.writers[0].partial.exists():
             self.require_free()  # A file may have appeared while the job ran.
             for writer in self.writers[0], *self._stale():

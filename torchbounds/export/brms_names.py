@@ -106,7 +106,7 @@ class Columns:
 
     def function(self) -> str:
         rows = ",\n".join(f"  {name} = {value}" for name, value in self.values.items())
-        helpers = [_NUMBERS, *[_CODES] * ("codes(" in rows)]
+        helpers = [_NUMBERS, _CODES] if "codes(" in rows else [_NUMBERS]
         formula = self.regression.encoding.formula
         if formula and formula.weights:
             helpers.append(f"data <- data[which({_numbers(formula.weights)} > 0), ]")

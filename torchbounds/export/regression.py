@@ -59,7 +59,7 @@ class Regression:
 
     @property
     def exposure(self) -> list[str]:
-        """What each row has beside its features and its target."""
+        """The names of what each row has beside its features and target, such as its offsets."""
         if not (formula := self.encoding.formula):
             return []
         trials = formula.failures or (formula.weights and self.likelihood == "logistic")
@@ -78,7 +78,7 @@ class Regression:
 
     @property
     def columns(self) -> list[str]:
-        """All those of the table that are read."""
+        """The table's columns that the model reads."""
         encoding, formula = self.encoding, self.encoding.formula
         if formula is None:
             return [*encoding.task, encoding.target or "", *encoding.categories]
@@ -125,7 +125,7 @@ class Regression:
 
     @functools.cached_property
     def prior(self) -> NonCentered:
-        """Of any number of tasks' weights, in the table's units."""
+        """The prior on any number of tasks' weights, in the table's units."""
         if not self.has_rows:
             raise CannotExpress(
                 "it was fitted on coefficients, so it knows no table; export the prior alone"

@@ -47,7 +47,9 @@ def for_sklearn(
     scale, rescaling = _scale(part, row, source)
     if likelihood == "linear":
         kind = "Lasso" if sparse else "Ridge"
-        alpha = f"{source.constant('noise', noise.reshape(()))}**2 / {scale}{'**2' * (not sparse)}"
+        alpha = (
+            f"{source.constant('noise', noise.reshape(()))}**2 / {scale}{'' if sparse else '**2'}"
+        )
         estimator = f"{'LaplaceRegression' if sparse else kind}(alpha={alpha}, fit_intercept=False)"
         if sparse:
             source.define(_LASSO)

@@ -75,7 +75,7 @@ def reader(regression: Regression) -> list[str]:
         ")",
     ]
     text = "def read(table):\n" + indented(lines, "    ")
-    return [_NUMBERS, *[_CODES] * ("codes(" in text), _NUMBER_TASKS, text]
+    return [_NUMBERS, *([_CODES] if "codes(" in text else []), _NUMBER_TASKS, text]
 
 
 def _numbers(column: str) -> str:
@@ -108,10 +108,13 @@ def outcome(regression: Regression, model: PythonWriter) -> Callable[[str], Law]
     if noise := regression.noise():
         level = model.noise(noise)
         level = model.let("noise", level) + "[task]" if noise.spread else level
-        level += " / weight**0.5" * ("weight" in exposure)
+        if "weight" in exposure:
+            level += " / weight**0.5"
 
     def law(theta: str) -> Law:
-        eta = f"({theta}[task] * x).sum(-1)" + " + offsets" * ("offsets" in exposure)
+        eta = f"({theta}[task] * x).sum(-1)"
+        if "offsets" in exposure:
+            eta += " + offsets"
         if len(shape) > 1:
             eta = f"({theta}[task].reshape((-1, {shape[0]}, {shape[1]})) * x[:, None]).sum(-1)"
         template = model.dialect.likelihoods[regression.law]

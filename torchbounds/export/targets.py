@@ -107,9 +107,10 @@ def _whole_model(
     regression: Regression | None, target: str, shape: Sequence[int] | None
 ) -> tuple[str, list[str]]:
     if regression is None:
+        where = " to pymc" if target == "bambi" else ""
         raise CannotExpress(
             "a whole model needs the columns of a table, which only a run of `fit` has; "
-            "export the prior alone" + " to pymc" * (target == "bambi")
+            f"export the prior alone{where}"
         )
     if shape:
         raise ValueError("a whole model has the shape of its fit, so leave out --shape")

@@ -116,14 +116,11 @@ def _curves(curves: dict[str, Curve], objective: str, sampled: bool) -> Section:
         label = name if curve.entries == 1 else f"{name}, mean of {curve.entries:,}"
         x, y = zip(*curve.points, strict=True)
         drawn.append(plots.Curve(label, x, y, curve.tuned))
-    return Section(
-        "hyperparameters",
-        "The bound against each hyperparameter",
-        figure=plots.curves(drawn, "nats", "tuned"),
-        caption=f"The {objective} as each hyperparameter moves alone from its tuned value."
-        + " These curves are for a sample of the rows, so they may lie a little low or high."
-        * sampled,
-    )
+    caption = f"The {objective} as each hyperparameter moves alone from its tuned value."
+    if sampled:
+        caption += " These curves are for a sample of the rows, so they may be a little off."
+    title, figure = "The bound against each hyperparameter", plots.curves(drawn, "nats", "tuned")
+    return Section("hyperparameters", title, figure=figure, caption=caption)
 
 
 def _grid(result: GridResult) -> Section:

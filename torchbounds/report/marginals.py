@@ -26,8 +26,8 @@ def marginal_densities(prior: Prior, points: np.ndarray) -> np.ndarray | None:
 
     A spike's mass is left out. Past a limit, evenly spaced weights stand for the rest.
     """
-    found = _densities(prior, torch.from_numpy(points)[:, None, None], _weights_shape(prior))
-    return None if found is None else found.numpy()
+    densities = _densities(prior, torch.from_numpy(points)[:, None, None], _weights_shape(prior))
+    return None if densities is None else densities.numpy()
 
 
 def mass_at_zero(prior: Prior) -> float:

@@ -131,9 +131,9 @@ def task_weights(
 
 def caterpillars(names: Sequence[str], weights: Mapping[str, Mapping[str, Any]]) -> Figure:
     figure, all_axes = _panels(len(weights), 3.6)
-    for axes, (weight, found) in zip(all_axes, weights.items(), strict=True):
-        order, ranks = np.argsort(found["median"]), np.arange(len(names))
-        low, middle, high = (np.take(found[end], order) for end in ("low", "median", "high"))
+    for axes, (weight, intervals) in zip(all_axes, weights.items(), strict=True):
+        order, ranks = np.argsort(intervals["median"]), np.arange(len(names))
+        low, middle, high = (np.take(intervals[end], order) for end in ("low", "median", "high"))
         axes.hlines(ranks, low, high, color=_BARS)
         axes.plot(middle, ranks, ".", color=_INK, markersize=5 if len(names) < 60 else 2)
         axes.set(title=_label(weight), yticks=[])

@@ -133,9 +133,9 @@ def _weights(
         known = densities is not None and densities.shape[1] in (1, len(names))
         density = densities[:, at % densities.shape[1]] if densities is not None and known else None
         panels.append((names[at], weights[:, at], x, density))
-    shown = f" These are the first {len(panels)} of {len(shown_at):,} weights." * (
-        len(panels) < len(shown_at)
-    )
+    shown = ""
+    if len(panels) < len(shown_at):
+        shown = f" These are the first {len(panels)} of {len(shown_at):,} weights."
     return Section(
         "weights",
         "The weights under the prior",

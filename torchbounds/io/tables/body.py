@@ -87,11 +87,15 @@ def read_body(
             f"{cells.name}: in {doubt!r}, {notation.decimal!r} may mark decimals or thousands; "
             "give the decimal mark with --decimal . or --decimal ,"
         )
-    details += ["decimal commas"] * (notation.decimal == ",") + ["5% as 0.05"] * bool(percent)
+    if notation.decimal == ",":
+        details.append("decimal commas")
+    if percent:
+        details.append("5% as 0.05")
     details.append("no header" if names is None else f"header on {head.unit} {head.lines[top]}")
     kinds, values = _parsed(cells, notation)
     rows, skipped = _data_rows(cells, kinds, values, width)
-    skipped = [f"{counted(top, head.unit)} above the table"] * (top > 0) + skipped
+    if top:
+        skipped.insert(0, f"{counted(top, head.unit)} above the table")
     if len(rows) < len(kinds):
         kinds, values = kinds.T[:, rows].T, values.T[:, rows].T
 
@@ -128,7 +132,8 @@ def _data_rows(
     comment = np.zeros_like(empty)
     if cells.delimiter is not None:
         comment = _hashed(cells) & (~(kinds == NUMBER).any(1) | (cells.widths != width))
-        skipped += [counted(int(comment.sum()), "comment line")] * bool(comment.any())
+        if comment.any():
+            skipped.append(counted(int(comment.sum()), "comment line"))
     if not len(rows := np.flatnonzero(~empty & ~comment)):
         raise ValueError(f"{cells.name} has a header but no rows")
     if cells.delimiter is not None and (cells.widths != width).any():
@@ -139,7 +144,7 @@ def _data_rows(
     # pandas writes NaN as nothing, so a whole row of them looks like this.
     first, last = cells.lines[rows[[0, -1]]]
     gaps = sum(first < line < last for line in [*cells.empty_lines, *cells.lines[empty]])
-    return rows, skipped + [counted(gaps, f"empty {cells.unit}")] * bool(gaps)
+    return rows, [*skipped, counted(gaps, f"empty {cells.unit}")] if gaps else skipped
 
 
 def _usual_width(cells: Cells, kinds: np.ndarray, hashed: np.ndarray) -> int:

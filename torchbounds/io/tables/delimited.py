@@ -50,7 +50,8 @@ def read_delimited(
 
     head = collect(name, _rows(name, text, delimiter, 2 if declared else 1), delimiter)
     called = {mark: word for word, mark in DELIMITERS.items()}.get(delimiter, repr(delimiter))
-    return Sheet(head, below, [f"{called}-separated"] + [encoding] * (encoding != "utf_8"))
+    details = [f"{called}-separated"]
+    return Sheet(head, below, details if encoding == "utf_8" else [*details, encoding])
 
 
 def _regular_rows(
@@ -94,7 +95,7 @@ def _regular_rows(
 
 def _decode(data: bytes, encoding: str | None, name: str) -> tuple[str, str]:
     # Judging by one character keeps statistics out of it: valid UTF-8 is always read as UTF-8.
-    found = charset_normalizer.from_bytes(
+    decoded = charset_normalizer.from_bytes(
         data,
         steps=1,
         chunk_size=1,
@@ -102,13 +103,13 @@ def _decode(data: bytes, encoding: str | None, name: str) -> tuple[str, str]:
         cp_isolation=[encoding] if encoding else _ENCODINGS,
         preemptive_behaviour=False,
     ).best()
-    if found is None or "\0" in str(found)[:4]:
+    if decoded is None or "\0" in str(decoded)[:4]:
         raise ValueError(
             f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; if it is a table, save it as "
             "UTF-8, or name its code page with --encoding (in Python, encoding=). Excel saves "
             "Western European text as cp1252, Central European as cp1250 and Cyrillic as cp1251"
         )
-    return str(found), found.encoding
+    return str(decoded), decoded.encoding
 
 
 def _lines(text: str) -> Iterator[str]:

@@ -23,14 +23,16 @@ def find_header(
     lower = slice(len(kinds) // 2, None)  # the upper half of a short file may be all titles
     numeric = numbers[lower].sum(0) > text[lower].sum(0)
     used = (kinds[lower] != BLANK).any(0)
-    found, foreign = numbers[:, numeric].sum(1), text[:, numeric].sum(1)
+    number_count, word_count = numbers[:, numeric].sum(1), text[:, numeric].sum(1)
     fractions = (numbers & (values != np.rint(values)))[:, numeric].any(1)
     # A row with nothing but numbers is data however short it is, so that it is never dropped.
     bare, complete = ~text.any(1), (kinds[:, used] != BLANK).all(1)
-    is_data = (found > 0) & (
-        bare | (fractions & complete) | ((found > foreign) & (2 * found >= numeric.sum()))
+    is_data = (number_count > 0) & (
+        bare
+        | (fractions & complete)
+        | ((number_count > word_count) & (2 * number_count >= numeric.sum()))
     )
-    is_data &= ~hashed | ((foreign == 0) & (cells.widths == width) & ~numeric[0])
+    is_data &= ~hashed | ((word_count == 0) & (cells.widths == width) & ~numeric[0])
     # A line such as "Rows,120" resembles data with gaps, but a header follows it.
     surely_data = (
         _first(is_data & (bare | complete))

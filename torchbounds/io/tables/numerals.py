@@ -49,8 +49,8 @@ def matches(text: Text, pattern: str) -> np.ndarray:
 def holding(chunks: Sequence[pa.Array], marks: str) -> pa.ChunkedArray:
     """The chunks in which any of these characters occurs. Most of a clean file is passed over."""
     raw = ((chunk, bytes(chunk.buffers()[2] or b"")) for chunk in chunks)
-    found = [chunk for chunk, data in raw if any(mark in data for mark in marks.encode())]
-    return pa.chunked_array(found, pa.large_string())
+    marked = [chunk for chunk, data in raw if any(mark in data for mark in marks.encode())]
+    return pa.chunked_array(marked, pa.large_string())
 
 
 def count_numbers(cells: Sequence[str]) -> int:
@@ -75,9 +75,9 @@ def choose_notation(
 
 
 def _numbers_with(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    found = holding(text.chunks, mark)
-    found = pc.utf8_trim_whitespace(found.filter(pc.match_substring(found, mark)))
-    return found.filter(matches(found, _number(mark)))
+    marked = holding(text.chunks, mark)
+    marked = pc.utf8_trim_whitespace(marked.filter(pc.match_substring(marked, mark)))
+    return marked.filter(matches(marked, _number(mark)))
 
 
 def mapped(function: Callable[..., T], cells: int, *arguments: Iterable[Any]) -> list[T]:
@@ -115,8 +115,8 @@ def parse(text: Text, notation: Notation, columns: int = 1) -> tuple[np.ndarray,
         if (its_kinds[own] == TEXT).all():
             kinds[place], values[place] = TEXT, np.nan
             continue
-        for into, found in (kinds, its_kinds), (values, its_values), (style, styles):
-            into[place] = found[own].take(piece.indices)
+        for into, of_distinct in (kinds, its_kinds), (values, its_values), (style, styles):
+            into[place] = of_distinct[own].take(piece.indices)
     if styles.any():
         shape = columns, -1
         numeric, whole = kinds.reshape(shape) == NUMBER, ~(np.floor(values) < values).reshape(shape)

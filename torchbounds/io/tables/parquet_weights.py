@@ -92,7 +92,7 @@ def open_parquet(path: Path, key: Sequence[str] | None, index: bool | None) -> R
         if vector is not None:
             fields, row_shape = [vector], vectors.row_shape(_head(file, vector, 1))
             others = [name for name in schema.names if name != vector]
-            skipped = [f"{listed(others)}, beside the vectors in {vector!r}"] * bool(others)
+            skipped = [f"{listed(others)}, beside the vectors in {vector!r}"] if others else []
         else:
             fields, skipped = _plain_columns(file, str(path), key, index)
             row_shape = [len(fields)]
@@ -110,21 +110,22 @@ def _vector_column(schema: pa.Schema, named: list[str], name: str, keyed: bool) 
     """The one column that holds whole rows of weights, if any does."""
     stored_index = (schema.pandas_metadata or {}).get("index_columns", [])
     kinds = {x: schema.field(x).type for x in named if keyed or x not in stored_index}
-    found = [x for x, kind in kinds.items() if vectors.is_vector(kind)]
+    of_vectors = [x for x, kind in kinds.items() if vectors.is_vector(kind)]
     floats = [
         x for x, kind in kinds.items() if any(map(pa.types.is_floating, vectors.leaves(kind)))
     ]
     # Lists of integers, such as token ids, are no likelier to be weights than floats beside them.
-    rivals = named if keyed else found if set(found) & set(floats) else found + floats
-    if found and len(rivals) > 1:
+    rivals = of_vectors if set(of_vectors) & set(floats) else of_vectors + floats
+    rivals = named if keyed else rivals
+    if of_vectors and len(rivals) > 1:
         raise ValueError(f"{name} may have weights in {listed(rivals)}; choose with --key")
-    for column in () if found or keyed else floats:
+    for column in () if of_vectors or keyed else floats:
         if pa.types.is_nested(parquet.value_type(kinds[column])):
             raise ValueError(
                 f"{name}: column {column!r} holds {kinds[column]}, which is not read; store it as "
                 "lists of floats, or choose other columns with --key"
             )
-    return found[0] if found else None
+    return of_vectors[0] if of_vectors else None
 
 
 def _head(file: pq.ParquetFile, name: str, count: int) -> pa.Array:
@@ -152,7 +153,7 @@ def _plain_columns(
                 "numbers; convert it, or choose the weights with --key"
             )
     indexes = [column for column in stored_index if isinstance(column, str)]
-    skipped += [f"{listed(indexes)}, pandas' index"] * bool(indexes)
+    skipped += [f"{listed(indexes)}, pandas' index"] if indexes else []
     return [fields[at].name for at in kept], skipped
 
 

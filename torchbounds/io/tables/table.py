@@ -160,7 +160,7 @@ def _from_parquet(path: Path, files: list[Path], notes: list[str], decimal: str 
             names.append(unicodedata.normalize("NFC", name.strip()))
             columns.append(_stored(column, kind, name in categories))
     frame = _frame(str(path), names, columns)
-    source = f" ({len(files):,} files)" * (len(files) > 1)
+    source = f" ({len(files):,} files)" if len(files) > 1 else ""
     notes.insert(0, f"{path}: read {_size(frame)}{source}")
     notation = numerals.Notation(decimal or ".", grouped=decimal is not None)
     indexes = tuple(x for x in names if [x] == levels and frame[x].is_unique)

@@ -55,9 +55,9 @@ def _refusal(body: Body, row: int, column: int) -> ValueError:
             f"{body.cells.name}: column {name!r} is empty; delete it, or choose others with --key"
         )
     if body.kinds[row, column] != numerals.TEXT:
-        found = repr(cell) if cell else "an empty cell"
+        written = repr(cell) if cell else "an empty cell"
         return ValueError(
-            f"{place}, column {name!r}: a weight must be a finite number; got {found}"
+            f"{place}, column {name!r}: a weight must be a finite number; got {written}"
         )
     error = not_a_number(place, name, cell, row == 0 and body.header is None)
     return (

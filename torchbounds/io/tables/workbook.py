@@ -31,8 +31,8 @@ def read_workbook(path: Path, sheet: str | None, decimal: str | None) -> Sheet:
             rows = _filled(_rows(sheets[at], decimal), merged, line)
             return collect(name, itertools.islice(rows, line - 1, None), None, width)
 
-    details = [f"{counted(len(sheets) - 1, 'other sheet')} left out"] * (len(sheets) > 1)
-    return Sheet(head, below, details + ["merged cells filled in"] * bool(merged))
+    details = [f"{counted(len(sheets) - 1, 'other sheet')} left out"] if len(sheets) > 1 else []
+    return Sheet(head, below, [*details, "merged cells filled in"] if merged else details)
 
 
 @contextlib.contextmanager
@@ -96,13 +96,13 @@ def _merged(sheet: Any) -> dict[int, list[tuple[int, int, int]]]:
     """By their first rows, the merged ranges' first and last columns and last rows."""
     from openpyxl.utils import range_boundaries
 
-    found: dict[int, list[tuple[int, int, int]]] = {}
+    ranges: dict[int, list[tuple[int, int, int]]] = {}
     # openpyxl lists the ranges only if it holds every cell of them as an object.
     with sheet._get_source() as source:
         for reference in _MERGED.findall(source.read()):
             left, top, right, bottom = range_boundaries(reference.decode())
-            found.setdefault(top, []).append((left, right, bottom))
-    return found
+            ranges.setdefault(top, []).append((left, right, bottom))
+    return ranges
 
 
 def _filled(
