@@ -8,11 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from torchbounds import runs
 from torchbounds.export.noncentered import NonCentered
 from torchbounds.export.parts import CannotExpress, part_of, triangular
 from torchbounds.inference.population import NestedGaussian
-from torchbounds.io.atomic import read_json
 from torchbounds.priors import HierarchicalGaussian
+from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
 from torchbounds.tasks.dataset import FALLBACK_SCALE
 from torchbounds.tasks.encoding import Encoding
@@ -32,15 +33,16 @@ class Noise(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Regression:
     model: Model
-    rows_a_task: float
+    rows_per_task: float
 
     @classmethod
     def of(cls, run: Stored) -> Self | None:
-        if "fit" not in run.document:
+        if run.document.fit is None:
             return None
-        path = run.folder / "result.json"  # An interrupted fit has none.
-        result = read_json(path) if path.exists() else {}
-        return cls(read_model(run), result.get("rows", _USUAL_ROWS) / result.get("tasks", 1))
+        if not Run(run.folder).finished:
+            return cls(read_model(run), _USUAL_ROWS)
+        result = Run(run.folder).result_of(runs.documents.FitResult)
+        return cls(read_model(run), result.rows / result.tasks)
 
     @property
     def encoding(self) -> Encoding:
@@ -57,7 +59,7 @@ class Regression:
 
     @property
     def exposure(self) -> list[str]:
-        """What each row has beside its features and its target."""
+        """The names of what each row has beside its features and target, such as its offsets."""
         if not (formula := self.encoding.formula):
             return []
         trials = formula.failures or (formula.weights and self.likelihood == "logistic")
@@ -76,7 +78,7 @@ class Regression:
 
     @property
     def columns(self) -> list[str]:
-        """All those of the table that are read."""
+        """The table's columns that the model reads."""
         encoding, formula = self.encoding, self.encoding.formula
         if formula is None:
             return [*encoding.task, encoding.target or "", *encoding.categories]
@@ -97,12 +99,12 @@ class Regression:
     @property
     def width(self) -> float:
         """A little over a typical posterior's spread, as a share of the fallback's."""
-        a_row = self.model.population.noise.level if self.likelihood == "linear" else 2.0
+        one_row = self.model.population.noise.level if self.likelihood == "linear" else 2.0
         if self.likelihood == "poisson":
             typical = np.r_[1, self.encoding.center[1:]]
             log_rate = self.model.in_table_units(self.model.moments[0]) @ typical
-            a_row = math.exp(-np.clip(log_rate, -1, 20) / 2)
-        return 1.5 * a_row / math.sqrt(self.rows_a_task) / FALLBACK_SCALE
+            one_row = math.exp(-np.clip(log_rate, -1, 20) / 2)
+        return 1.5 * one_row / math.sqrt(self.rows_per_task) / FALLBACK_SCALE
 
     def noise(self, units: str = "table") -> Noise | None:
         if self.model.noise is None:
@@ -123,7 +125,7 @@ class Regression:
 
     @functools.cached_property
     def prior(self) -> NonCentered:
-        """Of any number of tasks' weights, in the table's units."""
+        """The prior on any number of tasks' weights, in the table's units."""
         if not self.has_rows:
             raise CannotExpress(
                 "it was fitted on coefficients, so it knows no table; export the prior alone"
@@ -150,7 +152,7 @@ class Regression:
 
     def _by_block(self, factor: np.ndarray, blocks: list[list[int]]) -> np.ndarray:
         """The factor without the trace of spread that a shared effect is stored with."""
-        found = np.zeros_like(factor)
+        exact = np.zeros_like(factor)
         for own in map(self.encoding.positions, blocks):
-            found[np.ix_(own, own)] = triangular(factor[own])
-        return found
+            exact[np.ix_(own, own)] = triangular(factor[own])
+        return exact

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from torchbounds.export.dialects import SKLEARN
 from torchbounds.export.parts import CannotExpress, Part, as_dense
 from torchbounds.export.regression import Noise
-from torchbounds.export.source import Source, numpy_array
+from torchbounds.export.source import Source
 
 _WARNING = """\
 # scikit-learn finds only the posterior's mode (MAP). That fit does not inherit the guarantee,
@@ -42,11 +43,13 @@ def for_sklearn(
         or (fitted and fitted.spread)
     ):
         raise CannotExpress("its estimators here are linear with one noise, logistic and softmax")
-    source, sparse = Source(numpy_array("np")), part.family == "laplace"
+    source, sparse = Source(SKLEARN), part.family == "laplace"
     scale, rescaling = _scale(part, row, source)
     if likelihood == "linear":
         kind = "Lasso" if sparse else "Ridge"
-        alpha = f"{source.constant('noise', noise.reshape(()))}**2 / {scale}{'**2' * (not sparse)}"
+        alpha = (
+            f"{source.constant('noise', noise.reshape(()))}**2 / {scale}{'' if sparse else '**2'}"
+        )
         estimator = f"{'LaplaceRegression' if sparse else kind}(alpha={alpha}, fit_intercept=False)"
         if sparse:
             source.define(_LASSO)
