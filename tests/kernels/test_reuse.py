@@ -11,6 +11,7 @@ import torchbounds as tb
 from scripts.benchmarks.counting import counting
 from tests.kernels.cases import BALL, weights
 from torchbounds.bounds import plan
+from torchbounds.engine.checkpoint import EvaluationCheckpoint
 from torchbounds.kernels import dispatch, fusion, moments
 from torchbounds.kernels.cpu import machine_code
 
@@ -77,6 +78,7 @@ def test_a_grids_settings_share_launches(fused, family):
 @pytest.mark.parametrize("prior", [tb.SpikeAndSlab(0.5, 1.0), tb.StudentT(4.0, 1.0)], ids=str)
 def test_a_grid_reads_once_a_chunk(prior, device, monkeypatch):
     monkeypatch.setattr("torchbounds.engine.sweep.is_cheap_to_read", lambda device: False)
+    monkeypatch.setattr(EvaluationCheckpoint, "end_round", lambda *_: None)  # It reads a clock.
     chunk, grid = torch.randn(2**13, 16, device=device), {"scale": np.linspace(0.5, 2, 40)}
 
     def reads_and_chunks(repeats):

@@ -25,6 +25,7 @@ class Carried(NamedTuple):
 class _Fields(NamedTuple):
     """A registered class's fields, as `flatten` reads them."""
 
+    names: tuple[str, ...]
     wrappers: tuple[tuple[str, type | None], ...]  # for those that may hold leaves
     plain: tuple[str, ...]
     read_plain: Callable[[Any], Any]  # gives the class, and then those values
@@ -47,7 +48,8 @@ def build(kind: type[T], values: dict[str, Any]) -> T:
 
 def changed(record: T, **changes: Any) -> T:
     """A copy with some fields replaced, without validation."""
-    names = record.__dataclass_fields__  # type: ignore[attr-defined]
+    known = _FIELDS.get(type(record))
+    names = known.names if known else [x.name for x in dataclasses.fields(record)]  # type: ignore[arg-type]
     return build(type(record), {name: getattr(record, name) for name in names} | changes)
 
 
@@ -62,7 +64,7 @@ def register(kind: type[Any], children: Iterable[str], **wrappers: type) -> None
     plain = tuple(name for name in names if name not in nested)
     # With one name alone, attrgetter would give a bare value and not a tuple.
     read_plain = operator.attrgetter("__class__", *plain) if plain else lambda _: (kind,)
-    _FIELDS[kind] = _Fields(tuple(nested.items()), plain, read_plain)
+    _FIELDS[kind] = _Fields(names, tuple(nested.items()), plain, read_plain)
 
     def flatten(record: Any) -> tuple[list[Any], Any]:
         present = tuple(name for name in children if getattr(record, name) is not None)
