@@ -23,7 +23,7 @@ def command(
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
-    reml: fit_options.Reml = False,
+    reml: fit_options.Reml = None,
     exchangeable: fit_options.Exchangeable = False,
     folds: Annotated[int, Option("--folds", min=2, help="How many folds of tasks.")] = 5,
     seed: options.Seed = 0,

@@ -27,7 +27,7 @@ def command(
     covariance: fit_options.Covariance = None,
     noise: fit_options.Noise = None,
     fallback: fit_options.Fallback = None,
-    reml: fit_options.Reml = False,
+    reml: fit_options.Reml = None,
     exchangeable: fit_options.Exchangeable = False,
     max_steps: Annotated[int, Option("--max-steps", min=1, help="When to give up.")] = 1000,
     seed: options.Seed = 0,
@@ -98,6 +98,7 @@ def _print(result: "Fitted", as_json: bool) -> None:
 def _show(result: "Fitted", family: str, likelihood: str) -> None:
     from torchbounds.io.atomic import read_json
     from torchbounds.tasks import words
+    from torchbounds.tasks.correlations import correlation_lines
 
     noise, formula = None, result._model.encoding.formula
     if result.noise is not None:
@@ -119,9 +120,13 @@ def _show(result: "Fitted", family: str, likelihood: str) -> None:
         {"coefficients": result.coefficients, "spreads": result.spreads}
     )
     output.show_table(header, rows)
+    if correlations := correlation_lines(result._model):
+        output.show_facts(correlations)
     stored = read_json(result.run / "result.json") if result.run else {}
     if (tasks := stored.get("task_intervals")) and tasks["weights"]:
-        output.show_table(*_caterpillar(tasks["names"], *next(iter(tasks["weights"].items()))))
+        weight, ends = next(iter(tasks["weights"].items()))
+        heading = f"Departure in {weight}" if tasks.get("departures") else weight
+        output.show_table(*_caterpillar(tasks["names"], heading, ends))
     if stored.get("calibration"):
         output.show_facts(
             [("Calibration", " ".join(words.calibration_in_words(stored["calibration"])))]

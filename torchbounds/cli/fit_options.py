@@ -43,7 +43,13 @@ StandardError = Annotated[
 Weights = Annotated[
     str | None, Option("--weights", metavar="COL", help="Each row's weight, as in lme4.")
 ]
-Reml = Annotated[bool, Option("--reml", help="Estimate a linear model's spreads by REML.")]
+Reml = Annotated[
+    bool | None,
+    Option(
+        "--reml/--no-reml",
+        help="Estimate the spreads by REML.  [default: for a linear formula, if Gaussian]",
+    ),
+]
 FittedRun = Annotated[Path, Argument(metavar="RUN", help="The run folder of a fit.")]
 Likelihood = Annotated[
     str | None,

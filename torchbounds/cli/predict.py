@@ -15,6 +15,9 @@ def command(
         Path | None,
         Option("--given", metavar="TABLE", help="Those tasks' earlier rows, with their targets."),
     ] = None,
+    population: Annotated[
+        bool, Option("--population", help="Ignore what the fit learned of past tasks and groups.")
+    ] = False,
     point: Annotated[
         bool, Option("--point", help="For few-shot heads, use the posterior's mode.")
     ] = False,
@@ -41,5 +44,5 @@ def command(
         path and fit_options.open_table(path, header=header, sheet=sheet, **marks)
         for path in (table, given)
     )
-    found = fitted.predict(rows, seen, point=point, device=options.take_device(device))
+    found = fitted.predict(rows, seen, population, point=point, device=options.take_device(device))
     frames.write(found.to_frame(level), out, overwrite, as_json)

@@ -65,6 +65,8 @@ class Expression:
             if not isinstance(root, ast.Name):
                 raise self._refusal("must hold one column's name")
         self.is_column = isinstance(root, ast.Name)
+        inner = self._argument(root) if self._called(root) == "I" else root
+        self.is_comparison = isinstance(inner, ast.Compare)
         self.evaluate(lambda name: self.columns.append(name) or np.zeros(2), {})  # type: ignore[func-returns-value]
         self.name = self._spelt(self._tree.body)
 

@@ -149,6 +149,7 @@ class FittedHeads(Fitted):
         self,
         rows: Any,
         given: Any = None,
+        population: bool = False,
         *,
         point: bool = False,
         device: str | torch.device = "cpu",
@@ -158,6 +159,7 @@ class FittedHeads(Fitted):
         Args:
             rows, given: `Tasks`, frames or paths, matched by the task column. A class that is not
                 among a task's own given rows has probability 0 there.
+            population: Changes nothing, as a head is always learned from `given` alone.
             point: Use the posterior's mode, for which the prior was tuned. Otherwise average over
                 Laplace's approximation to the posterior, narrowed by `temperature`.
         """

@@ -6,14 +6,16 @@ mutual information. Otherwise Q is diagonal. Each term is at least 0, so none ca
 
 import contextlib
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchbounds.inference import sampling
+from torchbounds.inference.independent import marginals_under
 from torchbounds.inference.nesting import Sites
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Solution
+from torchbounds.inference.solution import Marginals, Solution
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.algebra import diagonal, inverse_root, times
@@ -76,6 +78,18 @@ class UnderAnyPrior(Variational):
             with contextlib.suppress(NotImplementedError):
                 loss = loss.fmin(sampling.estimate(data, state.mean, state.details, self._weigh))
         return self.solution(loss, state)
+
+    def marginals(self, state: State) -> Callable[[], Marginals] | None:
+        """Take the prior's Gaussian share out of each weight's Q, and put the prior itself in."""
+        if not self.prior.factorized:
+            return None
+        prior_precision = diagonal(state.wanted[0] - state.sites.precision)
+        prior_shift = state.wanted[1] - state.sites.shift
+        variance = diagonal(state.covariance)
+        precision = 1 / variance - prior_precision
+        seen = precision > 1e-6 / variance
+        estimate = ((state.mean / variance - prior_shift) / precision).where(seen, 0.0)
+        return marginals_under(self.fixed, self.center + estimate, precision.where(seen, 0.0))
 
     def _with_gradients(self, state: State) -> Tensor:
         """Q moves with the prior's centre and spread, so its errors stay out of the gradient."""

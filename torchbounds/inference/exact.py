@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import in_slices
+from torchbounds.inference.few_varying import Woodbury, varying_columns
 from torchbounds.inference.noise import Integral, Spectrum, integrate
 from torchbounds.inference.population import GaussianPrior, Noise, linearized
 from torchbounds.inference.solution import (
     Component,
+    Factored,
     Purpose,
     Sensitivity,
     Solution,
@@ -43,7 +45,9 @@ class Exact:
         self.loc, self.factor = prior.loc.detach(), prior.factors[0].detach()
         self.searching, self.rotates = is_search(purpose), stretched or noise.spread != 0
         reach = float(self.factor.abs().max()) * data.largest / noise.level
-        self.is_ill_conditioned = reach * reach > _WELL_CONDITIONED[purpose]
+        # An outlier's posterior can lie at any stretch, however wide.
+        may_stretch = stretched and not self.searching
+        self.is_ill_conditioned = may_stretch or reach * reach > _WELL_CONDITIONED[purpose]
 
     @functools.cached_property
     def residual(self) -> Tensor:
@@ -55,10 +59,43 @@ class Exact:
 
     def __call__(self, stretch: float = 1.0) -> Solution:
         rotates = self.rotates or self.is_ill_conditioned
-        found = self._by_rotation(stretch) if rotates else self._by_cholesky()
+        if rotates:
+            found = self._by_rotation(stretch)
+        elif self.purpose != "search" and (few := self._few_varying()) is not None:
+            found = self._by_woodbury(few)
+        else:
+            found = self._by_cholesky()
         # A residual that was raised from rounding draws a task's own noise towards it.
         raised = self.noise.spread and not self.searching and self.data.fits_a_task_exactly()
         return found._replace(exact=not raised)
+
+    def _few_varying(self) -> Tensor | None:
+        columns = varying_columns(self.factor, self.noise.level)
+        return None if columns is None else self.factor[:, columns]
+
+    def _by_woodbury(self, factor: Tensor) -> Solution:
+        data, level = self.data, self.noise.level
+        woodbury, residual = Woodbury.of(data, factor / level), self.residual / level
+        explained, posterior_factor, half_log_det = woodbury
+        pull = (residual.unsqueeze(1) @ data.root)[:, 0]
+        move = times(posterior_factor.mT, pull)
+        misfit = residual.square().sum(-1) - move.square().sum(-1) + data.leftover / level**2
+        loss = (misfit + data.rows * LOG_2_PI) / 2 + half_log_det + data.rows * math.log(level)
+        if not self.searching:
+
+            def follows(moves: Tensor) -> Tensor:
+                return moves - posterior_factor @ (explained.mT @ moves)
+
+            mean = self.loc + level * times(posterior_factor, move)
+            moments = mean, Factored(level * posterior_factor), torch.full_like(loss, level**2)
+            return Solution(loss, (Component(-loss, *moments, follows),))
+        score = (pull - times(explained, move)) / level
+        information = woodbury.total_information(data) / level**2
+        excess, total = information - score.T @ score, loss.sum()
+        in_scale = (excess @ factor * factor).sum()
+        in_noise = torch.stack([(data.rows - misfit).sum() - in_scale, torch.zeros_like(total)])
+        sums = total, score.sum(0), excess, information, in_noise, torch.full_like(total, level**2)
+        return self._solution(1.0, *(x[None] for x in sums))
 
     def _pooled_sums(self) -> tuple[Tensor, Tensor, Tensor] | None:
         data = self.data
@@ -114,8 +151,11 @@ class Exact:
         variance = (found.weights * found.variance).sum(-1)
         if self.is_ill_conditioned and not self.searching:
             mean, covariance = self._sharp_posterior(stretch, found)
-            precision = data.root.mT @ data.root / variance[:, None, None]
-            follows = functools.partial(transfer, covariance.dense(), precision)
+
+            def follows(moves: Tensor) -> Tensor:
+                precision = data.root.mT @ data.root / variance[:, None, None]
+                return transfer(covariance.dense(), precision, moves)
+
             return Solution(
                 found.loss, (Component(-found.loss, mean, covariance, variance, follows),)
             )

@@ -5,14 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from torchbounds.inference import nesting, sampling
+from torchbounds.inference import nesting, quadrature, sampling
+from torchbounds.inference.few_varying import varying_columns
 from torchbounds.inference.nesting import Level, Sites
 from torchbounds.inference.population import GaussianPrior
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Sensitivity, Solution, transfer
+from torchbounds.inference.solution import Sensitivity, Solution
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.numerics.special import LOG_2_PI
+
+_PROPOSAL_TOLERANCE = 1e-6  # nats a group. The nodes need only lie about right.
 
 
 class UnderGaussian(Variational):
@@ -20,7 +23,29 @@ class UnderGaussian(Variational):
 
     def __init__(self, problem: Problem, prior: GaussianPrior, stretch: float) -> None:
         super().__init__(problem, prior.loc)
+        self.varying = few = varying_columns(prior.factors * stretch, problem.noise.level)
+        if few is not None:
+            prior = GaussianPrior(prior.loc, prior.factors[..., few])
+            self.varying = varying_columns(prior.factors.mT * stretch, problem.noise.level)
         self.prior, self.stretch, self.factors = prior, stretch, prior.factors.detach() * stretch
+        self.slot = round(4 * math.log(stretch))  # Nearly equal stretches share their sites.
+
+    @torch.no_grad()
+    def minimize(self, tolerance: Tensor | float, slot: int = 0) -> State:
+        """If few weights vary, Q is sought for those alone, and the rest only shift each row."""
+        data, varying = self.problem.data, self.varying
+        if varying is None or (isinstance(data, Rows) and data.predictors > 1):
+            return super().minimize(tolerance, slot)
+        fixed = self.center.index_fill(0, varying, 0.0)
+        smaller = self.problem._replace(data=data.with_only(varying, fixed))
+        prior = GaussianPrior(self.center[varying], self.factors[:, varying])
+        best = UnderGaussian(smaller, prior, 1.0).minimize(tolerance, slot)
+        mean = best.mean.new_zeros(len(best.mean), len(self.center))
+        covariance = mean.new_zeros(*mean.shape, mean.shape[-1])
+        mean[:, varying], covariance[:, varying[:, None], varying] = best.mean, best.covariance
+        expected, sites = self.expect(mean, covariance)
+        levels = nesting.propagate(sites, self.factors, self.forest, varying)[0]
+        return State(best.loss, mean, covariance, expected, sites, sites, levels)
 
     def assess(self, parameters: Parameters) -> State:
         levels, kl = nesting.propagate(Sites(*parameters), self.factors, self.forest)
@@ -30,8 +55,10 @@ class UnderGaussian(Variational):
         return State(loss, mean, covariance, expected, sites, sites, levels)
 
     def solve(self, tolerance: Tensor | float) -> Solution:
-        data, forest, noise, purpose, _ = self.problem
-        state = self.minimize(tolerance, round(4 * math.log(self.stretch)))
+        data, forest, noise, purpose, *_ = self.problem
+        if (integrated := self._integrated()) is not None:
+            return Solution(integrated)
+        state = self.minimize(tolerance, self.slot)
         levels, loss = state.details, state.loss
         in_loc = forest.by_group(state.expected.gradient)
         if self.searching:
@@ -48,13 +75,28 @@ class UnderGaussian(Variational):
         exact = isinstance(data, Summaries) and not noise.spread
         return self.solution(loss, state)._replace(exact=exact, sensitivity=sensitivity)
 
-    def transfer(self, state: State) -> Tensor:
-        pairs = zip(state.details, self.factors, strict=True)
-        steps = [transfer(x @ x.T, nesting.information(level, x)) for level, x in pairs]
-        found = steps[0]
-        for step, parent in zip(steps[1:], self.forest.parents, strict=True):
-            found = step @ found[parent]
-        return found
+    def _integrated(self) -> Tensor | None:
+        """The log-loss by quadrature, if that is asked for and few enough weights vary."""
+        data, proposals = self.problem.data, self.problem.proposals
+        if proposals is None or not isinstance(data, Rows):
+            return None
+        if self.slot not in proposals:
+            best = self.minimize(_PROPOSAL_TOLERANCE, self.slot)
+            precision, shift = best.sites
+            sites = Sites(precision, shift + precision @ self.center)
+            proposals[self.slot] = quadrature.propose(
+                data, self.forest, self.center, self.factors, sites, best.details
+            )
+        if (proposal := proposals[self.slot]) is None:
+            return None
+        factors = self.prior.factors * self.stretch
+        return quadrature.log_loss(data, self.forest, self.prior.loc, factors, proposal)
+
+    def transfer(self, state: State, moves: Tensor) -> Tensor:
+        for depth, (level, factor) in enumerate(zip(state.details, self.factors, strict=True)):
+            moves = moves[self.forest.parents[depth - 1]] if depth else moves
+            moves = moves - factor @ (factor.T @ nesting.information(level, factor) @ moves)
+        return moves
 
     def _by_group(self, levels: list[Tensor]) -> Tensor:
         return torch.stack([self.forest.by_group(x, depth) for depth, x in enumerate(levels)], 1)

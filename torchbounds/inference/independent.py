@@ -4,17 +4,20 @@ With an estimate x of precision h, the marginal likelihood is E_P exp(âˆ’h (w âˆ
 constant. That is the integral behind the prior's tight bound.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from torchbounds.bounds.plan import Layout
 from torchbounds.inference.population import Noise
-from torchbounds.inference.solution import Component, Solution
+from torchbounds.inference.solution import Component, Marginals, Solution
 from torchbounds.inference.summaries import Summaries
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors import Prior
+from torchbounds.priors.base import center_and_spread
 from torchbounds.priors.covariance import Diagonal
 
 
@@ -35,11 +38,35 @@ def solve_each_weight(prior: Prior, data: Summaries, noise: Noise) -> Solution:
     )
     constant = data.leftover / (2 * level**2) + data.rows * (LOG_2_PI / 2 + level.log())
     loss, covariance = constant - log_mass[:, 0], Diagonal(variance.detach().clamp(min=0).sqrt())
-    follows = (1 - variance * arguments[2]).diag_embed
+    followed = (1 - variance * arguments[2]).unsqueeze(-1)
     posterior = Component(
-        -loss, estimate + shift, covariance, (level**2).expand(len(root)), follows
+        -loss,
+        estimate + shift,
+        covariance,
+        (level**2).expand(len(root)),
+        lambda moves: followed * moves,
+        marginals_under(prior, estimate, arguments[2]),
     )
     return Solution(loss, (posterior,), exact=True)
+
+
+def marginals_under(
+    prior: Prior, estimate: Tensor, precision: Tensor
+) -> Callable[[], Marginals] | None:
+    """Each weight's posterior given an estimate (B, D), if the prior is a mixture over scales."""
+    if (mixture := prior._gaussian_scales()) is None:
+        return None
+
+    def marginals() -> Marginals:
+        center = center_and_spread(prior, estimate[0])[0]
+        log_weights, scales = (x.reshape(len(x), 1, -1) for x in mixture[:2])
+        kept = 1 / (1 + precision * scales.square())  # of the prior's variance
+        misfit = (estimate - center).square() * precision * kept
+        shares = (log_weights + (kept.log() - misfit) / 2).softmax(0)
+        means = center + (estimate - center) * (precision * scales.square() * kept)
+        return Marginals(shares, means, scales * kept.sqrt())
+
+    return marginals
 
 
 def _posterior(prior: Prior, estimate: Tensor, precision: Tensor) -> list[Tensor]:

@@ -42,6 +42,7 @@ class Learner:
     Args:
         prior: A `Prior`, or a result of `fit`. That brings its own likelihood and noise, and its x
             is in the table's units: one entry for each of its `features`, so 1 comes first.
+            A pandas row or frame, or a dict, is read by its labels, and needs no intercept.
             Under a hierarchical prior, the tasks along the last of the axes (…) learn together.
         likelihood: `Linear`, `Logistic`, `Poisson` or `Softmax`, or the name of one.
         features: n. No intercept is added.
@@ -150,6 +151,13 @@ class Learner:
             check: If False, no value is read back from the device, and a bad row makes its
                 task's loss NaN. Otherwise it raises ValueError and nothing is learned.
         """
+        if hasattr(x, "columns"):  # A frame's rows are paired with others by its index.
+            from torchbounds.io.pairing import with_rows_of  # Only now is pandas sure to be loaded.
+
+            y, offset, where = (
+                with_rows_of(x, value, name)
+                for name, value in {"y": y, "offset": offset, "where": where}.items()
+            )
         x, offset = self._inputs(x, offset)
         y = widened(as_tensor(y, "y"), x.device)
         present = None if where is None else as_tensor(where, "where").to(x.device) != 0
@@ -190,7 +198,7 @@ class Learner:
 
     def _inputs(self, x: TensorLike, offset: TensorLike | None) -> tuple[Tensor, Tensor | None]:
         """Both in float64, on the device to which the state has then moved."""
-        model, x = self._model, as_tensor(x, "x")
+        model, x = self._model, as_tensor(self._model.in_order(x), "x")
         if x.shape[-1:] != (model.features,):
             raise ValueError(f"x must have shape (…, {model.features}); got {tuple(x.shape)}")
         if model.joins_tasks:

@@ -58,8 +58,13 @@ class Level(NamedTuple):
     cross: Tensor  # Cov(v, z)
 
 
-def propagate(sites: Sites, factors: Tensor, forest: Forest) -> tuple[list[Level], Tensor]:
-    """Q ∝ prior × sites at every level, and each group's KL(Q‖prior), in time linear in tasks."""
+def propagate(
+    sites: Sites, factors: Tensor, forest: Forest, varying: Tensor | None = None
+) -> tuple[list[Level], Tensor]:
+    """Q ∝ prior × sites at every level, and each group's KL(Q‖prior), in time linear in tasks.
+
+    `factors` is (levels, D, r). If only its rows `varying` are not 0, saying so saves time.
+    """
     identity, upward = identity_like(factors), []
     for level in reversed(range(len(factors))):
         pulled = sites.precision @ factors[level]
@@ -73,6 +78,7 @@ def propagate(sites: Sites, factors: Tensor, forest: Forest) -> tuple[list[Level
             parent, count = forest.parents[level - 1], forest.sizes[level - 1]
             sites = Sites(*(add_up(part, parent, count) for part in sent))
     levels: list[Level] = []
+    rows = slice(None) if varying is None else varying
     kl = factors.new_zeros(forest.sizes[0])
     for level, factor in enumerate(factors):
         sites, half_log_det, z_root, z_covariance, z_mean, gain = upward.pop()
@@ -82,11 +88,14 @@ def propagate(sites: Sites, factors: Tensor, forest: Forest) -> tuple[list[Level
         if gain is not None:
             parent = forest.parents[level - 1]
             above, around = levels[-1].mean[parent], levels[-1].covariance[parent]
-            kept, moved = identity - factor @ gain, around @ gain.mT
+            kept, moved = identity_like(around) - factor @ gain, around @ gain.mT
             z_mean = z_mean - times(gain, above)
-            mean, covariance = above + z_mean @ factor.T, covariance + kept @ around @ kept.mT
+            mean = above + z_mean @ factor.T
+            covariance = (
+                covariance + kept[..., rows] @ around[:, rows][..., rows] @ kept[..., rows].mT
+            )
             cross, squares = cross - kept @ moved, squares + (gain * moved.mT).sum((-2, -1))
-        own = (squares + z_mean.square().sum(-1) - len(factor)) / 2 + half_log_det
+        own = (squares + z_mean.square().sum(-1) - factor.shape[1]) / 2 + half_log_det
         kl = kl + forest.by_group(own, level)
         levels.append(Level(sites, mean, covariance, z_mean, z_root, cross))
     return levels, kl

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchbounds.inference.few_varying import Woodbury, varying_columns
 from torchbounds.inference.population import NestedGaussian, Population, linearized
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
-from torchbounds.numerics.algebra import add_up, cholesky, identity_like
+from torchbounds.numerics.algebra import add_up, cholesky, identity_like, inverse_root
 from torchbounds.numerics.special import LOG_2_PI
+
+_WELL_CONDITIONED = 3e3  # signal to noise, up to which Woodbury's difference keeps its digits
 
 
 def restriction(batches: Sequence[Batch], population: Population, basis: Tensor) -> Tensor:
@@ -36,12 +39,20 @@ def restriction(batches: Sequence[Batch], population: Population, basis: Tensor)
 def _information(batch: Batch, factors: Tensor) -> Tensor:
     """Σ XᵀV⁻¹X at noise 1, passed up the tree."""
     assert isinstance(batch.data, Summaries)
+    reach = float(factors.detach().abs().max()) * batch.data.largest
+    few = varying_columns(factors, 1.0) if reach < _WELL_CONDITIONED else None
+    if few is not None and len(factors) == 1:
+        return Woodbury.of(batch.data, factors[0][:, few]).total_information(batch.data)
     precision = batch.data.root.mT @ batch.data.root
     for level in reversed(range(len(factors))):
-        covariance = factors[level] @ factors[level].T
-        precision = torch.linalg.solve_ex(
-            identity_like(factors) + precision @ covariance, precision
-        )[0]
+        if few is None:
+            system = identity_like(factors) + precision @ (factors[level] @ factors[level].T)
+            precision = torch.linalg.solve_ex(system, precision)[0]
+        else:
+            pulled = precision @ factors[level][:, few]
+            seen = pulled.mT @ factors[level][:, few]
+            explained = pulled @ inverse_root(seen + identity_like(seen))[0].mT
+            precision = precision - explained @ explained.mT
         if level:
             forest = batch.forest
             precision = add_up(precision, forest.parents[level - 1], forest.sizes[level - 1])

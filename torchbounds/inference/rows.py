@@ -1,6 +1,6 @@
 """Tasks whose rows have no summary: logistic, Poisson and softmax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from torchbounds.inference.population import Noise
 from torchbounds.inference.solution import Expected
+from torchbounds.inference.summaries import Summaries
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood
 from torchbounds.numerics.algebra import DRAWS, add_up, outer, times
 
 _LONGEST_TILE = 128
 _TILE_OVERHEAD = 3  # in rows
+_ENTRIES = 2**18  # predictors that are worked on at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Rows:
     likelihood: Likelihood
     longest: int  # the most rows of a task
     draws: int = DRAWS  # for an estimate of the log-loss
+    remembered: Summaries | None = None  # added to each task's log-loss, at noise 1
 
     @classmethod
     def tiled(
@@ -69,9 +72,19 @@ class Rows:
     def size(self) -> int:
         return self.predictors * self.x.shape[-1]
 
+    def with_only(self, kept: Tensor, others: Tensor) -> Self:
+        """As `Summaries.with_only`, for a single predictor."""
+        offset = self._shifted((self.x @ others).unsqueeze(-1))[..., 0]
+        remembered = self.remembered and self.remembered.with_only(kept, others)
+        return replace(self, x=self.x[..., kept], offset=offset, remembered=remembered)
+
     def gram(self) -> Tensor:
         flat = self.x.flatten(0, 1)
         return flat.T @ flat
+
+    def grams(self, features: list[int]) -> Tensor:
+        """Each task's XᵀX for these features."""
+        return add_up(self.x[..., features].mT @ self.x[..., features], self.owner, self.tasks)
 
     def first_sites(self, noise: Noise) -> tuple[Tensor, Tensor]:
         """The quadratic that matches the loss at a rough guess of each row's predictors."""
@@ -79,6 +92,9 @@ class Rows:
         found = self.likelihood._expected_loss(self.y, guess, 0 * outer(guess, guess))
         shifts = times(found.hessian, self._shifted(guess, -1)) - found.gradient
         _, shift, precision = self._by_task(found._replace(gradient=shifts))
+        if self.remembered is not None:
+            more_precision, more_shift = self.remembered.first_sites(Noise())
+            return precision + more_precision, shift + more_shift
         return precision, shift
 
     def expected(
@@ -93,15 +109,33 @@ class Rows:
         center = self._shifted(x @ mean.view(-1, k, n).mT[self.owner])
         rule = self.likelihood._expected_loss if gaussian else self.likelihood._loss_from_moments
         loss, gradient, hessian = self._by_task(rule(self.y, center, width))
+        if self.remembered is not None:
+            more = self.remembered.expected(mean, covariance, Noise(), bound, gaussian)
+            loss, gradient = loss + more.loss, gradient + more.gradient
+            hessian = hessian + more.hessian
         return Expected(loss, gradient, hessian, loss.new_zeros(len(loss), 2), loss * 0)
 
     def loss_at(self, weights: Tensor) -> Tensor:
-        """Each task's log-loss at its own draws (B, draws, D), of shape (B, draws)."""
-        n = self.x.shape[-1]
-        eta = self.x @ weights.reshape(self.tasks, -1, n).mT[self.owner]
-        eta = self._shifted(eta).unflatten(-1, (-1, self.predictors))
-        loss = -self.likelihood.log_prob(self.y.unsqueeze(-1), eta)
-        return add_up((loss * self.weight.unsqueeze(-1)).sum(1), self.owner, self.tasks)
+        """Each task's log-loss at its own draws (B, draws, D), of shape (B, draws).
+
+        Autograd can follow the result to the draws, without keeping a number for each row.
+        """
+        tracked = weights.requires_grad and torch.is_grad_enabled()
+        at_once = max(1, _ENTRIES // max(self.y.numel() * self.predictors, 1))
+        losses, gradients = [], []
+        for some in weights.detach().split(at_once, 1):
+            eta = self.x @ some.reshape(self.tasks, -1, self.x.shape[-1]).mT[self.owner]
+            eta = self._shifted(eta).unflatten(-1, (-1, self.predictors))
+            loss, slope = self.likelihood._loss_and_slope(self.y.unsqueeze(-1), eta)
+            losses.append((self.weight.unsqueeze(1) @ loss)[:, 0])
+            if tracked:
+                gradient = slope.flatten(2).mT @ (self.x * self.weight.unsqueeze(-1))
+                gradients.append(gradient.reshape(len(self.x), *some.shape[1:]))
+        loss = add_up(torch.cat(losses, 1), self.owner, self.tasks)
+        if not tracked:
+            return loss
+        gradient = add_up(torch.cat(gradients, 1), self.owner, self.tasks)
+        return loss + (gradient * (weights - weights.detach())).sum(-1)
 
     def _shifted(self, eta: Tensor, sign: int = 1) -> Tensor:
         return eta if self.offset is None else eta.add(self.offset.unsqueeze(-1), alpha=sign)

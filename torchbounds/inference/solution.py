@@ -1,12 +1,12 @@
 """What comes out of inference."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchbounds.numerics.algebra import identity_like
 from torchbounds.priors.covariance import Covariance
 
 Purpose = Literal["search", "total", "bound", "estimate"]
@@ -25,12 +25,44 @@ class Component(NamedTuple):
     mean: Tensor  # (B, D)
     covariance: Covariance
     noise_variance: Tensor  # (B,)
-    transfer: Callable[[], Tensor]  # (B, D, D), the mean's derivative in the prior's loc
+    # How the mean moves (B, D, p) when the prior's loc moves along each column of a (D, p) matrix.
+    transfer: Callable[[Tensor], Tensor]
+    # Each weight's own posterior, where that is known and is not Gaussian.
+    marginals: Callable[[], "Marginals"] | None = None
 
 
-def transfer(covariance: Tensor, precision: Tensor) -> Tensor:
+class Marginals(NamedTuple):
+    """Each weight's posterior as a mixture of J Gaussians. All three are (J, B, D)."""
+
+    shares: Tensor
+    means: Tensor
+    deviations: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Factored(Covariance):
+    """factor · factorᵀ, which is cheap to use when the factor has few columns."""
+
+    factor: Tensor  # (B, D, r)
+
+    def dense(self) -> Tensor:
+        return self.factor @ self.factor.mT
+
+    def of_predictors(self, x: Tensor, at: Tensor, predictors: int) -> Tensor:
+        root = (x[:, None, None] @ self.factor[at].unflatten(1, (predictors, -1)))[:, :, 0]
+        return root @ root.mT
+
+
+def variances_along(covariance: Covariance, matrix: Tensor) -> Tensor:
+    """The variance (B, k) of each entry of matrix · w, for a matrix of shape (k, D)."""
+    if isinstance(covariance, Factored):
+        return (matrix @ covariance.factor).square().sum(-1)
+    return (matrix @ covariance.dense() * matrix).sum(-1).clamp(min=0)
+
+
+def transfer(covariance: Tensor, precision: Tensor, moves: Tensor) -> Tensor:
     """From a posterior's covariance and its likelihood's precision, or a prior's and Fisher's."""
-    return identity_like(covariance) - covariance @ precision
+    return moves - covariance @ (precision @ moves)
 
 
 class Sensitivity(NamedTuple):

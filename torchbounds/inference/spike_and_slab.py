@@ -6,6 +6,7 @@ variance given only those that are on. So KL(Q‖prior) is at most
 usual mean field, and where every πᵢ is 0 or 1 it is the full Gaussian on the weights that are on.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from torchbounds.inference.nesting import Sites
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Solution
+from torchbounds.inference.solution import Marginals, Solution
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.numerics.algebra import diagonal, identity_like, inverse_root, outer, times
 from torchbounds.priors import SpikeAndSlab
@@ -26,6 +27,7 @@ class _Slab(NamedTuple):
     on: Tensor  # π
     squares: Tensor  # E uᵢ²
     pivots: Tensor  # Lᵢᵢ
+    mean: Tensor  # E uᵢ
 
 
 class UnderSpikeAndSlab(Variational):
@@ -56,7 +58,7 @@ class UnderSpikeAndSlab(Variational):
         factor = root.mT * outer(1 / share, share)
         slab_covariance = factor @ factor.mT
         second = slab_covariance + outer(slab_mean, slab_mean)
-        slab = _Slab(log_odds, on, diagonal(second), diagonal(root))
+        slab = _Slab(log_odds, on, diagonal(second), diagonal(root), slab_mean)
         switching = torch.diag_embed(on * (1 - on) * slab.squares)
         mean, covariance = on * slab_mean, outer(on, on) * slab_covariance + switching
         expected, sites = self.expect(mean, covariance, self.gaussian)
@@ -81,6 +83,12 @@ class UnderSpikeAndSlab(Variational):
         push = (odds.sigmoid() - (odds + step[2]).sigmoid()).abs() * step[2].sign()
         sites = super().metric(step, others, state)
         return [x + (push * other[2]).sum(-1) for x, other in zip(sites, others, strict=True)]
+
+    def marginals(self, state: State) -> Callable[[], Marginals]:
+        slab, zeros = state.details, torch.zeros_like(state.mean)
+        deviation = (slab.squares - slab.mean.square()).clamp(min=0).sqrt()
+        pairs = (1 - slab.on, slab.on), (zeros, slab.mean), (zeros, deviation)
+        return lambda: Marginals(*map(torch.stack, pairs))
 
     def solve(self, tolerance: Tensor | float) -> Solution:
         state = self.minimize(tolerance)

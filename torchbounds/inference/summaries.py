@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.devices import in_slices
 from torchbounds.inference.noise import Spectrum, integrate
 from torchbounds.inference.population import Noise
 from torchbounds.inference.solution import Expected
-from torchbounds.numerics.algebra import diagonal, times
+from torchbounds.numerics.algebra import diagonal, leading, times
 
 # Residuals below this square are rounding. Raising them keeps an exact fit's likelihood finite.
 _ROUNDING = 1e-16
@@ -48,6 +49,36 @@ class Summaries:
         leftover = torch.maximum(triangles[:, n, n].square(), _ROUNDING * counts)
         return cls(triangles[:, :n, :n].clone(), triangles[:, :n, n].clone(), leftover, counts)
 
+    @classmethod
+    def of_sites(cls, precision: Tensor, shift: Tensor, rows: Tensor) -> Self:
+        """Tasks whose log-loss at noise 1 is wᵀ precision w / 2 − shift · w, plus a constant."""
+        values, vectors = in_slices(torch.linalg.eigh, precision)
+        seen = values > 1e-14 * values.amax(-1, keepdim=True)
+        lengths = values.where(seen, 0.0).sqrt()
+        target = (times(vectors.mT, shift) / lengths).where(seen, 0.0)
+        return cls(lengths.unsqueeze(-1) * vectors.mT, target, torch.zeros_like(rows), rows)
+
+    def picked(self, positions: np.ndarray, device: torch.device) -> Self:
+        """These tasks, each with a square root. Position −1 gives a task without rows."""
+        at, present = torch.from_numpy(positions), torch.from_numpy(positions >= 0)
+        root, target, leftover, rows = (
+            (x[at] * leading(present, x)).to(device)
+            for x in (self.root, self.target, self.leftover, self.rows)
+        )
+        missing, pad = self.size - root.shape[1], torch.nn.functional.pad
+        return type(self)(pad(root, (0, 0, 0, missing)), pad(target, (0, missing)), leftover, rows)
+
+    def with_only(self, kept: Tensor, others: Tensor) -> Self:
+        """As a function of the weights `kept`, with the rest at `others` (D,), which is 0 there."""
+        target = self.target - self.root @ others
+        return type(self)(self.root[..., kept], target, self.leftover, self.rows)
+
+    def filled_from(self, other: Self) -> Self:
+        """With the other's summary for each task that has no rows here."""
+        fields = [(x.root, x.target, x.leftover, x.rows) for x in (self, other)]
+        pairs = zip(*fields, strict=True)
+        return type(self)(*(a.where(leading(self.rows > 0, a), b) for a, b in pairs))
+
     @property
     def size(self) -> int:
         return self.root.shape[-1]
@@ -68,8 +99,22 @@ class Summaries:
         return bool(apart & ((own != 0) | (self.target == 0)).all())
 
     def gram(self) -> Tensor:
+        return self._gram
+
+    @functools.cached_property
+    def _gram(self) -> Tensor:
         flat = self.root.flatten(0, 1)
         return flat.T @ flat
+
+    def grams(self, features: list[int]) -> Tensor:
+        """Each task's XᵀX for these features."""
+        return self.root[..., features].mT @ self.root[..., features]
+
+    def least_loss(self, noise: Noise) -> Tensor:
+        """No prior over the weights gives a task a lower log-loss than this."""
+        none = self.target[:, :0]
+        spectrum = Spectrum(none, none, self.leftover, self.rows)
+        return integrate(spectrum, noise.level, noise.spread, False).loss
 
     def fits_a_task_exactly(self) -> bool:
         """Whether a residual was raised from rounding in a task with rows to spare."""

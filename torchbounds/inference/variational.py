@@ -7,6 +7,7 @@ Q gives a valid bound, so stopping early costs only tightness.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from torch import Tensor
 from torchbounds.devices import is_cheap_to_read, is_time_to_look
 from torchbounds.inference.nesting import Forest, Sites
 from torchbounds.inference.population import Noise, linearized
+from torchbounds.inference.quadrature import Proposal
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import (
     Component,
     Expected,
+    Marginals,
     Purpose,
     Solution,
     is_search,
@@ -41,6 +44,7 @@ class Problem(NamedTuple):
     noise: Noise
     purpose: Purpose
     memory: dict[int, Sites]  # the likelihood's sites from earlier solves, about w = 0
+    proposals: dict[int, Proposal | None] | None = None  # None keeps a search to the bound
 
 
 class State(NamedTuple):
@@ -93,14 +97,22 @@ class Variational:
             return Solution(linearized(loss, self.problem.noise.tracked, in_noise))
         moments = self.center + state.mean, Dense(state.covariance)
         follows = functools.partial(self.transfer, state)
-        return Solution(loss, (Component(-loss, *moments, expected.noise_variance, follows),))
+        part = Component(-loss, *moments, expected.noise_variance, follows, self.marginals(state))
+        return Solution(loss, (part,))
 
-    def transfer(self, state: State) -> Tensor:
-        return transfer(state.covariance, state.sites.precision)
+    def marginals(self, state: State) -> Callable[[], Marginals] | None:
+        """Each weight's own posterior, if Q's Gaussian would misrepresent it."""
+        return None
+
+    def transfer(self, state: State, moves: Tensor) -> Tensor:
+        return transfer(state.covariance, state.sites.precision, moves)
 
     def _start(self, slot: int) -> tuple[Parameters, State]:
         """The nearest remembered sites, or fresh ones for the groups where those overflow."""
-        data, _, noise, _, memory = self.problem
+        data, noise, memory = self.problem.data, self.problem.noise, self.problem.memory
+
+        # Sites from a solve in which other weights varied are of no use.
+        memory = {at: x for at, x in memory.items() if x.shift.shape[-1] == len(self.center)}
 
         def start(precision: Tensor, shift: Tensor) -> Parameters:
             return self.first(Sites(precision, shift - precision @ self.center))

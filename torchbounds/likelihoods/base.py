@@ -34,7 +34,9 @@ class Likelihood:
     _support: ClassVar[constraints.Constraint] = constraints.real
     _refusal: ClassVar[str] = "is not a possible target"
     _has_classes: ClassVar[bool] = False
+    _is_one_choice: ClassVar[bool] = False  # whether a target only says which outcome came up
     _is_smooth: ClassVar[bool] = True  # whether `_curvature` exists
+    _mean_grows_with_variance: ClassVar[bool] = False  # without limit, as that of exp(η) does
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """ln p(y | η), for targets (…) and linear predictors (…, K)."""
@@ -51,16 +53,20 @@ class Likelihood:
     def _typical_curvature(self, y: Tensor) -> float:
         return float(self._curvature())
 
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        """−ln p(y | η) of shape (…), and its gradient in η of shape (…, K)."""
+        loss, pull_back = torch.func.vjp(lambda eta: -self.log_prob(y, eta), eta)[:2]
+        return loss, pull_back(torch.ones_like(loss))[0]
+
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         """For Gaussian η."""
         return self._loss_from_moments(y, mean, covariance)
 
     def _loss_from_moments(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         """For any η with these moments: the loss at the mean, plus (c/2) tr(covariance)."""
-        value, pull_back = torch.func.vjp(lambda eta: -self.log_prob(y, eta), mean)[:2]
+        value, gradient = self._loss_and_slope(y, mean)
         hessian = identity_like(covariance) * self._curvature().to(mean.device)
         value = value + (hessian * covariance).sum((-2, -1)) / 2
-        (gradient,) = pull_back(torch.ones_like(value))
         return ExpectedLoss(value, gradient, hessian.expand_as(covariance))
 
     def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,6 +74,12 @@ class Likelihood:
         generator = torch.Generator(mean.device).manual_seed(0)
         draws = self.sample(gaussian_draws(mean, covariance), generator)
         return draws.mean(-1, keepdim=True), draws.var(-1, keepdim=True)
+
+    def _added_variance(self, mean: Tensor, covariance: Tensor, more: Tensor) -> Tensor:
+        """What `more` covariance of η adds to the target's variance (…, K)."""
+        if self._is_one_choice:  # An outcome's probability fixes its variance.
+            return torch.zeros_like(mean)
+        return self._predictive(mean, covariance + more)[1] - self._predictive(mean, covariance)[1]
 
     def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
         """Of the target (rows, K), when η is a mixture of Gaussians (parts, rows, K).

@@ -34,6 +34,7 @@ class Logistic(Likelihood):
     """Logistic regression, P(y = 1) = sigmoid(θ·x), with c = 1/4."""
 
     name = "logistic"
+    _is_one_choice = True
     _support = constraints.boolean
     _refusal = (
         "is not binary; a logistic target is 0/1, yes/no or true/false, and the softmax "
@@ -50,6 +51,9 @@ class Logistic(Likelihood):
 
     def _curvature(self) -> Tensor:
         return _QUARTER
+
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        return -self.log_prob(y, eta), eta.sigmoid() - y.unsqueeze(-1)
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         arguments = y, mean[..., 0], covariance[..., 0, 0], *_probits(y.ndim, y.device)

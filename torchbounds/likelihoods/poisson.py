@@ -11,6 +11,7 @@ from torchbounds.numerics import quantiles
 from torchbounds.numerics.special import LOG_2_PI, stirling_remainder
 
 _LARGEST = 1e15  # count, beyond which a float skips some
+_HIGHEST_LOG_RATE = 300.0  # No count is likely there, and its loss is still finite.
 
 
 @likelihood()
@@ -22,6 +23,7 @@ class Poisson(Likelihood):
     _support = constraints.nonnegative_integer
     _refusal = "is not a count: 0, 1, 2, …"
     _is_smooth = False
+    _mean_grows_with_variance = True
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """Measured from η = ln y, so that large counts cancel no digits."""
@@ -41,6 +43,10 @@ class Poisson(Likelihood):
     def _typical_curvature(self, y: Tensor) -> float:
         return float(y.nanmean()) + 1e-3
 
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        eta = eta.clamp(max=_HIGHEST_LOG_RATE)
+        return -self.log_prob(y, eta), eta.exp() - y.unsqueeze(-1)
+
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         half = covariance[..., 0] / 2
         rate, value = (mean + half).exp(), y * half[..., 0] - self.log_prob(y, mean + half)
@@ -49,6 +55,10 @@ class Poisson(Likelihood):
     def _predictive(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
         rate = (mean + covariance[..., 0] / 2).exp()
         return rate, rate + rate.square() * covariance[..., 0].expm1()
+
+    def _added_variance(self, mean: Tensor, covariance: Tensor, more: Tensor) -> Tensor:
+        """At the same mean rate, which is the one that is reported."""
+        return (2 * (mean + covariance[..., 0]) + more[..., 0].expm1().log()).exp()
 
     def _quantile(self, shares: Tensor, mean: Tensor, covariance: Tensor, level: float) -> Tensor:
         """The least count whose distribution function reaches the level, by bisection."""

@@ -24,6 +24,7 @@ class Softmax(Likelihood):
 
     name = "softmax"
     _has_classes = True
+    _is_one_choice = True
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """y holds class numbers."""
@@ -35,6 +36,12 @@ class Softmax(Likelihood):
 
     def _curvature(self) -> Tensor:
         return _HALF
+
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        # Sums over a few classes are many times faster when the classes are the first axis.
+        eta, seen = eta.movedim(-1, 0).contiguous(), _one_hot(y, eta).movedim(-1, 0)
+        log_chance = eta.log_softmax(0)
+        return -(seen * log_chance).sum(0), (log_chance.exp() - seen).movedim(0, -1)
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         """E ln Σₖ e^ηₖ ≤ ln Σₖ exp(E ηₖ + Var(ηₖ − a·η)/2) for any tilt a, by Jensen."""

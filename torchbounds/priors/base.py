@@ -15,7 +15,7 @@ from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.tensors import centered, checked
 from torchbounds.priors.covariance import Covariance
 from torchbounds.priors.fields import Declaration, hyperparameter
-from torchbounds.priors.tilted import Tilt
+from torchbounds.priors.tilted import GaussianScales, Tilt
 
 FAMILIES: dict[str, type["Prior"]] = {}
 """Every imported family, by the name that `prior.json` and `--prior` use."""
@@ -168,10 +168,14 @@ class Prior:
         """The bound from θ itself, or None to have φ searched for through `kl`."""
         return None
 
-    # With either of these, inference is exact where the likelihood allows.
+    # With any of these, inference is exact where the likelihood allows.
 
     def _gaussian_levels(self, size: int) -> list[Covariance] | None:
         """If the prior is Gaussian, what each level of tasks adds to the weights' covariance."""
+        return None
+
+    def _gaussian_scales(self) -> GaussianScales | None:
+        """For independent weights, the Gaussians of which each one's prior is a mixture."""
         return None
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt | None:

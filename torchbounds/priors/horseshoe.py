@@ -20,7 +20,7 @@ from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import from_kl
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt, scale_rule
 from torchbounds.priors.tilted_mixture import Term, mixture_coordinate, mixture_posterior
 
 _STEP = 0.2  # in ln of the local scale
@@ -57,6 +57,9 @@ class Horseshoe(Prior):
         value = (value + total.log()) * (1 + _QUADRATURE_ERROR)
         value = value - value.detach().clamp(max=0)
         return Coordinate(value, variance * self.scale.square())
+
+    def _gaussian_scales(self) -> GaussianScales:
+        return scale_rule(lambda t: -t.cosh().log(), self.scale, 20)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         offset, h, mixture, total = self._as_mixture(estimate, precision)

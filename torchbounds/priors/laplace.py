@@ -19,7 +19,7 @@ from torchbounds.priors.coordinatewise import coordinatewise
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import kl_by_route
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt, scale_rule
 from torchbounds.priors.tilted_laplace import laplace_coordinate, laplace_posterior
 
 _FAR = 1e4  # where the normal density is 0 in any precision
@@ -74,6 +74,9 @@ class Laplace(Prior):
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
         return laplace_coordinate(offset, curvature, self.scale)
+
+    def _gaussian_scales(self) -> GaussianScales:
+        return scale_rule(lambda t: 2 * t - (2 * t).exp() / 2, self.scale, 8)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         return laplace_posterior(centered(estimate, self.loc), precision, self.scale)

@@ -14,7 +14,7 @@ from torchbounds.priors.base import Prior, normal_like
 from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt
 from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
 
@@ -69,6 +69,9 @@ class ScaleMixture(Prior):
 
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
         return mixture_coordinate(offset, h, *self._as_mixture())
+
+    def _gaussian_scales(self) -> GaussianScales:
+        return GaussianScales(self.weights.log().log_softmax(0), self.scales, True)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         return mixture_posterior(estimate, precision, *self._as_mixture())

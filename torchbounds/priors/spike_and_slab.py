@@ -16,7 +16,7 @@ from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, probability
 from torchbounds.priors.routes import kl_by_route
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt
 from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
 
@@ -63,6 +63,10 @@ class SpikeAndSlab(Prior):
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
         return mixture_coordinate(offset, curvature, *self._as_mixture())
+
+    def _gaussian_scales(self) -> GaussianScales:
+        log_weights = torch.stack([self.spike.log(), (-self.spike).log1p()])
+        return GaussianScales(log_weights, torch.stack([0 * self.scale, self.scale]), True)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         return mixture_posterior(estimate, precision, *self._as_mixture())

@@ -25,6 +25,23 @@ class Tilt(NamedTuple):
     variance: Tensor
 
 
+class GaussianScales(NamedTuple):
+    """A weight's prior as a mixture of J Gaussians about its centre, along the first axis."""
+
+    log_weights: Tensor
+    scales: Tensor
+    is_exact: bool  # If not, it is a quadrature rule over a continuous scale.
+
+
+def scale_rule(
+    log_density: Callable[[Tensor], Tensor], scale: Tensor, high: float
+) -> GaussianScales:
+    """For a standard deviation of scale · eᵗ, where t has this log density and is below `high`."""
+    t = torch.arange(-14, high, 0.3, dtype=scale.dtype, device=scale.device)
+    t = t.view(-1, *(1,) * scale.ndim)
+    return GaussianScales(log_density(t).log_softmax(0), t.exp() * scale, False)
+
+
 class Coordinate(NamedTuple):
     """One coordinate's bound, and the variance of the Q behind it."""
 

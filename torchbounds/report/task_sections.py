@@ -51,11 +51,12 @@ def sections(record: Record, stored: Stored) -> Iterator[Section]:
     if result.get("choices"):
         yield Section("choices", "What was chosen", items=result["choices"])
     if (tasks := result.get("task_intervals")) and tasks["weights"]:
+        shown = "Departures from the shared effects" if tasks.get("departures") else "The weights"
         yield Section(
             "tasks",
             "The tasks",
             figure=plots.caterpillars(tasks["names"], tasks["weights"]),
-            caption=f"The weights of {len(tasks['names']):,} tasks by rank, in the table’s units: "
+            caption=f"{shown} of {len(tasks['names']):,} tasks by rank, in the table’s units: "
             "medians and 95% intervals, with the prior’s own uncertainty included.",
         )
     if calibration := result.get("calibration"):

@@ -8,6 +8,7 @@ from torchbounds.runs import schema
 
 CHECKPOINT, INPUTS, FACTOR = "checkpoint.safetensors", "inputs.npy", "scale_tril.npy"
 DRAWS, PAST_TASKS, CHOICE = "draws.safetensors", "past_tasks.json", "choice.json"
+TASK_SUMMARIES = "task_summaries.safetensors"
 _REPORT_MARK = b'<p class="quiet">Run '
 
 
@@ -15,7 +16,8 @@ def require_room_for_a_run(folder: Path, settings: dict[str, Any]) -> None:
     """Refuse a folder that has a file with a name that this new run would write."""
     names = ["prior.json", "result.json", CHECKPOINT]
     if settings["command"] == "fit":
-        names += [FACTOR] if settings.get("exchangeable") else [DRAWS, PAST_TASKS, CHOICE]
+        of_a_table = [DRAWS, PAST_TASKS, CHOICE, TASK_SUMMARIES]
+        names += [FACTOR] if settings.get("exchangeable") else of_a_table
     elif settings.get("design") in ("inputs", None):  # A ranking's settings name no design.
         names.append(INPUTS)
     for name in ("settings.json", *names):

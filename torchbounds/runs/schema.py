@@ -92,6 +92,7 @@ _FITTED = _SEARCH | {
     "spreads?": {"*": {"*": dict.fromkeys(["estimate", "low", "high"], _number_or_null)}},
     "task_intervals?": {
         "names": [str],
+        "departures?": bool,
         "weights": {"*": {"low": [_number], "median": [_number], "high": [_number]}},
     },
     "calibration?": {

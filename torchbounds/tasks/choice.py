@@ -81,7 +81,8 @@ def _varying(dataset: Dataset) -> int:
 def _rough_fit(dataset: Dataset, form: Form, simpler: Population | None = None) -> Outcome:
     # With many weights the last steps cost most, and only fit the past tasks' own noise.
     steps = 150 if dataset.encoding.size <= _LARGEST_FULL else 12
-    return fit_in_stages(dataset, first_guess(dataset, form, simpler), form, Controls(ROUGH, steps))
+    controls = Controls(ROUGH, steps, integrate=False)
+    return fit_in_stages(dataset, first_guess(dataset, form, simpler), form, controls)
 
 
 def _gain_from_own_noise(sample: Dataset, covariance: str) -> float:

@@ -73,7 +73,7 @@ def compare(
     fallback: float | None = None,
     prior: Prior | str = "gaussian",
     freeze: str | Iterable[str] = (),
-    reml: bool = False,
+    reml: bool | None = None,
     exchangeable: bool = False,
     folds: int = 5,
     seed: int = 0,
@@ -171,7 +171,8 @@ def _score(
         rest = Form(None, choice.noise, loc=name == _POOLED)
         rival = Population(prior, Noise(level, max(abs(spread), 0.1) if spread else 0.0))
         if rest.loc or rest.noise:
-            rival = fit_in_stages(flat, rival, rest, controls).population
+            exact = dataclasses.replace(controls, integrate=False)  # With no spread, the bound is.
+            rival = fit_in_stages(flat, rival, rest, exact).population
         losses[name] = _by_group(held, alone, alone.losses(rival, 0.0, "estimate", precision))
     return losses
 

@@ -100,7 +100,10 @@ class Dataset:
     def batches(self) -> list[Batch]:
         size, n = self.encoding.size, len(self.encoding.scale)
         a_row = 0 if self.summarized else n + 8 if size == n else n * n + (size // n) ** 2
+        # Where few weights vary, most of the work is done once a batch, so batches are larger.
+        few_vary = 8 * len(self.encoding.effects.varying) < n
         costs = np.add.reduceat(size * size + 8 * n + self.lengths * max(a_row, 1), self.firsts)
+        costs //= 8 if few_vary else 1
         block = (np.cumsum(costs) - costs) // _BATCH_ENTRIES.get(self.device.type, 2**19)
         cuts = self.firsts[np.flatnonzero(np.diff(block)) + 1]
         starts = np.cumsum(self.tasks._lengths) - self.tasks._lengths
@@ -131,13 +134,18 @@ class Dataset:
             offset = torch.as_tensor(exposure.offset[rows] / encoding.target_scale, device=x.device)
             if self.summarized:
                 x, y = x * weight.sqrt()[:, None], (y - offset) * weight.sqrt()
+        remembered = None
+        if tasks._remembered is not None:
+            summaries, positions = tasks._remembered
+            remembered = summaries.picked(positions[chosen], self.device)
         if self.summarized:
-            return Batch(chosen, Summaries.of_rows(x, y, lengths), forest)
+            own = Summaries.of_rows(x, y, lengths)
+            return Batch(chosen, own if remembered is None else own.filled_from(remembered), forest)
         tiles = Rows.tiled(
             x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
         )
         draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
-        return Batch(chosen, dataclasses.replace(tiles, draws=draws), forest)
+        return Batch(chosen, dataclasses.replace(tiles, draws=draws, remembered=remembered), forest)
 
     @property
     def leftovers(self) -> np.ndarray:
@@ -200,6 +208,7 @@ class Dataset:
         """Drop the sites that a search left, so that the next pass does not depend on them."""
         for batch in self.batches:
             batch.memory.clear()
+            batch.proposals.clear()
 
     def checksum(self) -> str:
         tasks, digest = self.tasks, hashlib.sha256(self.nodes.tobytes() + self.lengths.tobytes())

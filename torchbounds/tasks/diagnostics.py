@@ -1,6 +1,7 @@
 """Reasons to doubt a fit, each naming the columns or tasks that it concerns."""
 
 import collections
+import math
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from torchbounds.io.names import listed
 from torchbounds.io.tables.labels import loosely
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.encoding import constant_within_tasks
+from torchbounds.tasks.identifiability import about_spreads
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.whitening import identified
 
@@ -23,6 +25,19 @@ def about_table(dataset: Dataset) -> list[str]:
         *_about_labels(dataset),
         *_about_features(dataset),
         *_about_nesting(dataset),
+        *_about_classes(dataset),
+    ]
+
+
+def _about_classes(dataset: Dataset) -> list[str]:
+    if dataset.targets is None or not (classes := dataset.encoding.classes):
+        return []
+    seen = set(np.unique(dataset.targets[dataset.tasks._order]).tolist())
+    if not (absent := [name for at, name in enumerate(classes) if at not in seen]):
+        return []
+    return [
+        f"no row has the declared classes {listed(absent)}, so their fitted probability tends to "
+        "0; if they cannot occur, remove them from the column's categories"
     ]
 
 
@@ -107,35 +122,42 @@ def about_fit(dataset: Dataset, model: Model, means: np.ndarray) -> list[str]:
                 f": the weight does not seem to vary by {level!r}, and a new task cannot move it"
             )
     shifts = means - loc
-    amounts = {"rows, so they count most": dataset.lengths.astype(float)}
+    # Each task's amount, and the degrees of freedom by which chance scatters it.
+    amounts = {"rows, so they count most": (dataset.lengths.astype(float), math.inf)}
     if varied:
-        amounts["spread between tasks, so they decide the prior's scale"] = (
-            shifts @ gram * shifts
-        ).sum(1)
-    if encoding.has_noise and dataset.lengths.max() == 1:
+        squares = (shifts @ gram * shifts).sum(1)
+        amounts["spread between tasks, so they decide the prior's scale"] = squares, 1.0
+    unidentified = about_spreads(dataset) if model.is_whitened else []
+    if encoding.has_noise and dataset.lengths.max() == 1 and not unidentified:
         found.append("every task has one row, so the noise cannot be told from the tasks' spread")
     if encoding.has_noise:
         leftover, spare = dataset.leftovers, dataset.lengths - encoding.size
         if not noise.spread:
-            amounts["squared residuals, so they decide the pooled noise"] = leftover * (spare > 0)
+            residuals = leftover * (spare > 0), float(max(np.median(spare), 1))
+            amounts["squared residuals, so they decide the pooled noise"] = residuals
         elif (exact := (spare > 2) & (leftover < 1e-14 * dataset.lengths)).any() and (
             noise.spread > 1
         ):
             fitted = listed(dataset.tasks._names(dataset.chosen[exact]))
             found.append(f"the tasks {fitted} are fitted exactly, which inflates noise_spread")
-    for what, amount in amounts.items():
-        if len(few := _dominant(amount)):
+    for what, (amount, freedom) in amounts.items():
+        if len(few := _dominant(amount, freedom)):
             found.append(
                 f"a few tasks dominate: {listed(dataset.tasks._names(dataset.chosen[few]))} hold "
                 f"{amount[few].sum() / amount.sum():.0%} of the {what}"
             )
-    return found
+    return found + unidentified
 
 
-def _dominant(amounts: np.ndarray) -> np.ndarray:
-    """The few tasks that are far above the rest, if they hold most of the total."""
-    if (amounts > 0).sum() < _FEW:
+def _dominant(amounts: np.ndarray, freedom: float) -> np.ndarray:
+    """The few tasks that are far above the rest, if they hold most of the total.
+
+    Chance alone can put the median of a few χ² amounts near 0, so those must be further above.
+    """
+    count = (amounts > 0).sum()
+    if count < _FEW:
         return np.zeros(0, dtype=int)
+    far_above = _FAR_ABOVE * (1 + (1 + (50 / count) ** 2) / freedom**2)
     largest = np.argsort(-amounts)[: max(_FEW, len(amounts) // 100)]
-    few = largest[amounts[largest] > _FAR_ABOVE * np.median(amounts[amounts > 0])]
+    few = largest[amounts[largest] > far_above * np.median(amounts[amounts > 0])]
     return few if amounts[few].sum() > amounts.sum() / 2 else few[:0]

@@ -13,7 +13,7 @@ from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.objective import ROUGH, Controls
-from torchbounds.tasks.posterior import weight_quantiles
+from torchbounds.tasks.posterior import quantiles_along
 from torchbounds.tasks.prediction import Predictor
 from torchbounds.tasks.request import Request
 from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, Draws, Evidence, drawn
@@ -25,17 +25,26 @@ _LEVELS = 0.5, 0.8, 0.95
 
 
 def task_intervals(dataset: Dataset, model: Model, draws: Draws) -> dict[str, Any]:
-    """Medians and 95% intervals of the first weights that vary, for a sample of the tasks."""
-    sample, shown = dataset.sample(_SHOWN_TASKS), np.flatnonzero(model.varies.any(0))
-    found = weight_quantiles(model, sample, draws, [0.025, 0.5, 0.975]).flatten(2).cpu()
+    """How far a sample of the tasks departs from the shared effects: medians and 95% intervals.
+
+    They are of the first weights that vary, in the table's units. The intercept is taken where
+    the features have their mean, as at 0 it may say more of the slopes than of the task.
+    """
+    encoding, sample = model.encoding, dataset.sample(_SHOWN_TASKS)
+    shown = np.flatnonzero(model.varies.any(0))[:_SHOWN_WEIGHTS]
+    center, scale, _ = encoding.applied
+    one_class = np.diag(1 / scale)
+    one_class[0] += (encoding.center - center) / scale
+    matrix = np.kron(np.eye(encoding.predictors), one_class * encoding.target_scale)[shown]
+    along = torch.as_tensor(matrix, device=dataset.device)
+    found = quantiles_along(along, model, sample, draws, [0.025, 0.5, 0.975], departures=True)
     weights = {
-        model.encoding.weight_names[at]: dict(
-            zip(("low", "median", "high"), found[..., at].tolist(), strict=True)
-        )
-        for at in shown[:_SHOWN_WEIGHTS]
-        if found[..., at].isfinite().all()
+        encoding.weight_names[at]: dict(zip(("low", "median", "high"), own.tolist(), strict=True))
+        for at, own in zip(shown, found.cpu().unbind(-1), strict=True)
+        if own.isfinite().all()
     }
-    return {"names": dataset.tasks._names(np.sort(sample.chosen)), "weights": weights}
+    names = dataset.tasks._names(np.sort(sample.chosen))
+    return {"names": names, "weights": weights, "departures": True}
 
 
 def calibration(
@@ -77,8 +86,8 @@ def _held_out(
     population = fit_choice(past, request, choice, Controls(ROUGH, 50)).population
     model, encoding = dataclasses.replace(whole, population=population).tidied(), whole.encoding
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        predictor = Predictor(model, asked, past.tasks, past.device)
-        predicted = predictor.predict(lambda: None).mean.cpu().numpy()
+        predictor = Predictor(model, asked, past.tasks, None, past.device)
+        predicted = predictor.predict(None, lambda: None).mean.cpu().numpy()
     assert past.targets is not None
     observed = past.targets[predictor.rows] * encoding.target_scale + encoding.target_center
     inside, weight = np.zeros((len(observed), 0), dtype=bool), np.ones(predicted.size)

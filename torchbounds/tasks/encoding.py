@@ -65,8 +65,12 @@ class Encoding:
         fitting: bool = True,
         covariates: bool = False,
         correlated: bool | None = None,
+        centered: bool = True,
     ) -> Self:
-        """`covariates` asks for columns that are constant within every task to be found."""
+        """`covariates` asks for columns that are constant within every task to be found.
+
+        Unless `centered`, columns are only scaled, so that a weight of 0 is 0 in the table too.
+        """
         task, rows, kind = list(tasks.task), tasks._order, LIKELIHOODS[likelihood]
         if tasks._estimates is not None:
             if kind._has_classes:
@@ -80,7 +84,7 @@ class Encoding:
         categories = {name: _levels(column, rows) for name, column in tasks._columns.items()}
         classes = None
         if kind._has_classes:
-            classes = _levels(columns.labels(tasks._table, tasks.target), rows) or []
+            classes = _classes(tasks, tasks.target)
             if len(classes) < 2:
                 raise ValueError(f"a softmax needs two classes; {tasks.target!r} has {classes}")
         _check_size(tasks, categories, classes)
@@ -90,13 +94,13 @@ class Encoding:
         elif covariates:
             found = dataclasses.replace(found, covariates=constant_within_tasks(tasks))
         refuse_oversize(len(tasks), len(found.products) * found.predictors)
-        return found._with_units(tasks, fitting)
+        return found._with_units(tasks, fitting, centered)
 
-    def _with_units(self, tasks: Tasks, fitting: bool) -> Self:
+    def _with_units(self, tasks: Tasks, fitting: bool, centered: bool) -> Self:
         rows, exposure, effects = tasks._order, tasks._exposure, self.effects
         inputs = enumerate(self._unscaled(tasks, rows, self.products[1:]), 1)
         center, scale = np.array(
-            [(0, 1), *(_moments(x, effects.can_center(at)) for at, x in inputs)]
+            [(0, 1), *(_moments(x, centered and effects.can_center(at)) for at, x in inputs)]
         ).T
         shift, unit, weight = 0.0, 1.0, 1.0
         if isinstance(self.distribution, Linear):
@@ -104,7 +108,7 @@ class Encoding:
             values = values - exposure.offset[rows] if exposure else values
             if fitting and self.has_noise and values.min() == values.max():
                 raise ValueError(f"the target {self.target!r} is {values[0]:g} in every row")
-            shift, unit = _moments(values, 0 in effects.shared)
+            shift, unit = _moments(values, centered and 0 in effects.shared)
             if exposure:
                 weight = float(exposure.weight[rows].mean()) if self.has_noise else unit**-2
         for name, spread in zip(self.features, scale, strict=True):
@@ -268,6 +272,14 @@ def _levels(column: columns.Column, rows: np.ndarray) -> list[str] | None:
     if not isinstance(column, pd.Categorical):
         return None
     return list(column.categories[np.unique(column.codes[rows])])
+
+
+def _classes(tasks: Tasks, target: str) -> list[str]:
+    """Those that the rows have, or all that a `category` column declares."""
+    dtype = tasks._table.frame[target].dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return list(dict.fromkeys(map(columns.text, dtype.categories)))
+    return _levels(columns.labels(tasks._table, target), tasks._order) or []
 
 
 def _codes(tasks: Tasks, name: str, levels: list[str], rows: np.ndarray) -> np.ndarray:

@@ -14,18 +14,21 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import entry_point, resolve_device
+from torchbounds.io.names import listed
 from torchbounds.priors.base import Prior
 from torchbounds.runs import schema, stored
 from torchbounds.runs.readable import Readable
-from torchbounds.tasks.matching import past_without_rows
+from torchbounds.tasks.correlations import correlation_lines
+from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.matching import about_forgotten_tasks, about_misspelt_tasks
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.new_rows import read_like
 from torchbounds.tasks.posterior import Posterior, posterior
-from torchbounds.tasks.prediction import Prediction, Predictor
+from torchbounds.tasks.prediction import Prediction, Predictor, about_unseen_features
 from torchbounds.tasks.storing import read_model
 from torchbounds.tasks.uncertainty import spreads
 from torchbounds.tasks.uncertainty.deferred import Uncertainty
-from torchbounds.tasks.uncertainty.draws import Draws
+from torchbounds.tasks.uncertainty.draws import Draws, only_the_fitted
 from torchbounds.tasks.uncertainty.shared_effects import tabulated
 from torchbounds.tasks.words import coefficient_in_words, spread_in_words
 
@@ -111,6 +114,7 @@ class Fitted(Readable):
                 for level, own in self.spreads.items()
                 for name, x in own.items()
             ),
+            *correlation_lines(self._model),
             *([] if self.noise is None else [("Noise", f"{self.noise:.4g}")]),
             ("Log-loss", f"{self.log_loss:.8g} nats on {self.tasks:,} past tasks"),
             *(("Choice", choice) for choice in self.choices),
@@ -165,16 +169,19 @@ class Fitted(Readable):
 
         `rows` is a frame, a path or a `Tasks` with the columns that were fitted. One task needs no
         task column. The moments are exact where `certify` is, and otherwise those of the best Q.
+        Only these rows count, so to update a past task, pass its past rows along with the new.
         """
         tasks = read_like(self._model.encoding, rows, unnamed=True)
-        warn_of(tasks.warnings)
-        return posterior(self._model, tasks, resolve_device(device), self._draws)
+        dataset = self._model.dataset(tasks, resolve_device(device))
+        warn_of([*tasks.warnings, *self._about_replaced_rows(dataset)])
+        return posterior(self._model, dataset, self._mean_root(), self._draws)
 
     @entry_point
     def predict(
         self,
         rows: Any,
         given: Any = None,
+        population: bool = False,
         *,
         point: bool = False,
         device: str | torch.device = "cpu",
@@ -184,8 +191,10 @@ class Fitted(Readable):
         Args:
             rows: A frame or a path with the features. Any target in it is ignored.
             given: Rows already seen, as for `posterior`, matched to `rows` by the task column.
-                A task with none is predicted from the prior, and from its group's rows if nested.
-                To predict for the past tasks, pass their rows here.
+                They take the place of what the fit learned of their tasks. A past task with none
+                is predicted from what the fit learned, as is a new task in a past group.
+            population: Ignore what the fit learned of single tasks and groups, so that a task
+                without given rows is predicted as a new one. It is lme4's `re.form = NA`.
             point: For few-shot heads, use the posterior's mode alone.
         """
         if point:
@@ -198,8 +207,34 @@ class Fitted(Readable):
         nothing = given is None or (isinstance(given, pd.DataFrame) and not len(given))
         seen = None if nothing else read_like(encoding, given, unnamed=True)
         warn_of(seen.warnings if seen else ())
-        warn_of(past_without_rows(self._uncertainty.past, asked, seen))
-        return Predictor(self._model, asked, seen, resolve_device(device)).predict(self._draws)
+        place, memory = resolve_device(device), self._uncertainty.memory
+        if memory is not None:
+            warn_of(about_unseen_features(encoding, asked, memory.unseen.numpy()))
+        if population:
+            memory = None
+        elif memory is None:
+            warn_of(about_forgotten_tasks(self._uncertainty.past, asked, seen))
+        else:
+            warn_of(about_misspelt_tasks(memory, asked, seen))
+            warn_of(self._about_replaced_rows(self._model.dataset(seen, place)) if seen else ())
+        predictor = Predictor(self._model, asked, seen, memory, place)
+        return predictor.predict(self._mean_root(), self._draws)
+
+    def _about_replaced_rows(self, dataset: Dataset) -> list[str]:
+        memory = self._uncertainty.memory
+        if memory is None or not (names := memory.without_their_past(dataset)):
+            return []
+        return [
+            f"the rows given for the past tasks {listed(names)} replace the rows that were "
+            "fitted; to use both, pass the past rows too"
+        ]
+
+    def _mean_root(self) -> Tensor:
+        """A root (D, p) of the shared effects' covariance. The earliest runs have none."""
+        if (memory := self._uncertainty.memory) is not None:
+            return memory.mean_root
+        roots = (self._draws() or only_the_fitted(self._model)).roots
+        return torch.cat([*roots], 1) / math.sqrt(len(roots))
 
     def _draws(self) -> Draws | None:
         return self._uncertainty.draws

@@ -45,7 +45,7 @@ def fit(
     fallback: float | None = None,
     prior: Prior | str = "gaussian",
     freeze: str | Iterable[str] = (),
-    reml: bool = False,
+    reml: bool | None = None,
     exchangeable: bool = False,
     run: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -54,10 +54,11 @@ def fit(
     device: str | torch.device = "cpu",
     progress: Callable[[str], None] | None = None,
 ) -> Fitted:
-    """The prior P that minimises Σ over tasks of min over Q of E_Q[log-loss] + KL(Q‖P).
+    """The prior P that maximises the marginal likelihood Π over tasks of E_P p(y | X, w).
 
-    That is the negative log marginal likelihood where `certify` is exact, and otherwise an upper
-    bound on it. The prior suits new tasks that are drawn as the past ones were.
+    That has a closed form for linear tasks. For others it is integrated numerically, or where
+    that is out of reach, replaced by the bound of `certify`.
+    The prior suits new tasks that are drawn as the past ones were.
 
     Tasks from a formula get its covariance, pooled noise and no fallback, unless those are given.
     With neither a formula nor a `covariance`, a column that is constant within every task gets
@@ -77,7 +78,8 @@ def fit(
             units, intercept first: every hyperparameter that it was given moves, as in `tune`.
         freeze: That `Prior`'s hyperparameters to leave as they are.
         reml: For linear models, estimate the spreads and the noise by restricted maximum
-            likelihood. `log_loss` is still the certificate of the prior that results.
+            likelihood. `log_loss` is still the certificate of the prior that results. None means
+            REML for a linear formula under a named Gaussian prior, as in lme4.
         exchangeable: For few-shot heads: a softmax whose class labels mean nothing across tasks.
             All classes share one prior, tuned by how its mode predicts each task's later rows.
         run: A folder for `prior.json`, checkpoints and TensorBoard events. None writes nothing.
@@ -148,7 +150,7 @@ class _Job:
             found = diagnostics.about_table(dataset)
             found += diagnostics.about_fit(encoded, model, means)
             form = Form(choice.covariance, choice.noise, reml=self.request.reml)
-            evidence = Evidence.of(encoded, model, form, self.request, outcome.trouble is None)
+            evidence = Evidence.of(encoded, model, form, self.request, outcome.has_curvature)
             result = Fitted._of(
                 model,
                 model.prior(self.groups),

@@ -18,6 +18,7 @@ from torchbounds.tasks import columns
 from torchbounds.tasks.estimates import MAX_WEIGHTS, refuse_oversize
 
 ROW = "row"  # the task column of a meta-analysis that names none
+LOGICAL = "False", "True"  # the levels of a true/false factor
 
 
 class Exposure(NamedTuple):
@@ -35,6 +36,7 @@ class Formula:
     Attributes:
         groups: The columns that name each level's groups, outermost first.
         scalings: The mean and deviation that each `scale(…)` took from the past rows.
+        logical: The variables that are true or false, which are coded as factors.
     """
 
     text: str
@@ -42,6 +44,7 @@ class Formula:
     weights: str | None
     groups: list[list[str]]
     scalings: dict[str, list[float]]
+    logical: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def checked(cls, text: str, table: Table, standard_error: Any, weights: Any) -> Self:
@@ -55,7 +58,17 @@ class Formula:
             )
         columns.refuse_deep_nesting(len(groups))
         named = [None if x is None else table.column(str(x)) for x in (standard_error, weights)]
-        return cls(text, named[0], named[1], _nested(table, groups), {})
+        plain = cls(text, named[0], named[1], _nested(table, groups), {})
+        logical = [name for name, x in plain.syntax.variables.items() if _is_logical(table, x)]
+        return dataclasses.replace(plain, logical=plain._needing_both_levels(logical))
+
+    def _needing_both_levels(self, logical: list[str]) -> list[str]:
+        """Where a factor loses its first level, 1 and 0 code it already, under its own name."""
+        categories = {name: LOGICAL if name in logical else None for name in self.syntax.variables}
+        parts = [self.syntax.shared, *(part.terms for part in self.syntax.varying)]
+        coding = (itertools.islice(coded(terms, categories), 100 * MAX_WEIGHTS) for terms in parts)
+        used = {pair for products in coding for product in products for pair in product}
+        return [name for name in logical if (name, LOGICAL[0]) in used]
 
     @classmethod
     def restored(cls, described: dict[str, Any]) -> Self:
@@ -92,7 +105,8 @@ class Formula:
         return name if self.failures is None else f"cbind({name}, {self.failures})"
 
     def describe(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: x for name, x in fields.items() if x or name != "logical"}
 
     def layout(
         self, categories: Categories, correlated: bool | None
@@ -121,10 +135,13 @@ class Formula:
         products = list(dict.fromkeys([(), *shared, *(x for y in levels for z in y for x in z)]))
         return products, Effects.of(products, shared, levels)
 
-    def applied(self, table: Table, targets: bool) -> tuple[Table, Exposure]:
+    def applied(
+        self, table: Table, targets: bool, usual_weight: float = 1.0
+    ) -> tuple[Table, Exposure]:
         """The table with a column for each computed variable and each joint label.
 
-        The exposure is NaN where anything that it needs is missing.
+        The exposure is NaN where anything that it needs is missing. Rows to predict that come
+        without their weights get the `usual_weight`.
         """
         syntax, size = self.syntax, len(table.frame)
         made = {
@@ -132,13 +149,16 @@ class Formula:
             for name, variable in syntax.variables.items()
             if variable.is_labels or not variable.is_column
         }
+        made |= {name: self._truth(table, syntax.variables[name]) for name in self.logical}
         offset = sum((self._numbers(table, x) for x in syntax.offsets), np.zeros(size))
         weight, trials = np.ones(size), None
         if targets and self.standard_error:
             weight = _checked(table, self.standard_error, "above 0", lambda x: x > 1e-150) ** -2.0
         elif self.weights and (targets or self.weights in table.frame.columns):
             weight = trials = _checked(table, self.weights, "0 or more", lambda x: x >= 0)
-            weight = weight if targets else np.where(weight > 0, weight, 1.0)
+            weight = weight if targets else np.where(weight > 0, weight, usual_weight)
+        elif self.weights:
+            weight = usual_weight * weight
         if targets and syntax.failures is not None:
             counts = [self._numbers(table, x) for x in (syntax.target, syntax.failures)]
             for count, name in zip(counts, (syntax.target.name, self.failures), strict=True):
@@ -156,12 +176,18 @@ class Formula:
         if not self.groups:
             return {ROW: np.arange(1, len(table.frame) + 1)}
         found = {}
-        for name, own in zip(self.task, self.groups, strict=True):
-            parts = [x for x in own if x in name.split(":")]
+        for name, outer, own in zip(self.task, [[], *self.groups], self.groups, strict=False):
+            parts = [x for x in own if x not in outer]
             if len(parts) > 1 and all(_has(table, x) for x in parts):
-                first, *others = (pd.Series(_labels(table, x)).astype(object) for x in parts)
+                quoted = (_labels(table, x).rename_categories(_quoted) for x in parts)
+                first, *others = (pd.Series(labels).astype(object) for labels in quoted)
                 found[name] = first.str.cat(others, sep=":").to_numpy()
         return found
+
+    def _truth(self, table: Table, variable: Expression) -> pd.Categorical:
+        values = self._numbers(table, variable)
+        _require(table, variable.name, values, np.isin(values, (0, 1)), "true or false")
+        return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), LOGICAL)
 
     def _values(self, table: Table, variable: Expression) -> Any:
         if variable.is_labels:
@@ -184,6 +210,25 @@ def log_binomial(share: np.ndarray, trials: np.ndarray) -> np.ndarray:
     counts = torch.from_numpy(np.stack([trials, share * trials, (1 - share) * trials]))
     whole, successes, failures = (counts + 1).lgamma().numpy()
     return whole - successes - failures
+
+
+def _quoted(label: str) -> str:
+    """A label that may be joined to others by colons, and still be told from them."""
+    needs_quotes = ":" in label or label.startswith('"')
+    return '"' + label.replace('"', '""') + '"' if needs_quotes else label
+
+
+def _is_logical(table: Table, variable: Expression) -> bool:
+    """Whether it is a comparison, or a column of true and false that is read as 1 and 0."""
+    if not variable.is_column or variable.is_labels:
+        return variable.is_comparison
+    name = table.column(variable.columns[0])
+    if table.frame[name].dtype.kind in "iuf":
+        return False
+    values = columns.numbers_or_labels(table, name)
+    if isinstance(values, pd.Categorical):
+        return False
+    return all(label.strip().isalpha() for label in columns.labels(table, name).categories)
 
 
 def _has(table: Table, name: str) -> bool:

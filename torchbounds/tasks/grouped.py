@@ -5,12 +5,13 @@ import functools
 import logging
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from torchbounds.devices import entry_point
+from torchbounds.inference.summaries import Summaries
 from torchbounds.io import pairing
 from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
@@ -18,6 +19,13 @@ from torchbounds.io.tables.frames import from_columns
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.tasks import columns, estimates
 from torchbounds.tasks.formula import Exposure, Formula
+
+
+class Remembered(NamedTuple):
+    """What a fit learned of some tasks, which takes the place of their rows."""
+
+    summaries: Summaries
+    positions: np.ndarray  # of each task among the summaries, or −1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +52,7 @@ class Tasks:
     _estimates: estimates.Estimates | None = None
     _formula: Formula | None = None
     _exposure: Exposure | None = None
+    _remembered: Remembered | None = None
 
     @classmethod
     def from_frame(

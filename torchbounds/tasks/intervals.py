@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from torchbounds.devices import entry_point
 from torchbounds.inference.solution import Component
 from torchbounds.inference.solve import Batch
-from torchbounds.priors.covariance import Dense
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.uncertainty.draws import Draws, only_the_fitted
@@ -24,17 +23,24 @@ Quantiles = Callable[[Draws, list[float]], Tensor]
 _NEGLIGIBLE = 1e-6
 
 
-def averaged(
-    dataset: Dataset, batch: Batch, model: Model, draws: Draws
-) -> Iterator[tuple[Tensor, Component]]:
-    """The parts of each task's posterior under every drawn prior, with their shares (B,)."""
-    for population, root in draws.populations(model):
+class Drawn(NamedTuple):
+    """One part of each task's posterior, under one drawn prior."""
+
+    share: Tensor  # (B,)
+    part: Component
+    loc: Tensor  # (D,), that prior's mean
+    mean_root: Tensor  # (D, p), a root of the covariance of that mean
+
+
+def averaged(dataset: Dataset, batch: Batch, model: Model, draws: Draws) -> Iterator[Drawn]:
+    """The parts of each task's posterior under every drawn prior. Their shares add up to 1."""
+    shifts = draws.shifts * model.is_whitened
+    for (population, root), shift in zip(draws.populations(model), shifts, strict=True):
         found = batch.solve(dataset.placed(population, model.fallback), "bound", 1e-8).posterior
+        loc = (torch.from_numpy(model.moments[0]) + shift).to(dataset.device)
         for share, part in zip(batch.shares(found), found, strict=True):
             if share.max() > _NEGLIGIBLE:
-                moved = part.transfer() @ root.to(dataset.device)
-                widened = Dense(part.covariance.dense() + moved @ moved.mT)
-                yield share / len(draws.noise), part._replace(covariance=widened)
+                yield Drawn(share / len(draws.noise), part, loc, root.to(dataset.device))
 
 
 @dataclasses.dataclass

@@ -38,7 +38,7 @@ def read_like(
     table = given._table if given else columns.as_table(source)
     exposure = None
     if encoding.formula:
-        table, exposure = encoding.formula.applied(table, targets)
+        table, exposure = encoding.formula.applied(table, targets, encoding.weight_scale)
     try:
         task = list(given.task) if given else [table.column(name) for name in encoding.task]
     except ValueError:

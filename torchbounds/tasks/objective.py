@@ -30,6 +30,8 @@ class Controls:
         remembered: Wraps an objective, as `SearchCheckpoint.remembered` does.
         pinned: Keeps a value the same for a resumed search, as `SearchCheckpoint.pinned` does.
         near: The same model's fit to nearly the same tasks, to start from.
+        integrate: Whether to end on the marginal likelihood itself. If not, tasks that are not
+            linear are fitted by the variational bound, which is quicker and shrinks too much.
     """
 
     tolerance: float = PRECISE
@@ -38,6 +40,7 @@ class Controls:
     remembered: Callable[[Function, str], Function] = lambda function, stage: function
     pinned: Callable[[str, Any], Any] = lambda label, value: value
     near: Population | None = None
+    integrate: bool = True
 
 
 class Outcome(NamedTuple):
@@ -45,6 +48,11 @@ class Outcome(NamedTuple):
     loss: float  # the total
     steps: int
     trouble: str | None  # why the search did not converge
+
+    @property
+    def has_curvature(self) -> bool:
+        """Whether the shared effects are at an optimum, as they are if only df met its limit."""
+        return self.trouble is None or self.trouble.startswith("ran to a boundary: df")
 
 
 @dataclasses.dataclass
@@ -56,6 +64,7 @@ class Objective:
     tolerance: float
     penalty: Callable[[Population], Tensor] | None = None  # added to the total
     baseline: float | None = None  # the first mean loss that was found
+    integrate: bool = True  # as in `Controls`
 
     @torch.enable_grad()
     def __call__(self, x: np.ndarray) -> Point:
@@ -83,8 +92,9 @@ class Objective:
 
     def _terms(self, population: Population) -> Iterator[Tensor]:
         placed = self.dataset.placed(population)
+        tolerance = max(self.tolerance**2, 1e-13)
         for batch in self.dataset.batches:
-            yield batch.solve(placed, "total", max(self.tolerance**2, 1e-13)).loss.sum()
+            yield batch.solve(placed, "total", tolerance, self.integrate).loss.sum()
         if self.penalty is not None:
             yield self.penalty(population).to(self.dataset.device)
 

@@ -94,7 +94,7 @@ class Request:
         noise: str | None,
         fallback: float | None,
         seed: int,
-        reml: bool = False,
+        reml: bool | None = None,
     ) -> Self:
         require_tasks(tasks)
         name = likelihood_name(likelihood)
@@ -116,6 +116,8 @@ class Request:
         if not (isinstance(seed, numbers.Integral) and seed >= 0):
             raise ValueError(f"seed must be a whole number, 0 or more; got {seed!r}")
         weight = None if fallback is None else float(fallback)
+        if reml is None:
+            reml = bool(formula) and name == "linear" and _reml_suits(prior, noise)
         if reml:
             _require_reml_suits(name if tasks.target else "linear", prior, noise)
         if has_noise and (formula or reml):
@@ -138,7 +140,9 @@ class Request:
         whitened = self.start is None and self.prior in WHITENED
         correlated = self.covariance == "full" if self.covariance and self.start is None else None
         covariates = whitened and self.covariance is None
-        encoding = Encoding.learn(tasks, self.likelihood, True, covariates, correlated)
+        # A family without a mean of its own is centred on 0, which must be the table's 0.
+        centered = self.start is not None or whitened or "loc" in FAMILIES[self.prior]._declared
+        encoding = Encoding.learn(tasks, self.likelihood, True, covariates, correlated, centered)
         effects, count = encoding.effects, len(encoding.scale)
         if not whitened and min(len(effects.shared), len(effects.varying)) < count:
             raise ValueError(
@@ -197,10 +201,14 @@ def _errors_are_known(tasks: Tasks) -> bool:
     return tasks.target is None or bool(tasks._formula and tasks._formula.standard_error)
 
 
+def _reml_suits(prior: Prior | str, noise: str | None) -> bool:
+    return noise != "per-task" and prior in ("gaussian", "multivariate-gaussian", "hierarchical")
+
+
 def _require_reml_suits(likelihood: str, prior: Prior | str, noise: str | None) -> None:
     if likelihood != "linear":
         raise ValueError(f"REML is for linear models; got the {likelihood} likelihood")
-    if noise == "per-task" or prior not in ("gaussian", "multivariate-gaussian", "hierarchical"):
+    if not _reml_suits(prior, noise):
         raise ValueError("REML needs pooled noise and the prior named gaussian or hierarchical")
 
 

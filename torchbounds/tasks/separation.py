@@ -6,6 +6,7 @@ import torch
 from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.numerics.algebra import triangular
 from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.objective import ROUGH, Objective
 from torchbounds.tasks.whitening import as_gaussian
 
 SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
@@ -27,17 +28,19 @@ def has_run_away(dataset: Dataset, population: Population, least_information: fl
 
 
 def prefers_infinite_spread(dataset: Dataset, population: Population) -> bool:
-    """A Gaussian Q fits a one-sided posterior ever worse, which gives the bound a false optimum.
+    """Whether a prior three times as wide does better than this supposed optimum.
 
-    The log-loss itself then goes on falling as the prior widens.
+    Quadrature loses accuracy on very one-sided posteriors, which can make a false optimum.
     """
     gaussian = as_gaussian(population.prior)
     factor = triangular(torch.cat([*gaussian.factors], 1))
     if dataset.summarized or _typical_square(dataset, factor) < _WIDE**2:
         return False
-    sample = dataset.sample(500).flattened()
-    here, wider = (
-        sample.losses(Population(NestedGaussian(k * factor[None], k * gaussian.loc)), 0, "estimate")
-        for k in (1, 3)
-    )
-    return bool((here - wider).mean() > 0.005)
+    sample = dataset.sample(2000)
+
+    def loss(stretch: float) -> float:
+        wider = Population(NestedGaussian(stretch * gaussian.factors, stretch * gaussian.loc))
+        sample.forget()
+        return Objective(sample, lambda _: wider, ROUGH)(np.zeros(1)).parts["objective"]
+
+    return loss(3) < loss(1)

@@ -13,7 +13,7 @@ from torchbounds.inference.population import Population
 from torchbounds.inference.restricted import restriction
 from torchbounds.optimize.lbfgs import Point
 from torchbounds.optimize.search import Block, Search
-from torchbounds.priors import StudentT
+from torchbounds.priors import Laplace, StudentT
 from torchbounds.tasks import whitening
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.objective import (
@@ -31,19 +31,46 @@ from torchbounds.tasks.starts import off_zero, other_basins
 from torchbounds.tasks.whitening import Form, WhitenedCoordinates
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
+_QUADRATURE_TOLERANCE = 1e-5  # the gradient at which to stop, in nats a group
 
 
 def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
-    """L-BFGS on the exact log-loss of linear tasks, or on the bound with the best Q a task."""
+    """The prior with the highest marginal likelihood, by L-BFGS.
+
+    Linear tasks have it in closed form. For others the variational bound finds the right
+    neighbourhood cheaply, and quadrature takes over from there.
+    """
+    if dataset.summarized or not controls.integrate or isinstance(start.prior, Laplace):
+        return _fit_bound(dataset, start, form, dataclasses.replace(controls, integrate=False))
+    rough = dataclasses.replace(
+        controls, tolerance=max(controls.tolerance, ROUGH / 4), integrate=False
+    )
+    best = _fit_bound(dataset, start, form, rough)
+    if best.trouble == SEPARABLE or best.steps >= controls.max_steps:
+        return best
+    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start), _QUADRATURE_TOLERANCE)
+    stages = _Stages(dataset, form, dataclasses.replace(controls, tolerance=tolerance))
+    best = stages.run(off_zero(best.population, dataset, form), 16, best.steps)
+    if best.trouble is None and prefers_infinite_spread(dataset, best.population):
+        return best._replace(trouble=SEPARABLE)
+    return best
+
+
+def _tolerance_floor(dataset: Dataset, start: Population) -> float:
+    """A Student-t's quadrature is good to about this, and a large job needs no more."""
+    return 3e-5 if isinstance(start.prior, StudentT) or len(dataset.chosen) > 4 * _SAMPLE else 0
+
+
+def _fit_bound(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
+    """Minimise the bound with the best Q for each task. For linear tasks it is the log-loss."""
     tasks, budget = len(dataset.chosen), 8
-    # The mixture's quadrature is good to about this, and a large job needs no more.
-    if isinstance(start.prior, StudentT) or tasks > 4 * _SAMPLE:
-        controls = dataclasses.replace(controls, tolerance=max(controls.tolerance, 3e-5))
+    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start))
+    controls = dataclasses.replace(controls, tolerance=tolerance)
     sample = dataset.sample(max(_SAMPLE, tasks // 16))
     if controls.near is not None:
         start, budget = off_zero(controls.near, sample, form), 32
     elif len(sample.chosen) < tasks / 3:
-        warm = fit_in_stages(sample, start, form, Controls(ROUGH / 3, 200))
+        warm = _fit_bound(sample, start, form, Controls(ROUGH / 3, 200, integrate=False))
         if warm.trouble is None:
             start, budget = off_zero(warm.population, sample, form), 32
     stages = _Stages(dataset, form, controls)
@@ -51,11 +78,9 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     if controls.tolerance >= ROUGH / 3 or form.covariance is None or best.trouble:
         return best
     for other in other_basins(dataset, best.population, form):
-        rough = _Stages(dataset, form, Controls(ROUGH, 100)).run(other, 8)
+        rough = _Stages(dataset, form, Controls(ROUGH, 100, integrate=False)).run(other, 8)
         if rough.loss < best.loss - 1e-3:
             best = stages.run(off_zero(rough.population, dataset, form), 32, best.steps)
-    if best.trouble is None and prefers_infinite_spread(dataset, best.population):
-        return best._replace(trouble=SEPARABLE)
     return best
 
 
@@ -77,19 +102,27 @@ class _Stages:
     @property
     def _label(self) -> str:
         """A run whose choice is made again must not take the pins of another form."""
-        return f"{self.form.covariance} {self.form.noise}"
+        return f"{self.form.covariance} {self.form.noise}" + " integral" * self.controls.integrate
 
     def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
         flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
         reml = restriction_of(self.dataset, self.form)
+        # Each stage places the nodes of a quadrature anew, so the last one must not move far.
+        last_gain = 1e-3 if self.controls.integrate else 0.05
         while True:
             frame = self._coordinates(population)
-            objective = Objective(self.dataset, frame.population, self.controls.tolerance, reml)
+            objective = Objective(
+                self.dataset,
+                frame.population,
+                self.controls.tolerance,
+                reml,
+                integrate=self.controls.integrate,
+            )
             search, point = self._stage(objective, frame, min(budget, most - steps), steps)
             population, steps = objective.population(point.x), steps + search.steps
             steepness = frame.box.steepness(point)
             stalls += not search.exhausted and steepness > flat
-            settled = not search.exhausted and point.value > LEVEL - 0.05
+            settled = not search.exhausted and point.value > LEVEL - last_gain
             outcome = Outcome(population, point.parts["objective"], steps, None)
             information = frame.least_information if settled else math.inf
             if has_run_away(self.dataset, population, information):

@@ -6,12 +6,14 @@ import math
 import numbers
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchbounds.bounds.plan import Layout, plan
 from torchbounds.design import Design
 from torchbounds.devices import HOST
+from torchbounds.io.names import listed
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear, Softmax
 from torchbounds.numerics.tensors import as_tensor, widened
 from torchbounds.priors import MultivariateGaussian, Prior
@@ -28,6 +30,7 @@ class Model:
     classes: int | None
     noise_spread: float = 0.0
     units: Tensor | None = None  # (n, n + 1): the table's weights are this times [w, 1]
+    names: list[str] | None = None  # of the features, if a fit gave them
 
     @classmethod
     def checked(cls, prior: Any, likelihood: Any, features: Any, classes: Any) -> Self:
@@ -87,7 +90,28 @@ class Model:
             matrix, offset = map(torch.from_numpy, fitted._model.encoding.to_table())
             units = torch.cat([matrix[:n, :n], offset[:n, None]], 1)
         classes = len(fitted.classes) if fitted.classes else classes
-        return cls(prior, own, n, classes, fitted.noise_spread, units)
+        return cls(prior, own, n, classes, fitted.noise_spread, units, list(fitted.features))
+
+    def in_order(self, x: Any) -> Any:
+        """A labelled row or frame with its entries in the order of the fitted features.
+
+        The intercept may be left out. Labels that name none of the features say nothing.
+        """
+        if self.names is None or not hasattr(x, "keys"):
+            return x
+        given = {str(label): label for label in x.keys()}  # noqa: SIM118
+        if given.keys().isdisjoint(self.names):
+            return x
+        if missing := [name for name in self.names if name not in given and name != "intercept"]:
+            raise ValueError(
+                f"x is labelled {listed(list(given))}, and lacks {listed(missing)}; the features "
+                f"are {listed(self.names)}"
+            )
+        columns = [
+            torch.tensor(np.array(x[given[name]] if name in given else 1.0, dtype=float))
+            for name in self.names
+        ]
+        return torch.stack(torch.broadcast_tensors(*columns), -1)
 
     @property
     def joins_tasks(self) -> bool:

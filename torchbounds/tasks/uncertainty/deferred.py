@@ -10,8 +10,9 @@ from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io import atomic, tensor_files
 from torchbounds.runs import schema
-from torchbounds.runs.ownership import DRAWS, PAST_TASKS
+from torchbounds.runs.ownership import DRAWS, PAST_TASKS, TASK_SUMMARIES
 from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.memory import Memory, stored_memory
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.uncertainty import spreads
 from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Evidence, drawn
@@ -38,6 +39,7 @@ class Uncertainty:
             spreads=functools.partial(spreads.profiled, sample, len(dataset.groups), model, form),
             draws=functools.partial(drawn, model, form, evidence, *effort),
             past=functools.partial(getattr, dataset.tasks, "names"),
+            memory=functools.partial(Memory.of_fit, dataset, model, evidence.root),
         )
 
     @classmethod
@@ -58,14 +60,23 @@ class Uncertainty:
                 )
             return draws
 
-        return cls(spreads=lambda: result.get("spreads"), draws=required_draws, past=lambda: past)
+        if past is None and len(result.get("task_names", ())) == result["tasks"]:
+            past = result["task_names"]
+        return cls(
+            spreads=lambda: result.get("spreads"),
+            draws=required_draws,
+            past=lambda: past,
+            memory=stored_memory(folder / TASK_SUMMARIES, expected.get(TASK_SUMMARIES)),
+        )
 
     def store(self, folder: Path) -> dict[str, str | None]:
-        """Write the draws and the names. `result.json` must keep the digests that this returns."""
+        """Write the draws, names and summaries. `result.json` must keep the returned digests."""
         tensors = {name: x.contiguous() for name, x in self._get("draws")._asdict().items()}
         tensor_files.save(folder / DRAWS, tensors)
         atomic.write_json(folder / PAST_TASKS, {"names": self.past})
-        return _digests(self.draws, self.past)
+        memory = self._get("memory")
+        memory.save(folder / TASK_SUMMARIES)
+        return _digests(self.draws, self.past) | {TASK_SUMMARIES: memory.digest()}
 
     @entry_point
     def _get(self, name: str) -> Any:
@@ -86,6 +97,10 @@ class Uncertainty:
     def past(self) -> list[str] | None:
         """The past tasks' names."""
         return self._get("past")
+
+    @property
+    def memory(self) -> Memory | None:
+        return self._get("memory")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds the results, and not the table."""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import Population
+from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.objective import Objective
@@ -91,7 +91,8 @@ class Evidence(NamedTuple):
             units for name, units in fields if request.start is None or name in request.moving
         }
         moving |= {"loc"} if model.is_whitened else set()
-        root = with_spreads_free(dataset, model, form, held) if precise else held.root
+        free = precise and "loc" in moving
+        root = with_spreads_free(dataset, model, form, held) if free else held.root
         rows = int(dataset.lengths.sum())
         return cls(
             held, root if "loc" in moving else None, dataset.node_counts, rows, "scale" in moving
@@ -118,11 +119,10 @@ def drawn(
             variance = max(1 + (spread**2 - axis.spread**2) / axis.unit**2, 1e-12)
             return ((axis.estimates - 1) * math.log(variance) + axis.estimates / variance) / 2
         other, mean = given(fitted.index_fill(0, torch.tensor(at), spread))
+        solved.forget()  # so that a quadrature's nodes suit this spread
         loss = Objective(solved, lambda _: other.population, 1e-3)(np.zeros(1)).parts["objective"]
         return loss + mean.gain * (evidence.root is not None)
 
-    if solved is not None:
-        solved.forget()
     random, levels = np.random.default_rng(0), (np.arange(count) + 0.5) / count
     spreads = fitted.repeat(count, 1)
     for at, axis in enumerate(axes):
@@ -130,7 +130,8 @@ def drawn(
         spreads[:, at] = torch.from_numpy(found)
     noise = _noise(model, evidence, axes, torch.from_numpy(random.permutation(levels)))
     shifts, roots = frame.shifts.repeat(count, 1), frame.roots.repeat(count, 1, 1)
-    if evidence.root is not None and (solved is None or count == 1):
+    is_gaussian = isinstance(model.population.prior, NestedGaussian)
+    if evidence.root is not None and (solved is None or count == 1 or not is_gaussian):
         roots = evidence.root.repeat(count, 1, 1)
     elif evidence.root is not None:
         means = [given(x, float(y))[1] for x, y in zip(spreads, noise, strict=True)]

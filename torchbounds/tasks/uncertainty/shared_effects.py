@@ -1,19 +1,22 @@
 """The covariance of the fitted mean, whose diagonal gives the standard errors."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import NestedGaussian
+from torchbounds.inference.population import GaussianPrior, NestedGaussian, Population
+from torchbounds.priors.fields import Declaration
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.model import Model
-from torchbounds.tasks.objective import PRECISE, Objective
+from torchbounds.tasks.objective import PRECISE, ROUGH, Objective
 from torchbounds.tasks.whitening import Form, WhitenedCoordinates, identified, sensitivities
 
 _MOST_COORDINATES = 48  # Each costs a pass over the rows.
 _STEP, _LEAST_CURVATURE = 1e-3, 0.02  # in whitened coordinates
+_CURVATURE_ROUNDS = 3
 
 
 class Conditional(NamedTuple):
@@ -41,8 +44,13 @@ def with_spreads_free(dataset: Dataset, model: Model, form: Form, held: Conditio
 
     For linear tasks the mean and the spreads are orthogonal, so holding those loses nothing.
     """
-    if dataset.summarized or not isinstance(model.population.prior, NestedGaussian):
+    prior = model.population.prior
+    if dataset.summarized and GaussianPrior.of(
+        dataset.placed(model.population).prior, len(held.root)
+    ):
         return held.root
+    if not isinstance(prior, NestedGaussian):
+        return _from_own_curvature(dataset, model, held.root)
     groups = len(dataset.groups)
     frame = WhitenedCoordinates(model.population, form, dataset, held.information.numpy() / groups)
     size, count = len(frame.box.low), frame.sizes[0]
@@ -61,6 +69,42 @@ def with_spreads_free(dataset: Dataset, model: Model, form: Form, held: Conditio
     if (torch.linalg.eigvalsh(marginal) <= 0).any():  # not at an optimum
         return held.root
     return frame.loc_basis @ _inverse_root(marginal * groups)
+
+
+def _from_own_curvature(dataset: Dataset, model: Model, root: Tensor) -> Tensor:
+    """The same for another family, whose tails can make the mean much surer than its variance says.
+
+    `root` is a first guess. Each difference spans a standard error to either side, since a
+    Laplace prior's log-loss has kinks. The families are symmetric, so the spreads can be held.
+    """
+    prior, noise = model.population
+    count, has_mean = root.shape[1], any(x.units == "loc" for *_, x in prior._hyperparameters())
+    if not (has_mean and 0 < count <= _MOST_COORDINATES):
+        return root
+
+    def moved(along: Tensor, x: Tensor) -> Population:
+        shift = along @ x
+
+        def shifted(name: str, value: Tensor, field: Declaration) -> Tensor:
+            if field.units != "loc":
+                return value
+            return value + shift.view(value.shape if value.numel() == len(shift) else shape)
+
+        return Population(prior._map(shifted), noise)
+
+    shape = model.encoding.shape
+    for _ in range(_CURVATURE_ROUNDS):
+        dataset.forget()
+        objective = Objective(dataset, functools.partial(moved, root), ROUGH / 10)
+        changes = [objective(x).gradient - objective(-x).gradient for x in np.eye(count)]
+        hessian = torch.from_numpy(np.array(changes)) * len(dataset.groups) / 2
+        hessian = (hessian + hessian.T) / 2
+        if not hessian.isfinite().all() or (values := torch.linalg.eigvalsh(hessian)).min() <= 0:
+            break  # It is not at an optimum.
+        root = root @ _inverse_root(hessian)
+        if values.log().abs().max() < 1:  # The steps were about a standard error long.
+            break
+    return root
 
 
 def _inverse_root(precision: Tensor) -> Tensor:

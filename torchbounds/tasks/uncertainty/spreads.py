@@ -116,6 +116,7 @@ class _Profile:
         def penalty(population: Population) -> Tensor:
             return spring(population) + (self.reml(population).cpu() if self.reml else 0)
 
+        self.dataset.forget()  # so that a quadrature's nodes suit the prior at x
         objective, box = (
             Objective(self.dataset, self.frame.population, 1e-4, penalty),
             self.frame.box,
