@@ -35,6 +35,7 @@ _GRIDS = {
     2: (5, 7, 11, 17, 27, 39),
     3: (4, 6, 8, 11),
 }
+MOST_GRID_AXES = max(_GRIDS)
 _DRAWS, _NESTED_DRAWS = 128, 512  # for a task, where there are too many axes for a grid
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.inference import quadrature
 from torchbounds.inference.population import Population
 from torchbounds.inference.restricted import restriction
 from torchbounds.optimize.lbfgs import Point
@@ -31,7 +32,6 @@ from torchbounds.tasks.starts import off_zero, other_basins
 from torchbounds.tasks.whitening import Form, WhitenedCoordinates
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
-_QUADRATURE_TOLERANCE = 1e-5  # the gradient at which to stop, in nats a group
 
 
 def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
@@ -48,12 +48,19 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     best = _fit_bound(dataset, start, form, rough)
     if best.trouble == SEPARABLE or best.steps >= controls.max_steps:
         return best
-    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start), _QUADRATURE_TOLERANCE)
+    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start), _integral_error(dataset))
     stages = _Stages(dataset, form, dataclasses.replace(controls, tolerance=tolerance))
     best = stages.run(off_zero(best.population, dataset, form), 16, best.steps)
     if best.trouble is None and prefers_infinite_spread(dataset, best.population):
         return best._replace(trouble=SEPARABLE)
     return best
+
+
+def _integral_error(dataset: Dataset) -> float:
+    """The gradient, in nats a group, below which a search would only chase the rule's own error."""
+    varying = sum(len(block) for level in dataset.encoding.effects.blocks for block in level)
+    axes = varying * max(dataset.encoding.predictors - 1, 1)
+    return 1e-5 if axes == 1 else 1e-4 if axes <= quadrature.MOST_GRID_AXES else ROUGH
 
 
 def _tolerance_floor(dataset: Dataset, start: Population) -> float:

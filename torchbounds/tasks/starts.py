@@ -13,11 +13,12 @@ from torchbounds.numerics.algebra import diagonal
 from torchbounds.priors import Laplace, StudentT
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.objective import LEAST_NOISE
-from torchbounds.tasks.whitening import LEAST_SCALE, Form, as_gaussian, remapped, sensitivities
+from torchbounds.tasks.whitening import LEAST_SCALE, Form, as_gaussian, identified, remapped, sensitivities
 
 _RUNGS = 32
 _WORTH_TRYING = 3.0  # nats above the optimum, which moving everything else may win back
 _MOST_BASINS = 2
+_MOSTLY_UNSEEN = 0.1
 
 
 def first_guess(dataset: Dataset, form: Form, simpler: Population | None = None) -> Population:
@@ -106,6 +107,10 @@ def other_basins(dataset: Dataset, fitted: Population, form: Form) -> Iterator[P
         # A spread about a mean of 0 can stand in for that mean, or other effects can.
         yield fitted._replace(prior=remapped(fitted.prior, gaussian.factors / 30))
     inside = (directions * (pattern @ directions.square() > 0.99) * directions).sum(0) > 0.99
+    # Along a direction that moves no prediction, such as a shift of all a softmax's classes, the
+    # profile is only rounding error, and its dips lie at absurd spreads.
+    seen = torch.linalg.qr(torch.from_numpy(identified(dataset))).Q
+    inside &= (seen.T @ directions).square().sum(0) > _MOSTLY_UNSEEN
     directions, present = directions[:, inside], present[inside]
     if not len(present):
         return
