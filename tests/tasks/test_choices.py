@@ -175,11 +175,11 @@ def test_compare_sees_when_tuning_does_not_help():
         tb.compare(tasks_of(table(tasks=2)), "linear")
 
 
-def test_a_poisson_mean_that_the_fallbacks_tail_decides_draws_a_warning():
+def test_a_poisson_mean_that_the_tail_decides_draws_a_warning():
     frame = table("poisson", tasks=12, rows=(15, 20))
     result = fitted(frame, "poisson", fallback=None)
-    with pytest.warns(UserWarning, match="typical rate.*fallback=0"):
-        result.predict(frame)
+    with pytest.warns(UserWarning, match="typical rate"):
+        result.predict(frame.assign(a=150), population=True)
     with warnings.catch_warnings(action="error"):
         result.predict(frame, given=frame)
 

@@ -257,7 +257,10 @@ def test_the_whole_job_from_the_command_line(capsys):
     result = tb.Fitted.load("r")
     assert run(capsys, "posterior", "r", "t.csv", "--out", "p.parquet")[0] == 0
     pd.testing.assert_frame_equal(pd.read_parquet("p.parquet"), result.posterior(frame).to_frame())
-    assert "were not given" in run(capsys, "predict", "r", "t.csv", "--out", "new.csv")[2]
+    for flags in [], ["--population"]:
+        run(capsys, "predict", "r", "t.csv", "--out", "new.csv", "--overwrite", *flags)
+        expected = result.predict(frame, *([None, True] if flags else [frame]))
+        np.testing.assert_allclose(pd.read_csv("new.csv")["mean"], expected.mean)
     assert (
         "warning"
         not in run(capsys, *["predict", "r", "t.csv", "--given", "t.csv", "--out", "g.csv"])[2]

@@ -46,7 +46,7 @@ def whitened(data, family, form):
     start = reshaped(first_guess(data, form), family, data.encoding.shape)
     information = sensitivities(data, start, summed=True).information.numpy() / len(data.groups)
     frame = WhitenedCoordinates(start, form, data, information)
-    return Objective(data, frame.population, 1e-6), len(frame.box.low)
+    return Objective(data, frame.population, 1e-6, integrate=False), len(frame.box.low)
 
 
 def assert_gradient_of_the_certified_loss(objective, size):
@@ -65,6 +65,19 @@ def test_gradients_are_those_of_the_certified_loss(likelihood, task, family, for
     assert_gradient_of_the_certified_loss(*whitened(data, family, form))
 
 
+@pytest.mark.parametrize(
+    ("likelihood", "task", "family", "form"), [x for x in MODELS if x[0] != "linear"]
+)
+def test_gradients_of_the_integral_are_exact(likelihood, task, family, form):
+    data = dataset_of(table(likelihood, tasks=6), likelihood, task)
+    objective, size = whitened(data, family, form)
+    objective.integrate = True
+    x, direction = np.random.default_rng(0).normal(size=(2, size)) * [[0.1], [1]]
+    found = objective(x).gradient @ direction
+    up, down = (objective(x + h * direction).value for h in (1e-3, -1e-3))
+    assert found == pytest.approx((up - down) / 2e-3, rel=2e-4, abs=2e-4)
+
+
 @pytest.mark.parametrize("likelihood", ["linear", "logistic"])
 @pytest.mark.parametrize("name", [name for name in ALL if "hierarchical" not in name])
 def test_gradients_in_any_family(name, likelihood):
@@ -76,7 +89,8 @@ def test_gradients_in_any_family(name, likelihood):
     def decode(x):
         return Population(frame.prior(x[: frame.size]), noises.noise(x[frame.size :]))
 
-    assert_gradient_of_the_certified_loss(Objective(data, decode, 1e-6), frame.size + noises.size)
+    objective = Objective(data, decode, 1e-6, integrate=False)
+    assert_gradient_of_the_certified_loss(objective, frame.size + noises.size)
 
 
 @pytest.mark.parametrize("tasks", [1, 63, 200])
@@ -107,14 +121,17 @@ def test_off_the_cpu_most_newton_steps_read_nothing(monkeypatch):
 
 @pytest.mark.parametrize(("likelihood", "task"), [("linear", "shop"), ("logistic", "region/shop")])
 def test_small_batches_and_a_warm_start_change_nothing(likelihood, task, monkeypatch):
-    frame = table(likelihood, tasks=160)
-    whole = fitted(frame, likelihood, task, covariance="diagonal")
+    # With more varying weights a logistic fit rests on draws, which differ between batches.
+    frame, features = table(likelihood, tasks=160), ["a", "b"] * (likelihood == "linear")
+    whole = fitted(frame, likelihood, task, features, covariance="diagonal")
     bounds = tb.certify(whole, frame).per_task
     monkeypatch.setitem(datasets._BATCH_ENTRIES, "cpu", 5000)
     monkeypatch.setattr(stages, "_SAMPLE", 45)
     assert len(dataset_of(frame, likelihood, task).batches) > 1
-    parts = fitted(frame, likelihood, task, covariance="diagonal")
-    assert parts.log_loss == pytest.approx(whole.log_loss, abs=1e-5)
+    parts = fitted(frame, likelihood, task, features, covariance="diagonal")
+    np.testing.assert_allclose(parts.covariance, whole.covariance, rtol=1e-3, atol=1e-9)
+    if likelihood == "linear":  # Otherwise it is a bound, which the search does not minimise.
+        assert parts.log_loss == pytest.approx(whole.log_loss, abs=1e-5)
     np.testing.assert_allclose(tb.certify(whole, frame).per_task, bounds, atol=1e-8)
 
 

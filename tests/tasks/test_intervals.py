@@ -80,14 +80,13 @@ def test_a_counts_quantiles(mean, deviation):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*rare huge rates")
 def test_the_fallback_does_not_blow_up_a_counts_interval():
     frame = table("poisson", 10, (8, 12))
     guess = fitted(frame, "poisson", features=["b"], fallback=None).predict(
         pd.DataFrame({"b": [0.1]})
     )
     low, high = guess.interval(0.9)
-    assert 0 <= low < high < 40 < guess.deviation
+    assert 0 <= low < guess.mean < high < 40
 
 
 @pytest.mark.parametrize("likelihood", ["logistic", "softmax"])

@@ -33,7 +33,8 @@ def draw(likelihood, eta, random):
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "rows", "spread"), [("logistic", 2, 2.5), ("logistic", 3, 7), ("poisson", 2, 1.2)]
+    ("likelihood", "rows", "spread"),
+    [("logistic", 2, 2.5), ("logistic", 3, 7), ("poisson", 2, 1.2)],
 )
 def test_short_tasks_get_the_maximum_likelihood_and_a_valid_bound(likelihood, rows, spread):
     random, x = np.random.default_rng(1), np.arange(rows) % 2
@@ -167,7 +168,9 @@ def test_a_few_sparse_weights_are_summed_exactly(prior, weights, scales):
     design, mass = np.c_[np.ones(5), x], 0
     for picks in map(list, itertools.product(range(2), repeat=3)):
         covariance = design * np.square(scales)[picks] @ design.T + np.eye(5)
-        mass += np.prod(np.array(weights)[picks]) * stats.multivariate_normal.pdf(y, None, covariance)
+        mass += np.prod(np.array(weights)[picks]) * stats.multivariate_normal.pdf(
+            y, None, covariance
+        )
     found = tb.certify(prior, tb.Tasks.from_arrays(x, y, np.zeros(5)), tb.Linear(1.0))
     assert found.exact
     assert found.log_loss == pytest.approx(-np.log(mass), abs=1e-7)
@@ -192,6 +195,10 @@ def test_a_named_spike_is_at_zero_in_the_tables_units():
     random, g = np.random.default_rng(0), np.arange(1800) // 6
     weights = (random.random((300, 2)) < 0.25) * random.normal(4, 1, (300, 2))
     x = 1 + random.normal(size=1800)
-    frame = {"g": g, "x": x, "y": weights[g, 0] + weights[g, 1] * x + 0.3 * random.normal(size=1800)}
+    frame = {
+        "g": g,
+        "x": x,
+        "y": weights[g, 0] + weights[g, 1] * x + 0.3 * random.normal(size=1800),
+    }
     result = fit("y ~ x + (1 + x || g)", frame, "linear", prior="spike-and-slab")
     assert np.abs(result.posterior(frame).mean.numpy()[weights == 0]).mean() < 0.02

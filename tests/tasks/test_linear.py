@@ -127,10 +127,12 @@ def test_nested_tasks_match_a_dense_covariance():
     # A shop with no rows of its own is predicted from the rest of its region and country.
     new = ((frame.region == 2) & (frame.shop == 1)).to_numpy()
     gain = np.linalg.solve(joint[~new][:, ~new], joint[~new][:, new]).T
-    guess = result.predict(frame[new], given=frame[~new])
+    guess = result.predict(frame[new], given=frame[~new], population=True)
     np.testing.assert_allclose(guess.mean, x[new] @ result.loc.numpy() + gain @ residual[~new])
     variance = (joint[new][:, new] - gain @ joint[~new][:, new]).diagonal()
-    np.testing.assert_allclose(guess.deviation**2, variance)
+    left = x[new] - gain @ x[~new]
+    shared = (left @ np.linalg.inv(x.T @ np.linalg.solve(joint, x)) * left).sum(1)
+    np.testing.assert_allclose(guess.deviation**2, variance + shared)
 
 
 def test_a_hierarchical_prior_holds_the_levels_scales():
@@ -164,7 +166,14 @@ def test_the_fallback_is_a_mixture_that_caps_the_loss():
 
 def test_posterior_and_prediction_are_the_conjugate_ones():
     result, new = fitted(table()), table(tasks=5, seed=1)
+    new = new.assign(shop=new.shop + 100)
     (loc, covariance), found = moments(result), result.posterior(new)
+    doubt = np.linalg.inv(
+        sum(
+            x.T @ np.linalg.solve(x @ covariance @ x.T + result.noise**2 * np.eye(len(x)), x)
+            for x, _ in each(table())
+        )
+    )
     assert found.names == [str(name) for name in new.shop.unique()]
     guess = result.predict(new.drop(columns="y"), given=new)
     for at, (x, y) in enumerate(each(new)):
@@ -178,17 +187,21 @@ def test_posterior_and_prediction_are_the_conjugate_ones():
         np.testing.assert_allclose(found.covariance[at], width, rtol=1e-6)
         rows = (new.shop == int(found.names[at])).to_numpy().copy()
         np.testing.assert_allclose(guess.mean[rows], x @ mean)
-        np.testing.assert_allclose(
-            guess.deviation[rows] ** 2, (x @ width * x).sum(1) + result.noise**2
-        )
+        left = x - x @ gain @ x
+        variance = (x @ width * x).sum(1) + (left @ doubt * left).sum(1) + result.noise**2
+        np.testing.assert_allclose(guess.deviation[rows] ** 2, variance)
     x = np.array([1, 55, 0.1])
     before = result.predict({"a": [55], "b": [0.1]})
     assert result.predict({"a": [55], "b": [0.1]}, given=new[:0]).mean == before.mean
     assert before.mean.item() == pytest.approx(x @ loc)
-    assert before.deviation.item() ** 2 == pytest.approx(x @ covariance @ x + result.noise**2)
+    assert before.deviation.item() ** 2 == pytest.approx(
+        x @ (covariance + doubt) @ x + result.noise**2
+    )
 
 
-def test_a_mixtures_prediction_has_the_moments_of_its_certified_density():
+def test_a_mixtures_prediction_has_the_moments_of_its_certified_density(monkeypatch):
+    # That density takes the shared effects as known.
+    monkeypatch.setattr(tb.Fitted, "_mean_root", lambda self: None)
     frame = table(tasks=12, rows=(8, 14), spread=0.3)
     result = fitted(frame, noise="per-task", fallback=0.3)
     seen, asked = table(tasks=1, rows=(3, 4), seed=4), {"a": [60.0], "b": [0.2]}
@@ -224,7 +237,7 @@ def test_coefficients_with_covariances_give_the_meta_analysis():
     one = tb.Tasks.from_coefficients([[2.0, 400]], standard_errors=[[1, 50]], features=["p", "q"])
     loc, covariance = moments(result)
     mean = loc + covariance @ np.linalg.solve(covariance + np.diag([1, 2500]), [2, 400] - loc)
-    guess = result.predict({"task": [0, 9], "p": [1, 1], "q": [2, 2]}, given=one)
+    guess = result.predict({"task": [0, 9], "p": [1, 1], "q": [2, 2]}, one, population=True)
     np.testing.assert_allclose(guess.mean, [mean @ [1, 2], loc @ [1, 2]])
 
 

@@ -69,7 +69,9 @@ def test_an_interrupted_run_keeps_its_best_and_resumes(likelihood):
         fitted(frame, likelihood, run="r", progress=interrupt)
     assert repr(tb.load_prior("r")) == repr(stopped.value.prior)
     whole = fitted(frame, likelihood)
-    assert whole.log_loss < tb.certify("r", frame).log_loss < whole.log_loss + 1
+    # A logistic fit does not minimise its bound, so an earlier prior's may be a little lower.
+    least = whole.log_loss - 0.1 * (likelihood == "logistic")
+    assert least < tb.certify("r", frame).log_loss < whole.log_loss + 1
     with pytest.raises(ValueError, match="resume the fit"):
         tb.Fitted.load("r")
     with pytest.raises(ValueError, match="different data"):

@@ -22,7 +22,7 @@ from torchbounds.inference.nesting import Forest, Level, Sites
 from torchbounds.inference.rows import Rows
 from torchbounds.numerics.algebra import add_up, identity_like, inverse_root, normal_draws
 
-_MOST_DIRECTIONS = 32  # With more, a few draws are less accurate than the bound.
+MOST_AXES = 32  # at one level. With more, a few draws are less accurate than the bound.
 _LEAST_INFORMATION = 1e-10  # A direction that the rows see less than this is not integrated over.
 _SETTLED = 2e-5  # nats a task, between one rule and the next
 _MOST_WORK = 2**23  # rows × nodes in one batch, beyond which no finer rule is tried
@@ -68,7 +68,7 @@ def propose(
         values, vectors = torch.linalg.eigh(seen.nan_to_num(0.0, 0.0, 0.0))
         directions.append(vectors[:, values > _LEAST_INFORMATION * values.max().clamp(min=1)])
     axes = [part.shape[1] for part in directions]
-    if max(axes) > _MOST_DIRECTIONS:
+    if max(axes) > MOST_AXES:
         return None
     proposals = [
         Proposal(sites, directions, [Rule(*(x.to(loc.device) for x in rule)) for rule in rules])

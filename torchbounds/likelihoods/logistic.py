@@ -25,6 +25,7 @@ PROBIT_RATES = (
     *(0.508135425366489, 0.396313345166341, 0.308904252267995, 0.238212616409306),
 )
 SOFTPLUS_ERROR = 1e-8
+_CERTAIN = 600.0  # log odds whose probability is still a normal float
 _QUARTER = torch.tensor(0.25, dtype=torch.float64, device="cpu")
 
 
@@ -53,7 +54,11 @@ class Logistic(Likelihood):
         return _QUARTER
 
     def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
-        return -self.log_prob(y, eta), eta.sigmoid() - y.unsqueeze(-1)
+        """With one exponential for both. Below the floor, the loss is linear in η."""
+        floored = eta[..., 0].clamp(min=-_CERTAIN)
+        chance = floored.sigmoid()
+        loss = (floored - chance.log()).addcmul_(y, eta[..., 0], value=-1)
+        return loss, (chance - y).unsqueeze(-1)
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         arguments = y, mean[..., 0], covariance[..., 0, 0], *_probits(y.ndim, y.device)

@@ -59,7 +59,7 @@ class Horseshoe(Prior):
         return Coordinate(value, variance * self.scale.square())
 
     def _gaussian_scales(self) -> GaussianScales:
-        return scale_rule(lambda t: -t.cosh().log(), self.scale, 20)
+        return scale_rule(lambda t: -t.cosh().log(), self.scale, -12, 20)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         offset, h, mixture, total = self._as_mixture(estimate, precision)

@@ -76,7 +76,7 @@ class Laplace(Prior):
         return laplace_coordinate(offset, curvature, self.scale)
 
     def _gaussian_scales(self) -> GaussianScales:
-        return scale_rule(lambda t: 2 * t - (2 * t).exp() / 2, self.scale, 8)
+        return scale_rule(lambda t: 2 * t - (2 * t).exp() / 2, self.scale, -5, 6)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         return laplace_posterior(centered(estimate, self.loc), precision, self.scale)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchbounds.numerics.roots import find_root
 
 _PROOF_STEP = 1e-6
+_SCALE_NODES = 100
 
 
 class Tilt(NamedTuple):
@@ -34,10 +35,10 @@ class GaussianScales(NamedTuple):
 
 
 def scale_rule(
-    log_density: Callable[[Tensor], Tensor], scale: Tensor, high: float
+    log_density: Callable[[Tensor], Tensor], scale: Tensor, low: float, high: float
 ) -> GaussianScales:
-    """For a standard deviation of scale · eᵗ, where t has this log density and is below `high`."""
-    t = torch.arange(-14, high, 0.3, dtype=scale.dtype, device=scale.device)
+    """For a standard deviation of scale · eᵗ, where t has this log density between the ends."""
+    t = torch.linspace(low, high, _SCALE_NODES, dtype=scale.dtype, device=scale.device)
     t = t.view(-1, *(1,) * scale.ndim)
     return GaussianScales(log_density(t).log_softmax(0), t.exp() * scale, False)
 

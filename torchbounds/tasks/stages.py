@@ -32,63 +32,63 @@ from torchbounds.tasks.starts import off_zero, other_basins
 from torchbounds.tasks.whitening import Form, WhitenedCoordinates
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
+_NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
 
 
 def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
     """The prior with the highest marginal likelihood, by L-BFGS.
 
     Linear tasks have it in closed form. For others the variational bound finds the right
-    neighbourhood cheaply, and quadrature takes over from there.
+    neighbourhood, and numerical integration takes over from there wherever it can.
     """
-    if dataset.summarized or not controls.integrate or isinstance(start.prior, Laplace):
-        return _fit_bound(dataset, start, form, dataclasses.replace(controls, integrate=False))
-    rough = dataclasses.replace(
-        controls, tolerance=max(controls.tolerance, ROUGH / 4), integrate=False
-    )
-    best = _fit_bound(dataset, start, form, rough)
-    if best.trouble == SEPARABLE or best.steps >= controls.max_steps:
+    tasks, budget, steps = len(dataset.chosen), 8, 0
+    seeks_basins = controls.tolerance < ROUGH / 3 and form.covariance is not None
+    controls = _attainable(controls, dataset, start)
+    sample = dataset.sample(max(_SAMPLE, tasks // 16))
+    if controls.near is not None:
+        start, budget = off_zero(controls.near, sample, form), 32
+    elif len(sample.chosen) < tasks / 3:
+        on_the_sample = Controls(ROUGH / 3, 200, integrate=controls.integrate)
+        warm = fit_in_stages(sample, start, form, on_the_sample)
+        if warm.trouble is None:
+            start, budget = off_zero(warm.population, sample, form), 32
+    elif controls.integrate:
+        on_the_bound = dataclasses.replace(controls, tolerance=_NEIGHBOURHOOD, integrate=False)
+        near = _Stages(dataset, form, on_the_bound).run(start, budget)
+        if near.trouble == SEPARABLE or near.steps >= controls.max_steps:
+            return near
+        start, budget, steps = off_zero(near.population, dataset, form), 16, near.steps
+    stages = _Stages(dataset, form, controls)
+    best = stages.run(start, budget, steps)
+    if not seeks_basins or best.trouble:
         return best
-    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start), _integral_error(dataset))
-    stages = _Stages(dataset, form, dataclasses.replace(controls, tolerance=tolerance))
-    best = stages.run(off_zero(best.population, dataset, form), 16, best.steps)
+    for other in other_basins(dataset, best.population, form):
+        roughly = Controls(ROUGH, 100, integrate=controls.integrate)
+        rough = _Stages(dataset, form, roughly).run(other, 8)
+        if rough.loss < best.loss - 1e-3:
+            best = stages.run(off_zero(rough.population, dataset, form), 32, best.steps)
     if best.trouble is None and prefers_infinite_spread(dataset, best.population):
         return best._replace(trouble=SEPARABLE)
     return best
 
 
-def _integral_error(dataset: Dataset) -> float:
-    """The gradient, in nats a group, below which a search would only chase the rule's own error."""
-    varying = sum(len(block) for level in dataset.encoding.effects.blocks for block in level)
-    axes = varying * max(dataset.encoding.predictors - 1, 1)
-    return 1e-5 if axes == 1 else 1e-4 if axes <= quadrature.MOST_GRID_AXES else ROUGH
-
-
-def _tolerance_floor(dataset: Dataset, start: Population) -> float:
-    """A Student-t's quadrature is good to about this, and a large job needs no more."""
-    return 3e-5 if isinstance(start.prior, StudentT) or len(dataset.chosen) > 4 * _SAMPLE else 0
-
-
-def _fit_bound(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
-    """Minimise the bound with the best Q for each task. For linear tasks it is the log-loss."""
-    tasks, budget = len(dataset.chosen), 8
-    tolerance = max(controls.tolerance, _tolerance_floor(dataset, start))
-    controls = dataclasses.replace(controls, tolerance=tolerance)
-    sample = dataset.sample(max(_SAMPLE, tasks // 16))
-    if controls.near is not None:
-        start, budget = off_zero(controls.near, sample, form), 32
-    elif len(sample.chosen) < tasks / 3:
-        warm = _fit_bound(sample, start, form, Controls(ROUGH / 3, 200, integrate=False))
-        if warm.trouble is None:
-            start, budget = off_zero(warm.population, sample, form), 32
-    stages = _Stages(dataset, form, controls)
-    best = stages.run(start, budget)
-    if controls.tolerance >= ROUGH / 3 or form.covariance is None or best.trouble:
-        return best
-    for other in other_basins(dataset, best.population, form):
-        rough = _Stages(dataset, form, Controls(ROUGH, 100, integrate=False)).run(other, 8)
-        if rough.loss < best.loss - 1e-3:
-            best = stages.run(off_zero(rough.population, dataset, form), 32, best.steps)
-    return best
+def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Controls:
+    """Without asking for an integral that cannot be had, or for more than its own accuracy."""
+    contrasts = max(dataset.encoding.predictors - 1, 1)
+    axes = [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
+    can_integrate = max(axes) <= quadrature.MOST_AXES and not isinstance(start.prior, Laplace)
+    integrate = controls.integrate and can_integrate and not dataset.summarized
+    floor = 0.0
+    if integrate:
+        floor = (
+            1e-5 if sum(axes) == 1 else 1e-4 if sum(axes) <= quadrature.MOST_GRID_AXES else ROUGH
+        )
+    # A Student-t's quadrature is good to about this, and a large job needs no more.
+    if isinstance(start.prior, StudentT) or len(dataset.chosen) > 4 * _SAMPLE:
+        floor = max(floor, 3e-5)
+    return dataclasses.replace(
+        controls, tolerance=max(controls.tolerance, floor), integrate=integrate
+    )
 
 
 def restriction_of(dataset: Dataset, form: Form) -> Callable[[Population], Tensor] | None:
@@ -135,7 +135,7 @@ class _Stages:
             if has_run_away(self.dataset, population, information):
                 return outcome._replace(trouble=SEPARABLE)
             if settled and (steepness <= flat or stalls >= 2):
-                stuck = f"stalled after {steps} steps" if steepness > 1e-2 else None
+                stuck = f"stalled after {steps} steps" if steepness > max(flat, 1e-2) else None
                 return outcome._replace(trouble=_boundary(population) or stuck)
             if steps >= most:
                 return outcome._replace(trouble=f"stopped after {steps} steps, before converging")

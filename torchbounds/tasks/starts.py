@@ -13,7 +13,14 @@ from torchbounds.numerics.algebra import diagonal
 from torchbounds.priors import Laplace, StudentT
 from torchbounds.tasks.dataset import Dataset
 from torchbounds.tasks.objective import LEAST_NOISE
-from torchbounds.tasks.whitening import LEAST_SCALE, Form, as_gaussian, identified, remapped, sensitivities
+from torchbounds.tasks.whitening import (
+    LEAST_SCALE,
+    Form,
+    as_gaussian,
+    identified,
+    remapped,
+    sensitivities,
+)
 
 _RUNGS = 32
 _WORTH_TRYING = 3.0  # nats above the optimum, which moving everything else may win back

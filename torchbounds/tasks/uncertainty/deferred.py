@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io import atomic, tensor_files
@@ -19,6 +21,7 @@ from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Ev
 from torchbounds.tasks.whitening import Form
 
 _MOST_TASKS = {True: 4096, False: 512}  # to solve many times, with summaries and with rows
+_MOST_PROFILED_ROWS = 8192  # Short tasks say little each, so a profile takes more of them.
 
 
 class Uncertainty:
@@ -29,9 +32,11 @@ class Uncertainty:
 
     @classmethod
     def of_fit(cls, dataset: Dataset, model: Model, form: Form, evidence: Evidence) -> Self:
-        sample = dataset.sample(_MOST_TASKS[dataset.summarized])
-        whole = sample is dataset and dataset.without_giants() is dataset
-        sample = sample.without_giants()
+        few = dataset.sample(_MOST_TASKS[dataset.summarized]) is dataset
+        whole = few and dataset.without_giants() is dataset
+        short = int(_MOST_PROFILED_ROWS / dataset.lengths.mean())
+        most = np.clip(short, _MOST_TASKS[dataset.summarized], _MOST_TASKS[True])
+        sample = dataset.sample(int(most)).without_giants()
         # Another family's rows take many times as long to solve, for each draw.
         quick = isinstance(model.population.prior, NestedGaussian) or model.encoding.target is None
         effort = dataset if whole and quick else None, MOST_DRAWS if quick else FEW_DRAWS

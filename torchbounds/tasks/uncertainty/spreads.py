@@ -48,7 +48,10 @@ def profiled(sample: Dataset, groups: int, model: Model, form: Form) -> Spreads:
         entry = found[model.encoding.levels[level]][model.encoding.weight_names[at]]
         unit = float(matrix[at].norm())
         low, middle, high = (unit * x for x in profile.interval(level, matrix[at] / unit))
-        if share < 1:
+        if share < 1 and low > middle / 2:  # Far from 0, a spread's error is in proportion to it.
+            ratios = (low / middle) ** math.sqrt(share), (high / middle) ** math.sqrt(share)
+            low, high = ((entry["estimate"] or 0.0) * ratio for ratio in ratios)
+        elif share < 1:
             square, above = (entry["estimate"] or 0.0) ** 2, high**2 - middle**2
             below = middle**2 - low**2 if low else above
             low, high = (math.sqrt(max(square + x * math.sqrt(share), 0)) for x in (-below, above))
