@@ -121,7 +121,7 @@ def test_off_the_cpu_most_newton_steps_read_nothing(monkeypatch):
 
 @pytest.mark.parametrize(("likelihood", "task"), [("linear", "shop"), ("logistic", "region/shop")])
 def test_small_batches_and_a_warm_start_change_nothing(likelihood, task, monkeypatch):
-    # With more varying weights a logistic fit rests on draws, which differ between batches.
+    # With more varying weights a logistic fit rests on random nodes, which differ between batches.
     frame, features = table(likelihood, tasks=160), ["a", "b"] * (likelihood == "linear")
     whole = fitted(frame, likelihood, task, features, covariance="diagonal")
     bounds = tb.certify(whole, frame).per_task

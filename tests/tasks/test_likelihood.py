@@ -75,7 +75,7 @@ def test_nested_intercepts_get_the_maximum_likelihood():
     assert_allclose([*result.loc, *spreads], best, rtol=5e-3)
 
 
-def test_four_varying_weights_are_estimated_by_draws():
+def test_four_varying_weights_are_estimated_without_a_grid():
     """Each weight has two rows to itself, so the likelihood is a product of four."""
     random = np.random.default_rng(3)
     y = draw("logistic", np.repeat(0.7 + 2 * random.normal(size=(400, 4, 1)), 2, 2), random)

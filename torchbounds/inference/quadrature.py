@@ -20,9 +20,9 @@ from torch import Tensor
 
 from torchbounds.inference.nesting import Forest, Level, Sites
 from torchbounds.inference.rows import Rows
-from torchbounds.numerics.algebra import add_up, identity_like, inverse_root, normal_draws
+from torchbounds.numerics.algebra import add_up, identity_like, inverse_root
 
-MOST_AXES = 32  # at one level. With more, a few draws are less accurate than the bound.
+MOST_AXES = 32  # at one level. With more, so few nodes are less accurate than the bound.
 _LEAST_INFORMATION = 1e-10  # A direction that the rows see less than this is not integrated over.
 _SETTLED = 2e-5  # nats a task, between one rule and the next
 _MOST_WORK = 2**23  # rows × nodes in one batch, beyond which no finer rule is tried
@@ -36,7 +36,9 @@ _GRIDS = {
     3: (4, 6, 8, 11),
 }
 MOST_GRID_AXES = max(_GRIDS)
-_DRAWS, _NESTED_DRAWS = 128, 512  # for a task, where there are too many axes for a grid
+# Nodes for a task where there are too many axes for a grid, and the most that nesting may need.
+_FLAT_NODES, _NESTED_NODES, _MOST_NODES = 128, 512, 2048
+_MOST_SPHERES = 4
 
 
 class Rule(NamedTuple):
@@ -45,13 +47,17 @@ class Rule(NamedTuple):
     nodes: Tensor  # (N, axes)
     log_weights: Tensor  # (N,)
 
+    def to(self, device: torch.device) -> "Rule":
+        return Rule(self.nodes.to(device), self.log_weights.to(device))
+
 
 class Proposal(NamedTuple):
     """What is held still while the prior moves."""
 
     sites: Sites  # about w = 0
-    directions: list[Tensor]  # for each level (D, axes), the combinations of z that the rows see
+    views: list[Tensor]  # for each level (axes, D), the combinations of weights that the rows see
     rules: list[Rule]  # for each level
+    rotations: list[Tensor]  # of the nodes, for each task or group at each level
 
 
 @torch.no_grad()
@@ -62,17 +68,26 @@ def propose(
 
     `sites` and `levels` are from the variational solution under this prior.
     """
-    directions = []
+    views = []
     for level, factor in zip(levels, factors, strict=True):
-        seen = factor.T @ level.sites.precision.mean(0) @ factor
-        values, vectors = torch.linalg.eigh(seen.nan_to_num(0.0, 0.0, 0.0))
-        directions.append(vectors[:, values > _LEAST_INFORMATION * values.max().clamp(min=1)])
-    axes = [part.shape[1] for part in directions]
-    if max(axes) > MOST_AXES:
+        pulled = (level.sites.precision.mean(0) @ factor).nan_to_num(0.0, 0.0, 0.0)
+        values, vectors = torch.linalg.eigh(factor.T @ pulled)
+        seen = values > _LEAST_INFORMATION * values.max().clamp(min=1)
+        views.append((pulled @ vectors[:, seen] / values[seen]).T)
+    axes = [len(view) for view in views]
+    most_nodes = _MOST_WORK // max(data.y.numel(), data.tasks * data.size // 2)
+    if not (choices := list(_ever_finer(axes, most_nodes))):
         return None
+    # A coarse rule errs by a different amount each way it is turned, which cancels over tasks.
+    rotations = [
+        _rotations(count, own, level).to(loc.device)
+        if sum(axes) > MOST_GRID_AXES
+        else torch.eye(own, dtype=loc.dtype, device=loc.device)
+        for level, (count, own) in enumerate(zip(forest.sizes, axes, strict=True))
+    ]
     proposals = [
-        Proposal(sites, directions, [Rule(*(x.to(loc.device) for x in rule)) for rule in rules])
-        for rules in _ever_finer(axes, _MOST_WORK // max(data.y.numel(), 1))
+        Proposal(sites, views, [rule.to(loc.device) for rule in rules], rotations)
+        for rules in choices
     ]
     chosen, loss = proposals[0], None
     for finer in proposals[1:]:
@@ -91,13 +106,13 @@ def log_loss(
 
     With nested tasks, each level's rule is laid out at every node of the level above.
     """
-    factors_seen = [x @ y for x, y in zip(factors, proposal.directions, strict=True)]
+    factors_seen = [_as_seen(*pair) for pair in zip(factors, proposal.views, strict=True)]
     precision, shift = proposal.sites
     conditionals = _conditionals(Sites(precision, shift - precision @ loc), factors_seen, forest)
     offsets, log_weights = loc.new_zeros(1, 1, len(loc)), []
     for level, (mean, gain, root, half_log_det) in enumerate(conditionals):
         rule = proposal.rules[level]
-        z = mean[:, None, None] + (rule.nodes @ _reflected(root)).unsqueeze(1)
+        z = mean[:, None, None] + (rule.nodes @ (proposal.rotations[level] @ root)).unsqueeze(1)
         if level:
             offsets = offsets[forest.parents[level - 1]]
             z = z - (offsets @ gain.mT).unsqueeze(2)
@@ -110,6 +125,16 @@ def log_loss(
         if level:
             log_mass = add_up(log_mass, forest.parents[level - 1], forest.sizes[level - 1])
     return -log_mass[:, 0]
+
+
+def _as_seen(factor: Tensor, view: Tensor) -> Tensor:
+    """A factor with one column for each row of the view, which gives view · w the same spread.
+
+    It depends only on the covariance, so a search gains nothing by turning the factor.
+    """
+    seen = view @ factor
+    covariance = seen @ seen.T  # It is I where the proposal was made.
+    return factor @ (inverse_root(covariance + 1e-13 * identity_like(covariance))[0] @ seen).T
 
 
 def _conditionals(
@@ -134,26 +159,28 @@ def _conditionals(
     return found[::-1]
 
 
-def _reflected(root: Tensor) -> Tensor:
-    """Each task mirrors the nodes its own way, so that the errors of draws cancel over tasks."""
-    generator = torch.Generator().manual_seed(0)
-    signs = torch.randint(2, (*root.shape[:2], 1), generator=generator, device="cpu") * 2 - 1
-    return root * signs.to(root.device)
+def _rotations(count: int, axes: int, seed: int) -> Tensor:
+    """The same random orthogonal matrices (count, axes, axes) every time."""
+    normal = np.random.default_rng([seed, axes]).normal(size=(count, axes, axes))
+    orthogonal, triangle = np.linalg.qr(normal)
+    return torch.from_numpy(orthogonal * np.sign(triangle.diagonal(axis1=1, axis2=2))[:, None])
 
 
 def _ever_finer(axes: list[int], most_nodes: int) -> Iterator[list[Rule]]:
-    """Choices of a rule for each level, which has so many axes."""
+    """Choices of a rule for each level, which has so many axes. There may be none."""
     if sum(axes) in _GRIDS:
         for rung, count in enumerate(_GRIDS[sum(axes)]):
             if not rung or count ** sum(axes) <= most_nodes:
                 yield [_grid(own, count) for own in axes]
         return
     levels = sum(own > 0 for own in axes)
-    each = _DRAWS if levels == 1 else round(_NESTED_DRAWS ** (1 / levels))
-    yield [
-        _grid(own, max(2, int(each ** (1 / max(own, 1))))) if own < 3 else _draws(own, each)
+    each = _FLAT_NODES if levels == 1 else round(_NESTED_NODES ** (1 / levels))
+    rules = [
+        _shells(own, each) if own > 2 else _grid(own, max(2, int(each ** (1 / max(own, 1)))))
         for own in axes
     ]
+    if max(axes) <= MOST_AXES and math.prod(len(rule.nodes) for rule in rules) <= _MOST_NODES:
+        yield rules
 
 
 @functools.lru_cache(64)
@@ -171,12 +198,19 @@ def _grid(axes: int, count: int) -> Rule:
 
 
 @functools.lru_cache(64)
-def _draws(axes: int, count: int) -> Rule:
-    """Quasi-random draws in opposite pairs, widened because a posterior has heavier tails."""
+def _shells(axes: int, count: int) -> Rule:
+    """About `count` nodes on a few spheres, whose radii are Gauss's rule for ‖z‖.
+
+    On each sphere they are both ends of the axes of some random frames.
+    """
+    spheres = int(np.clip(count // (2 * axes), 2, _MOST_SPHERES))
+    frames = max(1, count // (2 * axes * spheres))
+    # ‖z‖²/2 is Gamma(axes/2), whose rule comes from the Laguerre polynomials' recurrence.
+    order = np.arange(spheres)
+    below = np.sqrt(order[1:] * (order[1:] + axes / 2 - 1))
+    half_squares, vectors = np.linalg.eigh(np.diag(2 * order + axes / 2) + np.diag(below, -1))
+    ends = _rotations(spheres * frames, axes, count).numpy().reshape(spheres, -1, axes)
+    nodes = np.sqrt(2 * half_squares)[:, None, None] * np.concatenate([ends, -ends], 1)
+    log_weights = np.log(vectors[0] ** 2 / nodes.shape[1]).repeat(nodes.shape[1])
     with torch.inference_mode(False):
-        half = normal_draws(axes, max(count // 2, 1))
-        if len(half) >= 2 * axes:  # Give them exactly the covariance I.
-            half = half @ inverse_root(half.T @ half / len(half))[0].T
-        widening = math.sqrt(1 + 0.5 / math.sqrt(axes))
-        nodes = widening * torch.cat([half, -half])
-        return Rule(nodes, (nodes.square().sum(-1) * (widening**-2 - 1) / 2).log_softmax(0))
+        return Rule(torch.from_numpy(nodes.reshape(-1, axes)), torch.from_numpy(log_weights))

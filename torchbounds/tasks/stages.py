@@ -115,7 +115,7 @@ class _Stages:
         flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
         reml = restriction_of(self.dataset, self.form)
         # Each stage places the nodes of a quadrature anew, so the last one must not move far.
-        last_gain = 1e-3 if self.controls.integrate else 0.05
+        last_gain = max(1e-3, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
         while True:
             frame = self._coordinates(population)
             objective = Objective(
