@@ -99,7 +99,7 @@ def quantiles_along(
     for batch in dataset.batches:
         drawn = intervals.averaged(dataset, batch, model, draws)
         parts = [_mixture_along(matrix, one, departures) for one in drawn]
-        mixture = [torch.cat(x) for x in zip(*parts, strict=True)]
+        mixture = Marginals(*map(torch.cat, zip(*parts, strict=True)))
         found.append(torch.stack([quantiles.of_gaussians(*mixture, x) for x in levels]))
     order = torch.as_tensor(np.argsort(dataset.chosen), device=dataset.device)
     return torch.cat(found, 1)[:, order]
