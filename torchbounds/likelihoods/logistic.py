@@ -25,6 +25,7 @@ PROBIT_RATES = (
     *(0.508135425366489, 0.396313345166341, 0.308904252267995, 0.238212616409306),
 )
 SOFTPLUS_ERROR = 1e-8
+_CERTAIN = 600.0  # log odds whose probability is still a normal float
 _QUARTER = torch.tensor(0.25, dtype=torch.float64, device="cpu")
 
 
@@ -34,6 +35,7 @@ class Logistic(Likelihood):
     """Logistic regression, P(y = 1) = sigmoid(θ·x), with c = 1/4."""
 
     name = "logistic"
+    _is_one_choice = True
     _support = constraints.boolean
     _refusal = (
         "is not binary; a logistic target is 0/1, yes/no or true/false, and the softmax "
@@ -50,6 +52,13 @@ class Logistic(Likelihood):
 
     def _curvature(self) -> Tensor:
         return _QUARTER
+
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        """With one exponential for both. Below the floor, the loss is linear in η."""
+        floored = eta[..., 0].clamp(min=-_CERTAIN)
+        chance = floored.sigmoid()
+        loss = (floored - chance.log()).addcmul_(y, eta[..., 0], value=-1)
+        return loss, (chance - y).unsqueeze(-1)
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         arguments = y, mean[..., 0], covariance[..., 0, 0], *_probits(y.ndim, y.device)

@@ -299,6 +299,7 @@ class Intervals(Document):
 
 class TaskIntervals(Document):
     names: list[str]
+    departures: StrictBool = False  # whether the shared effects have been taken off
     weights: dict[str, Intervals]
 
 
