@@ -17,7 +17,7 @@ from torchbounds.priors.blocks import at_valid_phi, over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter, shares
 from torchbounds.priors.mixture_table import FEWEST_TERMS, MixtureTable, mixture_table
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt
 from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
 
 
@@ -72,6 +72,9 @@ class ScaleMixture(Prior):
 
     def _coordinate(self, offset: Tensor, h: Tensor) -> Coordinate:
         return mixture_coordinate(offset, h, *self._as_mixture())
+
+    def _gaussian_scales(self) -> GaussianScales:
+        return GaussianScales(self.weights.log().log_softmax(0), self.scales, True)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         return mixture_posterior(estimate, precision, *self._as_mixture())

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchbounds.numerics.roots import find_root
 
 _PROOF_STEP = 1e-6
+_SCALE_NODES = 100
 
 
 class Tilt(NamedTuple):
@@ -23,6 +24,23 @@ class Tilt(NamedTuple):
     log_mass: Tensor
     mean: Tensor
     variance: Tensor
+
+
+class GaussianScales(NamedTuple):
+    """A weight's prior as a mixture of J Gaussians about its centre, along the first axis."""
+
+    log_weights: Tensor
+    scales: Tensor
+    is_exact: bool  # If not, it is a quadrature rule over a continuous scale.
+
+
+def scale_rule(
+    log_density: Callable[[Tensor], Tensor], scale: Tensor, low: float, high: float
+) -> GaussianScales:
+    """For a standard deviation of scale · eᵗ, where t has this log density between the ends."""
+    t = torch.linspace(low, high, _SCALE_NODES, dtype=scale.dtype, device=scale.device)
+    t = t.view(-1, *(1,) * scale.ndim)
+    return GaussianScales(log_density(t).log_softmax(0), t.exp() * scale, False)
 
 
 class Coordinate(NamedTuple):

@@ -47,11 +47,12 @@ def sections(record: Record, stored: Stored, fit: FitEntry) -> Iterator[Section]
     if result.choices:
         yield Section("choices", "What was chosen", items=result.choices)
     if (tasks := result.task_intervals) and tasks.weights:
+        shown = "Departures from the shared effects" if tasks.departures else "The weights"
         yield Section(
             "tasks",
             "The tasks",
             figure=plots.caterpillars(tasks.names, tasks.plain()["weights"]),
-            caption=f"The weights of {len(tasks.names):,} tasks by rank, in the table’s units: "
+            caption=f"{shown} of {len(tasks.names):,} tasks by rank, in the table’s units: "
             "medians and 95% intervals, with the prior’s own uncertainty included.",
         )
     if result.calibration:
