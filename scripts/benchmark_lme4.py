@@ -131,7 +131,9 @@ def with_shared_effects(data: Path) -> None:
     theirs = float(subprocess.run(command, capture_output=True, env=alone, check=True).stdout)
     rows = pd.read_csv(frame)
     ours = statistics.median(
-        timeit.repeat(lambda: tb.fit(tb.Tasks.from_formula(formula, rows), "linear"), number=1)
+        timeit.repeat(
+            lambda: tb.fit(tb.Tasks.from_formula(formula, rows), "linear", reml=False), number=1
+        )
     )
     print(f"{formula}: lme4 {theirs:.3g} s, fit {ours:.3g} s: {theirs / ours:.3g} times faster")
 

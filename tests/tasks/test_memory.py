@@ -110,13 +110,11 @@ def test_a_run_keeps_one_line_for_each_varying_weight_and_notices_its_loss(neste
     with pytest.raises(ValueError, match="another run's"):
         tb.Fitted.load(result.run)
     path.unlink()
-    with pytest.raises(ValueError, match="is missing"):
-        tb.Fitted.load(result.run).predict(NEW)
     stored = json.loads((result.run / "result.json").read_text())
     del stored["sha256"][path.name]
     (result.run / "result.json").write_text(json.dumps(stored))
     older = tb.Fitted.load(result.run)
-    with pytest.warns(UserWarning, match="without summaries .* '1', '22';"):
+    with pytest.warns(UserWarning, match="no summaries .* '1', '22';"):
         found = older.predict(NEW)
     with warnings.catch_warnings(action="error"):
         assert_allclose(found.mean, older.predict(NEW, population=True).mean)

@@ -109,7 +109,8 @@ class Batch:
         scales = _WIDE * squares.where(squares > 0, 1.0).rsqrt().repeat(self.data.predictors)
         wide = NestedGaussian(scales.diag()[None], torch.zeros_like(scales))
         mean = self.posterior_mean(self.solve(Population(wide), "bound", 1e-3).posterior)
-        return self.data.loss_at(mean.unsqueeze(1))[:, 0] - 1
+        least, remembered = self.data.loss_at(mean.unsqueeze(1))[:, 0] - 1, self.data.remembered
+        return least if remembered is None else least + remembered.least_loss(Noise())
 
     def _gaussian(self, prior: GaussianPrior, problem: Problem, stretched: bool = False) -> Solver:
         if isinstance(self.data, Summaries) and len(prior.factors) == 1:

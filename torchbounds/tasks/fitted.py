@@ -1,5 +1,6 @@
 """The result of `fit`."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -233,7 +234,10 @@ class Fitted(Readable):
         """A root (D, p) of the shared effects' covariance. The earliest runs have none."""
         if (memory := self._uncertainty.memory) is not None:
             return memory.mean_root
-        roots = (self._draws() or only_the_fitted(self._model)).roots
+        draws = None
+        with contextlib.suppress(ValueError):  # A run that has lost its draws still predicts.
+            draws = self._draws()
+        roots = (draws or only_the_fitted(self._model)).roots
         return torch.cat([*roots], 1) / math.sqrt(len(roots))
 
     def _draws(self) -> Draws | None:

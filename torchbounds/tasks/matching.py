@@ -152,6 +152,6 @@ def about_forgotten_tasks(past: list[str] | None, asked: Tasks, given: Tasks | N
     if not wanted:
         return []
     return [
-        "this run was stored without summaries of its past tasks, so what it learned of them is "
+        "this run has no summaries of its past tasks, so what it learned of them is "
         f"not used for {listed(wanted)}; pass the past rows as given, or fit again"
     ]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -106,23 +105,14 @@ class Memory:
         return cls(facts["labels"], Summaries(*values[:4]), *values[4:])
 
 
-def stored_memory(path: Path, digest: str | None) -> Callable[[], Memory | None]:
-    """Read a run's summaries now, given the digest in its result, and hand them over on demand.
-
-    An older run has no digest and no summaries. One that has lost them opens, but cannot use them.
-    """
-    memory = Memory.load(path) if digest is not None and path.exists() else None
-    if memory is not None and memory.digest() != digest:
+def stored_memory(path: Path, digest: str | None) -> Memory | None:
+    """A run's summaries, given their digest in its result. An older run has neither."""
+    if digest is None or not path.exists():
+        return None
+    memory = Memory.load(path)
+    if memory.digest() != digest:
         raise ValueError(f"{path} is damaged, or is another run's; restore it, or fit again")
-
-    def required() -> Memory | None:
-        if memory is None and digest is not None:
-            raise ValueError(
-                f"{path} is missing, and predictions need it; restore it, or fit again"
-            )
-        return memory
-
-    return required
+    return memory
 
 
 def has_labels(tasks: Tasks) -> bool:

@@ -65,13 +65,14 @@ class Uncertainty:
                 )
             return draws
 
+        memory = stored_memory(folder / TASK_SUMMARIES, expected.get(TASK_SUMMARIES))
         if past is None and len(result.get("task_names", ())) == result["tasks"]:
             past = result["task_names"]
         return cls(
             spreads=lambda: result.get("spreads"),
             draws=required_draws,
             past=lambda: past,
-            memory=stored_memory(folder / TASK_SUMMARIES, expected.get(TASK_SUMMARIES)),
+            memory=lambda: memory,
         )
 
     def store(self, folder: Path) -> dict[str, str | None]:
