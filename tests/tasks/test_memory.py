@@ -88,7 +88,7 @@ def test_given_rows_replace_a_past_task_and_join_a_past_group(nested):
 )
 def test_other_likelihoods_remember_what_their_rows_give(likelihood, formula):
     frame = table(likelihood, tasks=24, rows=(8, 16))
-    result = fit(formula, frame, likelihood)
+    result = fit(formula, frame, likelihood, fallback=0.2 * (likelihood != "softmax"))
     assert_allclose(result.predict(NEW).mean, result.predict(NEW, given=frame).mean, rtol=1e-4)
 
 

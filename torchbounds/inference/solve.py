@@ -39,6 +39,8 @@ class Batch:
     tasks: np.ndarray  # their positions in the table's list
     data: Summaries | Rows
     forest: Forest
+    # If the data differ under the second part of the prior's mixture, as remembered tasks' do.
+    data_under_fallback: Rows | None = None
     memory: dict[tuple[int, ...], dict[int, Sites]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
     )
@@ -68,7 +70,9 @@ class Batch:
     def _solve(
         self, prior: Prior, problem: Problem, tolerance: float, path: tuple[int, ...]
     ) -> Solution:
-        data, searching = self.data, is_search(problem.purpose)
+        if path == (1,) and self.data_under_fallback is not None:
+            problem = problem._replace(data=self.data_under_fallback)
+        data, searching = problem.data, is_search(problem.purpose)
         problem = problem._replace(memory=self.memory[path] if searching else {})
         if problem.proposals is not None:
             problem = problem._replace(proposals=self.proposals[path])
@@ -124,9 +128,12 @@ class Batch:
         if isinstance(data, Summaries):
             return data
         mean, covariance = self.posterior_moments(self.solve(population, "bound").posterior)
-        _, gradient, hessian, *_ = data.expected(mean, covariance, Noise(), True, True)
+        loss, gradient, hessian, *_ = data.expected(mean, covariance, Noise(), True, True)
         rows = add_up((data.weight > 0).sum(1).double(), data.owner, data.tasks)
-        return Summaries.of_sites(hessian, times(hessian, mean) - gradient, rows)
+        shape = Summaries.of_sites(hessian, times(hessian, mean) - gradient, rows)
+        # The height decides how the parts of a mixture share a task.
+        missing = loss - shape.expected(mean, covariance, Noise(), True, True).loss
+        return dataclasses.replace(shape, leftover=2 * missing)
 
     def shares(self, posterior: Sequence[Component]) -> Tensor:
         """The weight of each part for each task, of shape (parts, B)."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -138,3 +138,11 @@ class Summaries:
         variance = (found.weights * found.variance).sum(-1)
         gradient = -times(scaled, residual)
         return Expected(found.loss, gradient, scaled @ self.root, found.gradient, variance)
+
+
+class Remembered(NamedTuple):
+    """What a fit learned of some tasks, which takes the place of their rows."""
+
+    summaries: Summaries
+    under_fallback: Summaries | None  # if the wide prior needs other summaries
+    positions: np.ndarray  # of each task among the summaries, or −1

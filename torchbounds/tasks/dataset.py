@@ -134,10 +134,12 @@ class Dataset:
             offset = torch.as_tensor(exposure.offset[rows] / encoding.target_scale, device=x.device)
             if self.summarized:
                 x, y = x * weight.sqrt()[:, None], (y - offset) * weight.sqrt()
-        remembered = None
+        remembered = under_fallback = None
         if tasks._remembered is not None:
-            summaries, positions = tasks._remembered
-            remembered = summaries.picked(positions[chosen], self.device)
+            at = tasks._remembered.positions[chosen]
+            remembered, under_fallback = (
+                x and x.picked(at, self.device) for x in tasks._remembered[:2]
+            )
         if self.summarized:
             own = Summaries.of_rows(x, y, lengths)
             return Batch(chosen, own if remembered is None else own.filled_from(remembered), forest)
@@ -145,7 +147,9 @@ class Dataset:
             x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
         )
         draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
-        return Batch(chosen, dataclasses.replace(tiles, draws=draws, remembered=remembered), forest)
+        tiles = dataclasses.replace(tiles, draws=draws, remembered=remembered)
+        other = under_fallback and dataclasses.replace(tiles, remembered=under_fallback)
+        return Batch(chosen, tiles, forest, other)
 
     @property
     def leftovers(self) -> np.ndarray:

@@ -5,13 +5,13 @@ import functools
 import logging
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from torchbounds.devices import entry_point
-from torchbounds.inference.summaries import Summaries
+from torchbounds.inference.summaries import Remembered
 from torchbounds.io import pairing
 from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
@@ -19,13 +19,6 @@ from torchbounds.io.tables.frames import from_columns
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.tasks import columns, estimates
 from torchbounds.tasks.formula import Exposure, Formula
-
-
-class Remembered(NamedTuple):
-    """What a fit learned of some tasks, which takes the place of their rows."""
-
-    summaries: Summaries
-    positions: np.ndarray  # of each task among the summaries, or −1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torchbounds.inference.summaries import Remembered
 from torchbounds.io.names import listed
 from torchbounds.io.tables.labels import loosely
 from torchbounds.tasks import columns
-from torchbounds.tasks.grouped import Remembered, Tasks, number_nodes
+from torchbounds.tasks.grouped import Tasks, number_nodes
 from torchbounds.tasks.memory import Memory, has_labels
 from torchbounds.tasks.model import Model
 
@@ -99,7 +100,7 @@ def _joined(model: Model, asked: Tasks, given: Tasks | None, memory: Memory | No
     remembered = None
     if memory is not None and len(past):
         positions = np.r_[np.full(count, -1), past, np.full(len(asked), -1)]
-        remembered = Remembered(memory.summaries, positions[firsts])
+        remembered = Remembered(memory.summaries, memory.under_fallback, positions[firsts])
     joined = dataclasses.replace(
         given or asked,
         _labels=tuple(level[firsts] for level in labels),

@@ -11,16 +11,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds.inference.solve import Batch
+from torchbounds.inference.population import Population
 from torchbounds.inference.summaries import Summaries
 from torchbounds.io import tensor_files
 from torchbounds.numerics.algebra import times
 from torchbounds.tasks import columns
-from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.dataset import FALLBACK_SCALE, Dataset
 from torchbounds.tasks.grouped import Tasks
 from torchbounds.tasks.model import Model
 
-_ARRAYS = "root", "target", "leftover", "rows", "fingerprints", "mean_root", "unseen"
+_SUMMARY = "root", "target", "leftover", "rows"
+_OTHERS = "fingerprints", "mean_root", "unseen"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Memory:
     Attributes:
         labels: For each task column, the label of each of T tasks.
         summaries: With a `root` of shape (T, r, D), where r counts the weights that vary.
+        under_fallback: The same again where the wide prior needs quadratics of its own.
         fingerprints: (T,), 16 bits that tell whether some rows include a task's first one.
         mean_root: (D, p), a root of the covariance of the p shared effects.
         unseen: (n, k), the combinations of the shared features that were 0 in every row.
@@ -40,6 +42,7 @@ class Memory:
 
     labels: list[list[str]]
     summaries: Summaries
+    under_fallback: Summaries | None
     fingerprints: Tensor
     mean_root: Tensor
     unseen: Tensor
@@ -49,14 +52,22 @@ class Memory:
         tasks, size = dataset.tasks, model.encoding.size
         # Tasks without labels can never be asked for again.
         order = np.argsort(dataset.chosen)[: None if has_labels(tasks) else 0]
-        parts = [_summarized(dataset, batch, model) for batch in dataset.batches]
-        summaries = Summaries(*(torch.cat(x).cpu()[order] for x in zip(*parts, strict=True)))
+
+        def summarized(population: Population) -> Summaries:
+            placed = dataset.placed(population)
+            parts = [_reduced(batch.summarized(placed), model) for batch in dataset.batches]
+            return Summaries(*(torch.cat(x).cpu()[order] for x in zip(*parts, strict=True)))
+
+        summaries, under_fallback = summarized(model.population), None
+        if model.fallback and not dataset.summarized:
+            wide = model.encoding.isotropic(FALLBACK_SCALE, dataset.depth)
+            under_fallback = summarized(Population(wide))
         labels = [list(map(columns.text, level[: len(order)])) for level in tasks._labels]
         first_rows = tasks._order[np.cumsum(tasks._lengths) - tasks._lengths][: len(order)]
         fingerprints = torch.from_numpy(_fingerprints(dataset, first_rows))
         if mean_root is None:
             mean_root = torch.zeros(size, 0, dtype=torch.float64, device="cpu")
-        return cls(labels, summaries, fingerprints, mean_root, _unseen(dataset))
+        return cls(labels, summaries, under_fallback, fingerprints, mean_root, _unseen(dataset))
 
     @functools.cached_property
     def _index(self) -> pd.MultiIndex:
@@ -87,8 +98,10 @@ class Memory:
         return tasks._names(np.flatnonzero(is_past & ~(has_first_row & has_enough)))
 
     def _arrays(self) -> dict[str, Tensor]:
-        fields = vars(self) | vars(self.summaries)
-        return {name: fields[name].contiguous() for name in _ARRAYS}
+        arrays = {name: getattr(self, name) for name in _OTHERS}
+        for prefix, own in ("", self.summaries), ("fallback_", self.under_fallback):
+            arrays |= {prefix + name: getattr(own, name) for name in _SUMMARY if own}
+        return {name: array.contiguous() for name, array in arrays.items()}
 
     def digest(self) -> str:
         return tensor_files.digest_of_all(self._arrays(), json.dumps(self.labels))
@@ -99,10 +112,13 @@ class Memory:
     @classmethod
     def load(cls, path: Path) -> Self:
         arrays, facts = tensor_files.load(path)
-        if set(arrays) != set(_ARRAYS) or not (isinstance(facts, dict) and "labels" in facts):
-            raise ValueError(f"{path} is damaged: it must hold labels, {', '.join(_ARRAYS)}")
-        values = [arrays[name] for name in _ARRAYS]
-        return cls(facts["labels"], Summaries(*values[:4]), *values[4:])
+        try:
+            own, under_fallback = Summaries(*(arrays[name] for name in _SUMMARY)), None
+            if "fallback_root" in arrays:
+                under_fallback = Summaries(*(arrays[f"fallback_{name}"] for name in _SUMMARY))
+            return cls(facts["labels"], own, under_fallback, *(arrays[name] for name in _OTHERS))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged: it lacks its labels or an array") from error
 
 
 def stored_memory(path: Path, digest: str | None) -> Memory | None:
@@ -120,9 +136,8 @@ def has_labels(tasks: Tasks) -> bool:
     return bool(tasks.task) and not (tasks._formula and not tasks._formula.groups)
 
 
-def _summarized(dataset: Dataset, batch: Batch, model: Model) -> tuple[Tensor, ...]:
+def _reduced(whole: Summaries, model: Model) -> tuple[Tensor, ...]:
     """The fields of `Summaries`, without what the rows say of the shared effects alone."""
-    whole = batch.summarized(dataset.placed(model.population, model.fallback))
     varies, size = model.varies.any(0), model.encoding.size
     if model.fallback or varies.all():  # Under the fallback every weight varies.
         return whole.root, whole.target, whole.leftover, whole.rows
