@@ -88,7 +88,9 @@ def test_wide_priors_on_separable_tasks_are_never_too_low(prior):
         assert 0 < bound + np.log(integrate.trapezoid(mass, w)) < 0.3
 
 
-def test_softmax_is_bounded_and_predicts_probabilities():
+def test_softmax_is_bounded_and_predicts_probabilities(monkeypatch):
+    # The bound loosens as the prior widens, so its gap is pinned at its own best prior.
+    monkeypatch.setattr("torchbounds.inference.quadrature.MOST_AXES", 0)
     frame = table("softmax", tasks=30, rows=(5, 15))
     named = frame.assign(y=np.array(["ash", "elm", "oak"])[frame.y])
     result = fitted(named, "softmax", features=["a"], covariance="diagonal")
