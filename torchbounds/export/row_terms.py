@@ -39,6 +39,8 @@ class RowTerms:
         written = encoding.formula.syntax.variables[name] if encoding.formula else None
         if level is None:
             return self._value(written) if written else self.numbers(name)
+        if written and encoding.formula and name in encoding.formula.logical:
+            return f"1.0 * ({self._value(written)} == {int(level == 'True')})"
         levels = encoding.categories[name] or []
         codes = self.codes(written.columns[0] if written else name, levels)
         return f"1.0 * ({codes} == {levels.index(level) + self.first})"
