@@ -148,7 +148,7 @@ class Dataset:
         )
         draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
         tiles = dataclasses.replace(tiles, draws=draws, remembered=remembered)
-        other = under_fallback and dataclasses.replace(tiles, remembered=under_fallback)
+        other = dataclasses.replace(tiles, remembered=under_fallback) if under_fallback else None
         return Batch(chosen, tiles, forest, other)
 
     @property
