@@ -8,8 +8,8 @@ import torch
 
 import torchbounds as tb
 from benchmarks.timing import Bench
-from torchbounds.heads.episodes import Episodes
-from torchbounds.heads.prediction import chances
+from torchbounds.fitting.heads.episodes import Episodes
+from torchbounds.fitting.heads.prediction import chances
 
 WAYS, SHOTS = 5, 4
 

@@ -15,8 +15,8 @@ from tests.tasks import samples
 from torchbounds.cli import main
 from torchbounds.export.targets import TARGETS, export
 from torchbounds.runs.stored import Stored
-from torchbounds.tasks.fitting import fit
-from torchbounds.tasks.grouped import Tasks
+from torchbounds.fitting.regression.job import fit
+from torchbounds.data.tasks import Tasks
 
 
 def torchbounds(capsys, *arguments):

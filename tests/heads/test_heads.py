@@ -11,7 +11,7 @@ import torchbounds as tb
 from tests.cli.running import run, run_json
 from tests.heads.samples import NEW, PAST, Encoder, fit, labels_of, log_loss, tasks_of
 from torchbounds.export.targets import export
-from torchbounds.heads.mode import Labels, find_mode
+from torchbounds.fitting.heads.mode import Labels, find_mode
 from torchbounds.runs.stored import Stored
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import optimize, special
 
-from torchbounds.heads.mode import Labels, find_mode, laplace_covariances
+from torchbounds.fitting.heads.mode import Labels, find_mode, laplace_covariances
 
 NUMBERS = torch.tensor([[0, 1, 2, 0, 1, 2, 2], [1, 0, 0, 1, -1, -1, -1]])
 LABELS = Labels(NUMBERS, torch.tensor([3, 2]), 3)

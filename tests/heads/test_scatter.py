@@ -6,9 +6,9 @@ import torch
 
 import torchbounds as tb
 from tests.heads.samples import PAST, Encoder, tasks_of
-from torchbounds.heads import scatter
-from torchbounds.heads.classes import Pool
-from torchbounds.heads.episodes import Episodes
+from torchbounds.fitting.heads import scatter
+from torchbounds.fitting.heads.classes import Pool
+from torchbounds.fitting.heads.episodes import Episodes
 
 
 def pool_of(episodes):

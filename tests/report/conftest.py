@@ -5,7 +5,8 @@ import pytest
 from tests.report.reading import FEATURE, TARGET
 from torchbounds.io import atomic
 from torchbounds.report.page import write_report
-from torchbounds.tasks import Tasks, fit
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.fit import fit
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import torchbounds as tb
 from tests.tasks.oracles import designs, quadrature, row_losses
 from tests.tasks.samples import COLUMNS, fitted, moments, table, tasks_of
 from torchbounds.inference.population import Population
-from torchbounds.tasks.dataset import Dataset
+from torchbounds.fitting.regression.dataset import Dataset
 
 
 def expected_softplus(mean, variance):

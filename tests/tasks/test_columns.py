@@ -10,7 +10,7 @@ import torch
 
 import torchbounds as tb
 from tests.tasks.samples import table, tasks_of
-from torchbounds.tasks.encoding import Encoding
+from torchbounds.data.encoding import Encoding
 
 FRAME = table(tasks=6, rows=(8, 9)).drop(columns="region")
 ROWS = len(FRAME)

@@ -7,7 +7,7 @@ import pytest
 import torchbounds as tb
 from tests.cli.running import run
 from tests.tasks.samples import table
-from torchbounds.tasks.encoding import Encoding
+from torchbounds.data.encoding import Encoding
 
 FRAME = table(tasks=10, rows=(8, 12))[["shop", "a", "y"]]
 ROWS, ROLES = np.arange(len(FRAME)), {"task": "shop", "target": "y"}

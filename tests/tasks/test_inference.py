@@ -15,12 +15,12 @@ from torchbounds.inference import gaussian_prior, variational
 from torchbounds.inference.population import Noise, Population
 from torchbounds.kernels import dispatch
 from torchbounds.optimize.coordinates import Coordinates, Moments
-from torchbounds.tasks import dataset as datasets
-from torchbounds.tasks import stages
-from torchbounds.tasks.encoding import Encoding
-from torchbounds.tasks.objective import NoiseCoordinates, Objective
-from torchbounds.tasks.starts import first_guess, reshaped
-from torchbounds.tasks.whitening import Form, WhitenedCoordinates, sensitivities
+from torchbounds.fitting.regression import dataset as datasets
+from torchbounds.fitting.regression import stages
+from torchbounds.data.encoding import Encoding
+from torchbounds.fitting.regression.objective import NoiseCoordinates, Objective
+from torchbounds.fitting.regression.starts import first_guess, reshaped
+from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, sensitivities
 
 MODELS = [
     ("linear", "shop", "gaussian", Form("full", "pooled")),

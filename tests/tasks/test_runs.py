@@ -15,7 +15,8 @@ from tests.tasks.oracles import designs, linear_loss
 from tests.tasks.samples import fitted, table
 from torchbounds import cli
 from torchbounds.optimize.checkpoint import SearchCheckpoint
-from torchbounds.tasks import objective, whitening
+from torchbounds.fitting.regression import objective
+from torchbounds.fitting.regression import whitening
 
 FORMAT_1 = Path(__file__).parent / "format_1_run"
 EXAMPLE = Path(tb.__file__).parent / "examples" / "grunfeld.csv"

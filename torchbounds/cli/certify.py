@@ -26,7 +26,7 @@ def command(
     """Bound the learner's cumulative log-loss on new tasks, from above."""
     from torchbounds.io.names import counted
     from torchbounds.runs.stored import Stored
-    from torchbounds.tasks import certify
+    from torchbounds.fitting.certify import certify
 
     assumptions = Stored.read(folder).assumptions
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}

@@ -42,7 +42,7 @@ def command(
     """Rank the fitted prior against simpler ones, on held-out tasks."""
     from torchbounds import runs
     from torchbounds.runs.ownership import require_replaceable
-    from torchbounds.tasks import compare
+    from torchbounds.fitting.compare import compare
 
     if folder is not None and folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, so it cannot be a run folder")
@@ -111,7 +111,7 @@ def command(
 def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
     """The run's report would give the verdict as its own."""
     from torchbounds.runs.stored import Stored
-    from torchbounds.tasks.storing import read_model
+    from torchbounds.fitting.regression.storing import read_model
 
     saved = Stored.read(folder)
     if saved.document.heads:

@@ -7,7 +7,7 @@ from typer import Context, Option
 from torchbounds.cli import fit_options, options, output, reading
 
 if TYPE_CHECKING:
-    from torchbounds.tasks import Fitted
+    from torchbounds.fitting.fitted import Fitted
 
 _SHOWN, _WIDTH = 12, 28
 
@@ -43,7 +43,8 @@ def command(
 ) -> None:
     """Tune a prior on past tasks' rows."""
     from torchbounds.runs import folder
-    from torchbounds.tasks import Fitted, fit
+    from torchbounds.fitting.fitted import Fitted
+    from torchbounds.fitting.fit import fit
 
     if run and options.asks_only_for_the_result(context, "fit"):
         return _print(Fitted.load(run), as_json)
@@ -79,7 +80,7 @@ def command(
 
 
 def _print(result: "Fitted", as_json: bool) -> None:
-    from torchbounds.heads.fitted import FittedHeads
+    from torchbounds.fitting.heads.model import FittedHeads
 
     if as_json:
         for choice in result.choices:
@@ -93,8 +94,8 @@ def _print(result: "Fitted", as_json: bool) -> None:
 
 def _show(result: "Fitted", family: str, likelihood: str) -> None:
     from torchbounds.io.atomic import read_json
-    from torchbounds.tasks import words
-    from torchbounds.tasks.correlations import correlation_lines
+    from torchbounds.fitting.regression import words
+    from torchbounds.fitting.regression.correlations import correlation_lines
 
     noise, formula = None, result._model.encoding.formula
     if result.noise is not None:

@@ -10,7 +10,7 @@ from torchbounds.cli import output
 
 if TYPE_CHECKING:
     from torchbounds.io.tables import Table
-    from torchbounds.tasks import Tasks
+    from torchbounds.data.tasks import Tasks
 
 TableFile = Annotated[
     Path | None,
@@ -148,7 +148,7 @@ def open_tasks(
 def _refuse_two_values(tasks: "Tasks") -> None:
     import numpy as np
 
-    from torchbounds.tasks import columns
+    from torchbounds.data import columns
 
     assert tasks.target is not None
     try:
@@ -164,8 +164,9 @@ def _refuse_two_values(tasks: "Tasks") -> None:
 
 def _tasks(table: "Table", roles: Roles) -> "Tasks":
     from torchbounds.io.names import listed
-    from torchbounds.tasks import Tasks, columns
-    from torchbounds.tasks.grouped import task_columns
+    from torchbounds.data.tasks import Tasks
+    from torchbounds.data import columns
+    from torchbounds.data.tasks import task_columns
 
     task, target, features, formula, error, weights = roles
     if formula is not None:

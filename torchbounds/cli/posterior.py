@@ -25,7 +25,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Each task's weights given its rows, with intervals."""
-    from torchbounds.tasks import Fitted
+    from torchbounds.fitting.fitted import Fitted
 
     frames.require_writable(out, overwrite, [table])
     fitted, marks = (

@@ -33,7 +33,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Predict each row's target, with an interval."""
-    from torchbounds.tasks import Fitted
+    from torchbounds.fitting.fitted import Fitted
 
     frames.require_writable(out, overwrite, [table, given])
     fitted, marks = (

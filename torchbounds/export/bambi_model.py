@@ -10,7 +10,7 @@ from torchbounds.export.parts import CannotExpress
 from torchbounds.export.pymc_model import PyMCWriter
 from torchbounds.export.regression import Regression
 from torchbounds.export.source import Source, indented
-from torchbounds.formulas.coding import Product
+from torchbounds.data.formulas.coding import Product
 
 _FAMILIES = {"linear": "gaussian", "logistic": "bernoulli"}  # where the name is not ours
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from torchbounds.heads.fitted import NO_BOUND, read_prior
+from torchbounds.fitting.heads.model import NO_BOUND, read_prior
 from torchbounds.runs.ownership import FACTOR
 from torchbounds.runs.stored import Stored
 

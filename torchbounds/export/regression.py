@@ -15,10 +15,10 @@ from torchbounds.inference.population import NestedGaussian
 from torchbounds.priors import HierarchicalGaussian
 from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
-from torchbounds.tasks.dataset import FALLBACK_SCALE
-from torchbounds.tasks.encoding import Encoding
-from torchbounds.tasks.model import Model
-from torchbounds.tasks.storing import read_model
+from torchbounds.fitting.regression.dataset import FALLBACK_SCALE
+from torchbounds.data.encoding import Encoding
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.storing import read_model
 
 _USUAL_ROWS = 20
 
@@ -32,7 +32,7 @@ class Noise(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Regression:
-    model: Model
+    model: MixedModel
     rows_per_task: float
 
     @classmethod

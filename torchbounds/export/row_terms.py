@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 from torchbounds.export.regression import Regression
-from torchbounds.formulas.expressions import Expression
+from torchbounds.data.formulas.expressions import Expression
 
 _SIGNS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.USub: "-", ast.UAdd: "+"},

@@ -102,7 +102,7 @@ class Exact:
         suits = self.purpose == "total" and data.size <= _WIDEST_POOLED
         if suits and dispatch.backend_for(data.root) == "cpu":
             with contextlib.suppress(dispatch.CannotCompile), dispatch.compiling("cpu"):
-                kernel = importlib.import_module("torchbounds.inference.pooled_kernel")
+                kernel = importlib.import_module("torchbounds.kernels.cpu.pooled_fit")
                 arguments = data.root, data.target, self.loc, self.factor, self.noise.level
                 return kernel.pooled_sums(*arguments)
         return None

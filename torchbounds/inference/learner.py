@@ -30,7 +30,7 @@ from torchbounds.numerics.tensors import (
 from torchbounds.priors import Prior
 
 if TYPE_CHECKING:
-    from torchbounds.tasks import Fitted
+    from torchbounds.fitting.fitted import Fitted
 
 FORMAT = 1
 _MOST_NUMBERS = 2**29  # in the state: 4 GiB

@@ -13,7 +13,7 @@ from torchbounds.report.wording import at_most, number
 from torchbounds.runs.documents import FitEntry, FitResult, HeadsEntry
 from torchbounds.runs.readable import levels_in_words
 from torchbounds.runs.stored import Stored
-from torchbounds.tasks import words
+from torchbounds.fitting.regression import words
 
 _MOST_PANELS = 12
 

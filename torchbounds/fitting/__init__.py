@@ -1,0 +1,1 @@
+"""Priors from past tasks' rows: `fit`, `compare`, `certify` and `Fitted`."""

@@ -1,0 +1,1 @@
+"""Priors for regression tasks: mixed models, fitted by their marginal likelihood."""

@@ -1,0 +1,105 @@
+"""Fitting a prior of any family, in the coordinates that `tune` uses."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbounds.inference.population import Noise, Population
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import triangular
+from torchbounds.optimize.coordinates import Coordinates, Moments
+from torchbounds.optimize.lbfgs import Box, Point
+from torchbounds.optimize.search import Block, Search
+from torchbounds.priors import MultivariateGaussian, Prior, StudentT
+from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.data.encoding import Encoding
+from torchbounds.fitting.regression.objective import (
+    LEVEL,
+    OVERFLOW,
+    ROUGH,
+    Controls,
+    NoiseCoordinates,
+    Objective,
+    Outcome,
+    at_a_boundary,
+    noise_boundaries,
+)
+from torchbounds.fitting.regression.separation import SEPARABLE
+from torchbounds.fitting.regression.stages import fit_in_stages
+from torchbounds.fitting.regression.starts import first_guess, off_zero
+from torchbounds.fitting.regression.whitening import Form, as_gaussian
+
+
+def fit_any_family(
+    standardized: Dataset,
+    encoding: Encoding,
+    prior: Prior,
+    moving: list[str],
+    noise: str | None,
+    controls: Controls,
+) -> Outcome:
+    """Move the named hyperparameters of a prior whose weights are in the encoding's units.
+
+    A Gaussian is fitted first, which gives the search its units and finds the right basin.
+    """
+    dataset, form = standardized.under(encoding), Form("diagonal", noise)
+    if isinstance(prior, MultivariateGaussian):
+        form = Form("full", noise)
+    pilot = fit_in_stages(standardized, first_guess(standardized, form), form, Controls(ROUGH / 10))
+    start = off_zero(pilot.population, standardized, form)
+    gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
+    loc, factor = matrix @ gaussian.loc + offset, matrix @ torch.cat([*gaussian.factors], 1)
+    label = f"{[tuple(x.shape) for _, x, _ in prior._hyperparameters()]} {noise}"
+    loc, factor, *level_and_spread = controls.pinned(
+        f"{label} pilot", (loc, factor, start.noise.level, start.noise.spread)
+    )
+    moments = Moments(loc.view(encoding.shape), factor.square().sum(1).view(encoding.shape))
+    frame = Coordinates(prior, moving, moments)
+    noises = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
+
+    def decode(x: Tensor) -> Population:
+        return Population(frame.prior(x[: frame.size]), noises.noise(x[frame.size :]))
+
+    has_t = any(isinstance(part, StudentT) for part in getattr(prior, "components", [prior]))
+    tolerance = max(controls.tolerance, 3e-5 if has_t else 0)
+    objective, box = Objective(dataset, decode, tolerance), Box.joined([frame.box(), noises.box])
+    starts = [np.zeros(frame.size), frame.of(frame.template)]
+    if isinstance(prior, MultivariateGaussian):
+        fitted = {"scale_tril": triangular(factor), "loc": moments.mean}
+        starts.append(frame.of(records.changed(frame.template, **_alike(fitted, prior))))
+
+    def log(point: Point) -> None:
+        controls.on_step(point.parts["objective"], objective.population(point.x))
+
+    def afresh(x: np.ndarray) -> Point:
+        dataset.forget()
+        return dataclasses.replace(objective, baseline=0.0)(x)
+
+    points = [afresh(box.clip(np.r_[x, np.zeros(noises.size)])) for x in starts]
+    if not (usable := [point for point in points if point.usable]):
+        raise ValueError(OVERFLOW)
+    dataset.forget()
+    point = objective.first_point(min(usable, key=lambda point: point.value).x, controls, label)
+    log(point)
+    # A scale of 0 is an optimum like any other here, and not a boundary to report.
+    scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
+    blocks = [Block(x.name, x.axes) if x.name.startswith(scales) else x for x in frame.blocks()]
+    blocks += [Block("noise", slice(frame.size, None))] * bool(noises.size)
+    function = controls.remembered(objective, f"from {objective.baseline!r}")
+    search = Search(function, box, blocks, controls.max_steps, tolerance / LEVEL, on_step=log)
+    point = search.run(point)
+    population = objective.population(point.x)
+    trouble = at_a_boundary([*search.boundary.values(), *noise_boundaries(population.noise)])
+    if search.exhausted:
+        trouble = search.message
+    elif pilot.trouble == SEPARABLE and set(scales) & set(moving):
+        trouble = SEPARABLE
+    return Outcome(population, point.parts["objective"], search.steps, trouble)
+
+
+def _alike(values: dict[str, Tensor], prior: Prior) -> dict[str, Tensor]:
+    """The values that have the shapes which the prior was given."""
+    given = {name: value.shape for name, value, _ in prior._hyperparameters()}
+    return {name: value for name, value in values.items() if value.shape == given.get(name)}

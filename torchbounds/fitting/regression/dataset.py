@@ -1,0 +1,229 @@
+"""Tasks cut into batches of whole groups, which bounds the memory of one pass over them."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import torch
+
+from torchbounds.bounds.plan import flattened
+from torchbounds.inference.nesting import Forest
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.rows import Rows
+from torchbounds.inference.solution import Purpose, Solution
+from torchbounds.inference.solve import Batch
+from torchbounds.inference.summaries import Summaries
+from torchbounds.likelihoods import Linear
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import DRAWS
+from torchbounds.priors import Mixture
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
+
+FALLBACK_SCALE = 2.5
+_ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out
+_GIANT = 5000  # rows
+# Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
+_BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}
+
+
+class Dataset:
+    """Some of a table's tasks, encoded, on a device. A group is an outermost task."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        encoding: Encoding,
+        device: torch.device,
+        chosen: np.ndarray | None = None,
+        flat: bool = False,
+        targets: np.ndarray | None = None,
+    ) -> None:
+        self.tasks, self.encoding, self.device, self.flat = tasks, encoding, device, flat
+        self.nodes = tasks._nodes[-1:] if flat or encoding.nesting == "none" else tasks._nodes
+        if encoding.nesting == "rooted" and not flat:
+            self.nodes = np.pad(self.nodes, ((1, 0), (0, 0)))
+        chosen = np.arange(len(tasks)) if chosen is None else chosen
+        self.chosen = chosen[np.argsort(self.nodes[0, chosen], kind="stable")]
+        self.groups, self.firsts = np.unique(self.nodes[0, self.chosen], return_index=True)
+        self.lengths = tasks._lengths[self.chosen]
+        if targets is None and tasks.target is not None:
+            targets = encoding.targets(tasks)
+        self.targets = targets
+
+    @property
+    def depth(self) -> int:
+        return len(self.nodes)
+
+    @functools.cached_property
+    def node_counts(self) -> list[int]:
+        """How many groups or tasks each level has."""
+        return [len(np.unique(level[self.chosen])) for level in self.nodes]
+
+    def subset(self, groups: np.ndarray) -> Self:
+        chosen = self.chosen[np.isin(self.nodes[0, self.chosen], groups)]
+        return type(self)(self.tasks, self.encoding, self.device, chosen, self.flat, self.targets)
+
+    def under(self, encoding: Encoding) -> Self:
+        """The same tasks in other units."""
+        same = encoding is self.encoding
+        return self if same else type(self)(self.tasks, encoding, self.device, self.chosen)
+
+    def without_giants(self) -> Self:
+        """Without the few groups, if any, that would take most of the time but count as one."""
+        rows = np.add.reduceat(self.lengths, self.firsts)
+        usual = rows <= max(_GIANT, 50 * np.median(rows))
+        return self if usual.all() or usual.sum() < 10 else self.subset(self.groups[usual])
+
+    def flattened(self) -> Self:
+        """The same tasks, with any nesting ignored."""
+        if self.depth == 1:
+            return self
+        return type(self)(self.tasks, self.encoding, self.device, self.chosen, True, self.targets)
+
+    def sample(self, most: int, seed: int = 0) -> Self:
+        """Whole groups at random, with about `most` tasks in all."""
+        count = max(10, len(self.groups) * most // len(self.chosen))
+        if count >= len(self.groups):
+            return self
+        return self.subset(np.random.default_rng(seed).choice(self.groups, count, replace=False))
+
+    def folds(self, count: int, seed: int) -> Iterator[tuple[Self, Self]]:
+        """Past and held-out groups, so that each group is held out once."""
+        for held in np.array_split(np.random.default_rng(seed).permutation(self.groups), count):
+            yield self.subset(np.setdiff1d(self.groups, held)), self.subset(held)
+
+    @functools.cached_property
+    def batches(self) -> list[Batch]:
+        size, n = self.encoding.size, len(self.encoding.scale)
+        a_row = 0 if self.summarized else n + 8 if size == n else n * n + (size // n) ** 2
+        # Where few weights vary, most of the work is done once a batch, so batches are larger.
+        few_vary = 8 * len(self.encoding.effects.varying) < n
+        costs = np.add.reduceat(size * size + 8 * n + self.lengths * max(a_row, 1), self.firsts)
+        costs //= 8 if few_vary else 1
+        block = (np.cumsum(costs) - costs) // _BATCH_ENTRIES.get(self.device.type, 2**19)
+        cuts = self.firsts[np.flatnonzero(np.diff(block)) + 1]
+        starts = np.cumsum(self.tasks._lengths) - self.tasks._lengths
+        return [self._batch(part, starts[part]) for part in np.split(self.chosen, cuts)]
+
+    @property
+    def summarized(self) -> bool:
+        """Whether the log-loss is quadratic, so that a task's rows are needed only once."""
+        return isinstance(self.encoding.distribution, Linear) or self.encoding.target is None
+
+    def _batch(self, chosen: np.ndarray, starts: np.ndarray) -> Batch:
+        tasks, encoding, lengths = self.tasks, self.encoding, self.tasks._lengths[chosen]
+        forest = Forest.of(self.nodes[:, chosen], self.device)
+        if tasks._estimates is not None:
+            known = tasks._estimates.summaries(chosen, encoding.applied[1], self.device)
+            return Batch(chosen, known, forest)
+        offsets = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        rows = tasks._order[offsets + np.arange(len(offsets))]
+        x = torch.as_tensor(encoding.inputs(tasks, rows), device=self.device)
+        y = (
+            x[:, 0]
+            if self.targets is None
+            else torch.as_tensor(self.targets[rows], device=x.device)
+        )
+        weight = offset = None
+        if exposure := tasks._exposure:
+            weight = torch.as_tensor(exposure.weight[rows] / encoding.weight_scale, device=x.device)
+            offset = torch.as_tensor(exposure.offset[rows] / encoding.target_scale, device=x.device)
+            if self.summarized:
+                x, y = x * weight.sqrt()[:, None], (y - offset) * weight.sqrt()
+        remembered = under_fallback = None
+        if tasks._remembered is not None:
+            at = tasks._remembered.positions[chosen]
+            remembered, under_fallback = (
+                x and x.picked(at, self.device) for x in tasks._remembered[:2]
+            )
+        if self.summarized:
+            own = Summaries.of_rows(x, y, lengths)
+            return Batch(chosen, own if remembered is None else own.filled_from(remembered), forest)
+        tiles = Rows.tiled(
+            x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
+        )
+        draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
+        tiles = dataclasses.replace(tiles, draws=draws, remembered=remembered)
+        other = dataclasses.replace(tiles, remembered=under_fallback) if under_fallback else None
+        return Batch(chosen, tiles, forest, other)
+
+    @property
+    def leftovers(self) -> np.ndarray:
+        """Each linear task's sum of squared residuals from its own least squares."""
+        parts = [batch.data for batch in self.batches if isinstance(batch.data, Summaries)]
+        return torch.cat([part.leftover for part in parts]).cpu().numpy()
+
+    @functools.cached_property
+    def gram(self) -> np.ndarray:
+        """XᵀX a row, over all the tasks."""
+        total = torch.stack([batch.data.gram() for batch in self.batches]).sum(0)
+        return total.cpu().numpy() / self.lengths.sum()
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """What turns each group's log-loss into the table's units."""
+        return np.add.reduceat(self.encoding.loss_offsets(self.tasks)[self.chosen], self.firsts)
+
+    def placed(self, population: Population, fallback: float = 0.0) -> Population:
+        """As inference takes it: on one flat vector, on the device, with the fallback mixed in."""
+        prior = population.prior
+        if not isinstance(prior, NestedGaussian):
+            prior = flattened(prior, self.encoding.shape, self.device)
+        if fallback:
+            weights = torch.tensor(
+                [1 - fallback, fallback], dtype=torch.float64, device=self.device
+            )
+            parts = prior, self.encoding.isotropic(FALLBACK_SCALE, self.depth)
+            prior = records.build(Mixture, {"weights": weights, "components": parts})
+        return population._replace(prior=prior.to(self.device))
+
+    def solutions(
+        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
+    ) -> Iterator[tuple[Batch, Solution]]:
+        placed = self.placed(population, fallback)
+        return ((batch, batch.solve(placed, purpose, tolerance)) for batch in self.batches)
+
+    def losses(
+        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
+    ) -> np.ndarray:
+        """Each group's log-loss, in the table's units."""
+        found = [
+            solution.loss
+            for _, solution in self.solutions(population, fallback, purpose, tolerance)
+        ]
+        return torch.cat(found).cpu().numpy() + self.offsets
+
+    def losses_and_means(
+        self, population: Population, fallback: float, tolerance: float = 1e-10
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
+        found = [
+            (solution.loss, batch.posterior_mean(solution.posterior))
+            for batch, solution in self.solutions(population, fallback, "bound", tolerance)
+        ]
+        losses, means = (torch.cat(part).cpu().numpy() for part in zip(*found, strict=True))
+        return losses + self.offsets, means
+
+    def forget(self) -> None:
+        """Drop the sites that a search left, so that the next pass does not depend on them."""
+        for batch in self.batches:
+            batch.memory.clear()
+            batch.proposals.clear()
+
+    def checksum(self) -> str:
+        tasks, digest = self.tasks, hashlib.sha256(self.nodes.tobytes() + self.lengths.tobytes())
+        if tasks._estimates is not None:
+            digest.update(tasks._estimates.values.tobytes() + tasks._estimates.roots.tobytes())
+        elif self.targets is not None:
+            for rows in np.array_split(tasks._order, 1 + tasks.rows // 2**16):
+                digest.update(self.encoding.inputs(tasks, rows).tobytes())
+                digest.update(self.targets[rows].tobytes())
+                for part in tasks._exposure[:2] if tasks._exposure else ():
+                    digest.update(part[rows].tobytes())
+        for part in self.encoding.to_table():
+            digest.update(part.tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,163 @@
+"""Reasons to doubt a fit, each naming the columns or tasks that it concerns."""
+
+import collections
+import math
+
+import numpy as np
+import pandas as pd
+
+from torchbounds.io.names import listed
+from torchbounds.io.tables.labels import loosely
+from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.data.encoding import constant_within_tasks
+from torchbounds.fitting.regression.identifiability import about_spreads
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.whitening import identified
+
+_COLLAPSED = 0.01  # of the error with which one task could measure the weight
+_FEW = 5
+_FAR_ABOVE = 25.0  # times the median task
+
+
+def about_table(dataset: Dataset) -> list[str]:
+    return [
+        *dataset.tasks.warnings,
+        *_about_labels(dataset),
+        *_about_features(dataset),
+        *_about_nesting(dataset),
+        *_about_classes(dataset),
+    ]
+
+
+def _about_classes(dataset: Dataset) -> list[str]:
+    if dataset.targets is None or not (classes := dataset.encoding.classes):
+        return []
+    seen = set(np.unique(dataset.targets[dataset.tasks._order]).tolist())
+    if not (absent := [name for at, name in enumerate(classes) if at not in seen]):
+        return []
+    return [
+        f"no row has the declared classes {listed(absent)}, so their fitted probability tends to "
+        "0; if they cannot occur, remove them from the column's categories"
+    ]
+
+
+def _about_nesting(dataset: Dataset) -> list[str]:
+    tasks, encoding, found = dataset.tasks, dataset.encoding, []
+    for depth in range(1, 0 if encoding.formula else len(tasks.task)):
+        firsts = np.unique(tasks._nodes[depth], return_index=True)[1]
+        labels = pd.Series(tasks._labels[depth][firsts])
+        if labels.duplicated(keep=False).mean() > 0.5:
+            outer, inner = tasks.task[depth - 1 : depth + 1]
+            found.append(
+                f"{outer!r} and {inner!r} look crossed: the same labels of {inner!r} recur under "
+                f"several of {outer!r}. They are fitted as nested, so each pair is a task of its "
+                "own. For crossed factors, use lme4"
+            )
+    varying = {name for at in encoding.effects.varying for name, _ in encoding.products[at]}
+    open_to_doubt = encoding.target and not encoding.formula and dataset.lengths.max() > 1
+    if open_to_doubt and (constant := [x for x in constant_within_tasks(tasks) if x in varying]):
+        found.append(
+            f"constant within every task, yet given a slope for each: {listed(constant)}. No "
+            "task can tell that from its intercept; a formula can make the effect shared"
+        )
+    return found
+
+
+def _about_labels(dataset: Dataset) -> list[str]:
+    """Labels are kept as typed, so a slip of case or a leading zero makes a new one."""
+    tasks, encoding, found = dataset.tasks, dataset.encoding, []
+    labelled = {**encoding.categories, encoding.target or "": encoding.classes}
+    if any(level.dtype.kind in "OU" for level in tasks._labels):
+        labelled["/".join(tasks.task)] = tasks.names
+    for column, labels in labelled.items():
+        spellings = collections.defaultdict(list)
+        for label in labels or ():
+            spellings[loosely(label)].append(label)
+        if alike := [label for same in spellings.values() if len(same) > 1 for label in same]:
+            found.append(f"{column!r} has labels that look alike but count apart: {listed(alike)}")
+    return found
+
+
+def _about_features(dataset: Dataset) -> list[str]:
+    encoding, gram, found = dataset.encoding, dataset.gram, []
+    if encoding.target is None:
+        return []
+    names, varies = np.array(encoding.features, dtype=object), gram.diagonal() > 0
+    single = [name for name, levels in encoding.categories.items() if levels and len(levels) == 1]
+    if constant := [*names[~varies], *single]:
+        found.append(
+            f"constant in every row: {listed(constant)}. The intercept covers that already, so "
+            "the tasks say nothing of its weight"
+        )
+    varies &= np.isin(np.arange(len(gram)), encoding.effects.shared)
+    values, vectors = np.linalg.eigh(gram[varies][:, varies])
+    tied = np.abs(vectors[:, values < 1e-12 * values.max(initial=0)]).max(1, initial=0) > 1e-4
+    if tied.any():
+        found.append(
+            f"collinear: {listed(list(names[varies][tied]))}. Only their combined effect is learned"
+        )
+    return found
+
+
+def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[str]:
+    """`means` holds the chosen tasks' encoded posterior means."""
+    (loc, covariances), noise = model.moments, model.population.noise
+    encoding, found = dataset.encoding, []
+    gram = np.kron(np.eye(encoding.predictors), dataset.gram)
+    names = encoding.weight_names
+    precision = gram.diagonal() * dataset.lengths.mean() / noise.level**2
+    basis = identified(dataset)
+    seen = basis @ np.linalg.pinv(basis)
+    varied = False
+    limited = np.minimum(covariances, 1e100)
+    for level, covariance, varies in zip(encoding.levels, limited, model.varies, strict=True):
+        variances = (
+            (seen @ covariance @ seen).diagonal() if encoding.classes else covariance.diagonal()
+        )
+        collapsed = (variances * precision < _COLLAPSED**2) & (precision > 0) & varies
+        varied |= bool((~collapsed & (precision > 0) & varies).any())
+        if collapsed.any():
+            found.append(
+                f"the scale collapsed to 0 for {listed([names[i] for i in collapsed.nonzero()[0]])}"
+                f": the weight does not seem to vary by {level!r}, and a new task cannot move it"
+            )
+    shifts = means - loc
+    # Each task's amount, and the degrees of freedom by which chance scatters it.
+    amounts = {"rows, so they count most": (dataset.lengths.astype(float), math.inf)}
+    if varied:
+        squares = (shifts @ gram * shifts).sum(1)
+        amounts["spread between tasks, so they decide the prior's scale"] = squares, 1.0
+    unidentified = about_spreads(dataset) if model.is_whitened else []
+    if encoding.has_noise and dataset.lengths.max() == 1 and not unidentified:
+        found.append("every task has one row, so the noise cannot be told from the tasks' spread")
+    if encoding.has_noise:
+        leftover, spare = dataset.leftovers, dataset.lengths - encoding.size
+        if not noise.spread:
+            residuals = leftover * (spare > 0), float(max(np.median(spare), 1))
+            amounts["squared residuals, so they decide the pooled noise"] = residuals
+        elif (exact := (spare > 2) & (leftover < 1e-14 * dataset.lengths)).any() and (
+            noise.spread > 1
+        ):
+            fitted = listed(dataset.tasks._names(dataset.chosen[exact]))
+            found.append(f"the tasks {fitted} are fitted exactly, which inflates noise_spread")
+    for what, (amount, freedom) in amounts.items():
+        if len(few := _dominant(amount, freedom)):
+            found.append(
+                f"a few tasks dominate: {listed(dataset.tasks._names(dataset.chosen[few]))} hold "
+                f"{amount[few].sum() / amount.sum():.0%} of the {what}"
+            )
+    return found + unidentified
+
+
+def _dominant(amounts: np.ndarray, freedom: float) -> np.ndarray:
+    """The few tasks that are far above the rest, if they hold most of the total.
+
+    Chance alone can put the median of a few χ² amounts near 0, so those must be further above.
+    """
+    count = (amounts > 0).sum()
+    if count < _FEW:
+        return np.zeros(0, dtype=int)
+    far_above = _FAR_ABOVE * (1 + (1 + (50 / count) ** 2) / freedom**2)
+    largest = np.argsort(-amounts)[: max(_FEW, len(amounts) // 100)]
+    few = largest[amounts[largest] > far_above * np.median(amounts[amounts > 0])]
+    return few if amounts[few].sum() > amounts.sum() / 2 else few[:0]

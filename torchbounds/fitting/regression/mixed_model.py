@@ -1,0 +1,135 @@
+"""A fitted prior with all that is needed to use it on new rows."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbounds.bounds.plan import flattened
+from torchbounds.inference.moments import moments_of
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import diagonal, triangular
+from torchbounds.priors import Gaussian, HierarchicalGaussian, Mixture, MultivariateGaussian, Prior
+from torchbounds.priors.base import center_and_spread
+from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.regression.request import WHITENED
+from torchbounds.fitting.regression.whitening import as_gaussian, remapped
+
+# The prior classes need positive scales. This one, relative to the noise, changes no prediction.
+_LEAST_SCALE = 1e-8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MixedModel:
+    family: str
+    population: Population  # in the encoding's units, without the fallback
+    fallback: float
+    encoding: Encoding
+
+    @property
+    def is_whitened(self) -> bool:
+        return self.encoding.standardized and self.family in WHITENED
+
+    @property
+    def units(self) -> str:
+        """Undoing the centring correlates the weights, which only one family can express."""
+        own = self.encoding.standardized and self.family != "gaussian"
+        return "standardized" if own else "table"
+
+    @property
+    def noise(self) -> float | None:
+        scaled = self.population.noise.level * self.encoding.noise_scale
+        return scaled if self.encoding.has_noise else None
+
+    def tidied(self) -> "MixedModel":
+        """The same model with triangular factors, and every scale and spread positive."""
+        prior, noise = self.population
+        if self.is_whitened:
+            factors = as_gaussian(prior).factors
+            least = _LEAST_SCALE * min(noise.level, 1.0) * torch.ones_like(diagonal(factors))
+            prior = remapped(prior, triangular(torch.cat([factors, least.diag_embed()], 2)))
+        noise = dataclasses.replace(noise, spread=abs(noise.spread))
+        return dataclasses.replace(self, population=Population(prior, noise))
+
+    def dataset(self, tasks: Tasks, device: torch.device) -> Dataset:
+        return Dataset(tasks, self.encoding, device)
+
+    def in_table_units(self, weights: np.ndarray) -> np.ndarray:
+        """Encoded weights (…, D) as weights (…, n), or (…, K, n) for a softmax."""
+        matrix, offset = self.encoding.to_table()
+        return (weights @ matrix.T + offset).reshape(*weights.shape[:-1], *self.encoding.shape)
+
+    @functools.cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The encoded weights' mean (D,), and what each level adds to their covariance."""
+        prior = self.population.prior
+        flat = prior if isinstance(prior, NestedGaussian) else flattened(prior, self.encoding.shape)
+        mean, covariances = moments_of(flat, self.encoding.size)
+        return mean.numpy(), covariances.numpy()
+
+    @property
+    def varies(self) -> np.ndarray:
+        """Which weights each level moves, (levels, D)."""
+        if self.is_whitened:
+            return diagonal(self.encoding.pattern).numpy() > 0
+        return np.ones((len(self.encoding.levels), self.encoding.size), dtype=bool)
+
+    def gaussian(self) -> NestedGaussian:
+        """The Gaussian with the same moments. An infinite variance gives way to scale²."""
+        if isinstance(prior := self.population.prior, NestedGaussian):
+            return prior
+        mean, covariances = map(torch.from_numpy, self.moments)
+        if not covariances.isfinite().all():
+            flat = flattened(prior, self.encoding.shape)
+            covariances = center_and_spread(flat, mean)[1].square().diag().expand_as(covariances)
+        values, vectors = torch.linalg.eigh(covariances)
+        return NestedGaussian(vectors * values.clamp(min=0).sqrt()[:, None], mean)
+
+    def level_covariances(self) -> dict[str, Tensor]:
+        """In the table's units. A variance may be infinite."""
+        matrix, covariances = self.encoding.to_table()[0], self.moments[1]
+        if self.is_whitened:  # Tidying leaves a trace of spread in every direction.
+            covariances = covariances * self.encoding.pattern.numpy()
+        found = matrix @ np.nan_to_num(covariances, posinf=0.0) @ matrix.T
+        unlimited = np.isinf(covariances.diagonal(axis1=1, axis2=2)) @ (matrix != 0).T
+        found = torch.from_numpy((found + found.swapaxes(1, 2)) / 2)
+        diagonal(found)[torch.from_numpy(unlimited)] = math.inf
+        return dict(zip(self.encoding.levels, found, strict=True))
+
+    def prior(self, groups: tuple[Any, ...] = ()) -> Prior:
+        """The prior in `units`. A hierarchical one covers the tasks that `groups` labels."""
+        tuned, shape = self.population.prior, self.encoding.shape
+        if self.family == "hierarchical" and isinstance(tuned, NestedGaussian):
+            # The mean is known, so the root does not vary.
+            scales = torch.nn.functional.pad(
+                diagonal(tuned.factors), (0, 0, 1, 0), value=_LEAST_SCALE
+            )
+            tuned = HierarchicalGaussian(scales, groups, tuned.loc.view(shape))
+        elif isinstance(tuned, HierarchicalGaussian):
+            tuned = records.changed(tuned, groups=tuple(map(tuple, groups)))
+        elif isinstance(tuned, NestedGaussian):
+            tuned = self._in_the_table(tuned)
+        # Each group mixes in the fallback by itself, which no `Mixture` of whole trees does.
+        if not self.fallback or tuned._event_axes == 2:
+            return tuned
+        wide: Prior = Gaussian(torch.tensor(FALLBACK_SCALE, dtype=torch.float64, device="cpu"))
+        if self.units == "table":
+            wide = self._in_the_table(self.encoding.isotropic(FALLBACK_SCALE))
+        weights = torch.tensor(
+            [1 - self.fallback, self.fallback], dtype=torch.float64, device="cpu"
+        )
+        return Mixture(weights, (tuned, wide))
+
+    def _in_the_table(self, prior: NestedGaussian) -> Prior:
+        matrix = torch.from_numpy(self.encoding.to_table()[0])
+        lower = triangular(matrix @ torch.cat([*prior.factors], 1)).contiguous()
+        # Rounding can zero the pivot of a direction in which the covariance is singular.
+        diagonal(lower).clamp_(min=1e-15 * lower.abs().amax(1))
+        return MultivariateGaussian(lower, torch.from_numpy(self.in_table_units(prior.loc.numpy())))
