@@ -8,9 +8,14 @@ __version__ = "0.1.0"
 # Names load on first use, so that `torchbounds --help` does not wait for torch.
 _HOMES = {
     "bound": ["Bound"],
+    "data.tasks": ["Tasks"],
     "design": ["Design"],
     "engine.evaluate": ["Evaluation", "evaluate"],
     "engine.sampler": ["Sampler"],
+    "fitting.certify": ["certify"],
+    "fitting.compare": ["compare"],
+    "fitting.fit": ["fit"],
+    "fitting.fitted": ["Fitted"],
     "inference.learner": ["Learner"],
     "likelihoods": ["Linear", "Logistic", "Poisson", "Smooth", "Softmax"],
     "priors": [
@@ -31,7 +36,6 @@ _HOMES = {
     "bounds.regret": ["kl_divergence", "regret_bound"],
     "bounds.risk": ["kl_inverse", "risk_bound"],
     "runs.stored": ["load_prior"],
-    "tasks": ["Fitted", "Tasks", "certify", "compare", "fit"],
     "tuning.tunable": ["Tunable"],
     "tuning.tune": ["Tuned", "tune"],
 }

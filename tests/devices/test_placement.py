@@ -35,10 +35,11 @@ def test_no_decomposition_gets_more_matrices_than_the_device_takes(monkeypatch):
     def results():
         linear, labels = table(spread=0.5), table("softmax", tasks=12)
         model = fitted(linear, noise="per-task", max_steps=3)
-        sharp = model._model.population._replace(noise=Noise(1e-5, 0.5))  # This takes the SVD.
-        sharp = dataclasses.replace(
-            model, _model=dataclasses.replace(model._model, population=sharp)
-        )
+        sharp = model._model.mixed.population._replace(
+            noise=Noise(1e-5, 0.5)
+        )  # This takes the SVD.
+        mixed = dataclasses.replace(model._model.mixed, population=sharp)
+        sharp = dataclasses.replace(model, _model=dataclasses.replace(model._model, mixed=mixed))
         chances = fitted(labels, "softmax", max_steps=2).predict(labels).mean
         return model.covariance, sharp.posterior(linear).mean, chances
 

@@ -13,10 +13,10 @@ import torchbounds as tb
 from tests.export.cases import CASES, HORSESHOE, SCALE, SPIKE_AND_SLAB, WRAPPED, Case
 from tests.tasks import samples
 from torchbounds.cli import main
-from torchbounds.export.targets import TARGETS, export
-from torchbounds.runs.stored import Stored
-from torchbounds.fitting.regression.job import fit
 from torchbounds.data.tasks import Tasks
+from torchbounds.export.targets import TARGETS, export
+from torchbounds.fitting.regression.job import fit
+from torchbounds.runs.stored import Stored
 
 
 def torchbounds(capsys, *arguments):

@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 
 from tests.report.reading import FEATURE, TARGET
-from torchbounds.io import atomic
-from torchbounds.report.page import write_report
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.fit import fit
+from torchbounds.io import atomic
+from torchbounds.report.page import write_report
 
 
 @pytest.fixture(scope="session")

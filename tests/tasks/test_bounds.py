@@ -9,8 +9,8 @@ from scipy import integrate, optimize, special, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, quadrature, row_losses
 from tests.tasks.samples import COLUMNS, fitted, moments, table, tasks_of
-from torchbounds.inference.population import Population
 from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.inference.population import Population
 
 
 def expected_softplus(mean, variance):
@@ -127,7 +127,7 @@ def test_nested_logistic_is_a_close_upper_bound():
 def test_the_estimate_that_compare_uses_is_closer_than_the_bound():
     frame = table("logistic", tasks=15)
     result = fitted(frame, "logistic")
-    model = result._model
+    model = result._model.mixed
     wide = Population(model.encoding.isotropic(2.5))
     dataset = Dataset(tasks_of(frame), model.encoding, torch.device("cpu"))
     matrix = model.encoding.to_table()[0]

@@ -11,16 +11,16 @@ from scripts.benchmarks.counting import counting
 from tests.families import ALL
 from tests.tasks.samples import fitted, table, tasks_of
 from torchbounds import devices
+from torchbounds.data.encoding import Encoding
+from torchbounds.fitting.regression import dataset as datasets
+from torchbounds.fitting.regression import stages
+from torchbounds.fitting.regression.objective import NoiseCoordinates, Objective
+from torchbounds.fitting.regression.starts import first_guess, reshaped
+from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, sensitivities
 from torchbounds.inference import gaussian_prior, variational
 from torchbounds.inference.population import Noise, Population
 from torchbounds.kernels import dispatch
 from torchbounds.optimize.coordinates import Coordinates, Moments
-from torchbounds.fitting.regression import dataset as datasets
-from torchbounds.fitting.regression import stages
-from torchbounds.data.encoding import Encoding
-from torchbounds.fitting.regression.objective import NoiseCoordinates, Objective
-from torchbounds.fitting.regression.starts import first_guess, reshaped
-from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, sensitivities
 
 MODELS = [
     ("linear", "shop", "gaussian", Form("full", "pooled")),
@@ -167,7 +167,7 @@ def test_inference_stays_on_its_device(likelihood, task, family, form, device):
     frame = table(likelihood, tasks=8)
     options = {"prior": family, "covariance": form.covariance, "noise": form.noise}
     result = fitted(frame, likelihood, task, **options, fallback=0.1, max_steps=1, device=device)
-    tasks, model = tasks_of(frame, task=task), result._model
+    tasks, model = tasks_of(frame, task=task), result._model.mixed
     with _NoDefaultDevice():
         data = datasets.Dataset(tasks, model.encoding, device)
         data.batches[0].solve(data.placed(model.population), "total")

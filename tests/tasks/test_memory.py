@@ -104,7 +104,7 @@ def test_a_fallback_and_noise_per_task_are_remembered_too(prior):
 def test_a_run_keeps_one_line_for_each_varying_weight_and_notices_its_loss(nested, tmp_path):
     frame = nested[0]
     result = fit("y ~ a + b + (1 | shop)", frame, run=tmp_path / "run")
-    assert result._uncertainty.memory.summaries.root.shape == (24, 1, 3)
+    assert result._model.uncertainty.memory.summaries.root.shape == (24, 1, 3)
     path = result.run / "task_summaries.safetensors"
     path.write_bytes((nested[1].run / path.name).read_bytes())
     with pytest.raises(ValueError, match="another run's"):

@@ -14,9 +14,8 @@ import torchbounds as tb
 from tests.tasks.oracles import designs, linear_loss
 from tests.tasks.samples import fitted, table
 from torchbounds import cli
+from torchbounds.fitting.regression import objective, whitening
 from torchbounds.optimize.checkpoint import SearchCheckpoint
-from torchbounds.fitting.regression import objective
-from torchbounds.fitting.regression import whitening
 
 FORMAT_1 = Path(__file__).parent / "format_1_run"
 EXAMPLE = Path(tb.__file__).parent / "examples" / "grunfeld.csv"

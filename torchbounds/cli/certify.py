@@ -24,9 +24,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Bound the learner's cumulative log-loss on new tasks, from above."""
+    from torchbounds.fitting.certify import certify
     from torchbounds.io.names import counted
     from torchbounds.runs.stored import Stored
-    from torchbounds.fitting.certify import certify
 
     assumptions = Stored.read(folder).assumptions
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}

@@ -41,8 +41,8 @@ def command(
 ) -> None:
     """Rank the fitted prior against simpler ones, on held-out tasks."""
     from torchbounds import runs
-    from torchbounds.runs.ownership import require_replaceable
     from torchbounds.fitting.compare import compare
+    from torchbounds.runs.ownership import require_replaceable
 
     if folder is not None and folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, so it cannot be a run folder")
@@ -110,8 +110,8 @@ def command(
 
 def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
     """The run's report would give the verdict as its own."""
-    from torchbounds.runs.stored import Stored
     from torchbounds.fitting.regression.storing import read_model
+    from torchbounds.runs.stored import Stored
 
     saved = Stored.read(folder)
     if saved.document.heads:

@@ -8,6 +8,7 @@ from torchbounds.cli import fit_options, options, output, reading
 
 if TYPE_CHECKING:
     from torchbounds.fitting.fitted import Fitted
+    from torchbounds.fitting.regression.mixed_model import MixedModel
 
 _SHOWN, _WIDTH = 12, 28
 
@@ -42,9 +43,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Tune a prior on past tasks' rows."""
-    from torchbounds.runs import folder
-    from torchbounds.fitting.fitted import Fitted
     from torchbounds.fitting.fit import fit
+    from torchbounds.fitting.fitted import Fitted
+    from torchbounds.runs import folder
 
     if run and options.asks_only_for_the_result(context, "fit"):
         return _print(Fitted.load(run), as_json)
@@ -80,24 +81,25 @@ def command(
 
 
 def _print(result: "Fitted", as_json: bool) -> None:
-    from torchbounds.fitting.heads.model import FittedHeads
+    from torchbounds.fitting.regression.model import RegressionModel
 
     if as_json:
         for choice in result.choices:
             output.note(choice)
-        output.show_json(result._document().plain())
-    elif isinstance(result, FittedHeads):
-        output.show_result(result, ("Run", result.run))
+        output.show_json(result._model.document().plain())
+    elif isinstance(result._model, RegressionModel):
+        _show_tables(result, result._model.mixed)
     else:
-        _show(result, result._model.family, result._model.encoding.likelihood)
+        output.show_result(result, ("Run", result.run))
 
 
-def _show(result: "Fitted", family: str, likelihood: str) -> None:
-    from torchbounds.io.atomic import read_json
+def _show_tables(result: "Fitted", model: "MixedModel") -> None:
     from torchbounds.fitting.regression import words
     from torchbounds.fitting.regression.correlations import correlation_lines
+    from torchbounds.io.atomic import read_json
 
-    noise, formula = None, result._model.encoding.formula
+    family, likelihood = model.family, model.encoding.likelihood
+    noise, formula = None, model.encoding.formula
     if result.noise is not None:
         spread = f"per task, with a spread of {result.noise_spread:.3g} in its logarithm"
         noise = f"{result.noise:.4g}, {spread if result.noise_spread else 'pooled'}"
@@ -117,7 +119,7 @@ def _show(result: "Fitted", family: str, likelihood: str) -> None:
         {"coefficients": result.coefficients, "spreads": result.spreads}
     )
     output.show_table(header, rows)
-    if correlations := correlation_lines(result._model):
+    if correlations := correlation_lines(model):
         output.show_facts(correlations)
     stored = read_json(result.run / "result.json") if result.run else {}
     if (tasks := stored.get("task_intervals")) and tasks["weights"]:

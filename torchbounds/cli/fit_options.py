@@ -9,8 +9,8 @@ from typer import Argument, Option
 from torchbounds.cli import output
 
 if TYPE_CHECKING:
-    from torchbounds.io.tables import Table
     from torchbounds.data.tasks import Tasks
+    from torchbounds.io.tables import Table
 
 TableFile = Annotated[
     Path | None,
@@ -163,10 +163,9 @@ def _refuse_two_values(tasks: "Tasks") -> None:
 
 
 def _tasks(table: "Table", roles: Roles) -> "Tasks":
-    from torchbounds.io.names import listed
-    from torchbounds.data.tasks import Tasks
     from torchbounds.data import columns
-    from torchbounds.data.tasks import task_columns
+    from torchbounds.data.tasks import Tasks, task_columns
+    from torchbounds.io.names import listed
 
     task, target, features, formula, error, weights = roles
     if formula is not None:

@@ -11,15 +11,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds.data import columns
+from torchbounds.data.estimates import refuse_oversize
 from torchbounds.data.formulas.coding import Effects, Product, coded, feature_name
+from torchbounds.data.formulas.formula import Formula, log_binomial
+from torchbounds.data.targets import read_targets, require, require_formula_suits, trials_of
+from torchbounds.data.tasks import Tasks
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io.names import listed
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear
-from torchbounds.data import columns
-from torchbounds.data.estimates import refuse_oversize
-from torchbounds.data.formulas.formula import Formula, log_binomial
-from torchbounds.data.tasks import Tasks
-from torchbounds.data.targets import read_targets, require, require_formula_suits, trials_of
 
 _FEW_CATEGORIES = 10
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from torchbounds.io.names import listed
 from torchbounds.data import columns
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
+from torchbounds.io.names import listed
 
 
 def read_like(

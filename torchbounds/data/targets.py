@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch.distributions import constraints
 
+from torchbounds.data import columns
+from torchbounds.data.tasks import Tasks
 from torchbounds.io.names import listed
 from torchbounds.io.tables.conventions import YES_NO
 from torchbounds.likelihoods import Likelihood, Linear
-from torchbounds.data import columns
-from torchbounds.data.tasks import Tasks
 
 _ROUNDED_SHARE = 0.0051  # A share may have been written to two decimals.
 

@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from torchbounds.data import columns, estimates
+from torchbounds.data.formulas.formula import Exposure, Formula
 from torchbounds.devices import entry_point
 from torchbounds.inference.summaries import Remembered
 from torchbounds.io import pairing
@@ -17,9 +19,6 @@ from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
 from torchbounds.io.tables.frames import from_columns
 from torchbounds.numerics.tensors import TensorLike, as_tensor
-from torchbounds.data import columns
-from torchbounds.data import estimates
-from torchbounds.data.formulas.formula import Exposure, Formula
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -290,8 +289,9 @@ class Tasks:
         """The task of each of `_order`."""
         return np.repeat(np.arange(len(self)), self._lengths)
 
-    def _label_frame(self, tasks: np.ndarray | slice = slice(None)) -> pd.DataFrame:
-        return pd.DataFrame({x: y[tasks] for x, y in zip(self.task, self._labels, strict=False)})
+    def _label_columns(self, tasks: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
+        """These tasks' labels, by the name of each task column."""
+        return {name: labels[tasks] for name, labels in zip(self.task, self._labels, strict=False)}
 
     def _with_rows(self, kept: np.ndarray) -> Self:
         """Only these of `_order`, and the tasks that have any."""

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
+from torchbounds.data.formulas.coding import Product
 from torchbounds.export import table_code
 from torchbounds.export.dialects import PYMC
 from torchbounds.export.parts import CannotExpress
 from torchbounds.export.pymc_model import PyMCWriter
 from torchbounds.export.regression import Regression
 from torchbounds.export.source import Source, indented
-from torchbounds.data.formulas.coding import Product
 
 _FAMILIES = {"linear": "gaussian", "logistic": "bernoulli"}  # where the name is not ours
 

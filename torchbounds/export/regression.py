@@ -9,16 +9,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from torchbounds import runs
+from torchbounds.data.encoding import Encoding
 from torchbounds.export.noncentered import NonCentered
 from torchbounds.export.parts import CannotExpress, part_of, triangular
+from torchbounds.fitting.regression.dataset import FALLBACK_SCALE
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.storing import read_model
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.priors import HierarchicalGaussian
 from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
-from torchbounds.fitting.regression.dataset import FALLBACK_SCALE
-from torchbounds.data.encoding import Encoding
-from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.storing import read_model
 
 _USUAL_ROWS = 20
 

@@ -4,8 +4,8 @@ import ast
 import dataclasses
 from collections.abc import Callable
 
-from torchbounds.export.regression import Regression
 from torchbounds.data.formulas.expressions import Expression
+from torchbounds.export.regression import Regression
 
 _SIGNS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.USub: "-", ast.UAdd: "+"},

@@ -9,20 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.new_rows import read_like
+from torchbounds.data.tasks import Tasks
 from torchbounds.devices import entry_point, resolve_device
+from torchbounds.fitting.fitted import Fitted
+from torchbounds.fitting.heads.model import NO_BOUND
+from torchbounds.fitting.interface import likelihood_name, require_tasks, warn_of
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.model import RegressionModel
+from torchbounds.fitting.regression.request import in_table_units, on_the_host
+from torchbounds.fitting.regression.storing import read_model
 from torchbounds.inference.population import Noise, Population
 from torchbounds.io.names import listed
 from torchbounds.likelihoods import Likelihood, Linear
 from torchbounds.numerics.tensors import as_tensor
 from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
-from torchbounds.data.encoding import Encoding
-from torchbounds.fitting.fitted import Fitted, warn_of
-from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.data.new_rows import read_like
-from torchbounds.fitting.regression.request import in_table_units, likelihood_name, on_the_host, require_tasks
-from torchbounds.fitting.regression.storing import read_model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ def certify(
     if isinstance(fitted, Prior):
         model, new = _never_fitted(fitted, tasks, likelihood), tasks
     elif isinstance(fitted, Fitted | str | os.PathLike):
-        model = fitted._model if isinstance(fitted, Fitted) else read_model(Stored.read(fitted))
+        model = _mixed_model(fitted)
         if likelihood is not None and likelihood_name(likelihood) != model.encoding.likelihood:
             raise ValueError(
                 f"this prior was fitted for the {model.encoding.likelihood} likelihood"
@@ -92,6 +95,14 @@ def certify(
     warn_of(new.warnings)
     total, each = math.fsum(losses), torch.from_numpy(losses)
     return Certificate(total, each, names, len(new), new.rows, exact, new.warnings)
+
+
+def _mixed_model(fitted: Fitted | str | os.PathLike[str]) -> MixedModel:
+    if not isinstance(fitted, Fitted):
+        return read_model(Stored.read(fitted))
+    if not isinstance(fitted._model, RegressionModel):
+        raise ValueError(f"{NO_BOUND}, and its classes are not fixed; use predict with given rows")
+    return fitted._model.mixed
 
 
 def _never_fitted(prior: Prior, tasks: Tasks, likelihood: Likelihood | str | None) -> MixedModel:

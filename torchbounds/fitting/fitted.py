@@ -1,52 +1,34 @@
 """The result of `fit`."""
 
-import contextlib
 import dataclasses
-import math
+import functools
 import os
-import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds import runs
-from torchbounds.devices import entry_point, resolve_device
-from torchbounds.io.names import listed
-from torchbounds.priors.base import Prior
-from torchbounds.runs import stored
-from torchbounds.runs.folder import Run
-from torchbounds.runs.readable import Readable
-from torchbounds.fitting.regression.correlations import correlation_lines
-from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.fitting.regression.matching import about_forgotten_tasks, about_misspelt_tasks
-from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.data.new_rows import read_like
-from torchbounds.fitting.regression.posterior import Posterior, posterior
-from torchbounds.fitting.regression.prediction import Prediction, Predictor, about_unseen_features
-from torchbounds.fitting.regression.storing import read_model
-from torchbounds.fitting.regression.uncertainty import spreads
-from torchbounds.fitting.regression.uncertainty.deferred import Uncertainty
-from torchbounds.fitting.regression.uncertainty.draws import Draws, only_the_fitted
-from torchbounds.fitting.regression.uncertainty.shared_effects import tabulated
-from torchbounds.fitting.regression.words import coefficient_in_words, spread_in_words
-
-_SEARCH_FACTS = ("log_loss", "tasks", "rows", "converged", "message", "covariance_model")
-
-
-def warn_of(diagnostics: Iterable[str], depth: int = 0) -> None:
-    """Warn on behalf of whoever called the entry point, which is `depth` above the caller."""
-    for warning in diagnostics:
-        warnings.warn(warning, stacklevel=4 + depth)
+from torchbounds.devices import entry_point, resolve_device
+from torchbounds.fitting.heads.model import HeadModel
+from torchbounds.fitting.interface import Coefficients, Model, Spreads, warn_of
+from torchbounds.fitting.regression.model import RegressionModel
+from torchbounds.fitting.results import Posterior, Prediction
+from torchbounds.inference.online.model import LearnerSpec
+from torchbounds.priors.base import Prior
+from torchbounds.runs.readable import Readable
+from torchbounds.runs.stored import Stored
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Fitted(Readable):
     """A prior tuned on past tasks' rows. Its tensors are float64, on the CPU.
+
+    For few-shot heads, every class of a new task has the same zero-mean Gaussian prior. `prior`,
+    `loc` and `covariance` are then of one class's weights, and `log_loss` is no bound: it is in
+    nats per row, on the past tasks' later rows given their first.
 
     Attributes:
         prior: The prior as a value for the rest of the library, with any fallback mixed in.
@@ -75,6 +57,9 @@ class Fitted(Readable):
         run: The run folder, if there is one.
         coefficients: Each shared effect's `estimate` and `standard_error`, which is None if the
             effect was not fitted or the rows cannot tell it from another.
+        exchangeable: Whether this is a prior for few-shot heads.
+        temperature: For few-shot heads, what multiplies the covariance of Laplace's approximation
+            when predictions average over it. Otherwise None.
     """
 
     prior: Prior
@@ -82,11 +67,9 @@ class Fitted(Readable):
     features: list[str]
     classes: list[str] | None
     loc: Tensor
-    covariance: Tensor = dataclasses.field(repr=False)
-    level_covariances: dict[str, Tensor] = dataclasses.field(repr=False)
-    noise: float | None
-    noise_spread: float
-    fallback: float
+    noise: float | None = None
+    noise_spread: float = 0.0
+    fallback: float = 0.0
     log_loss: float
     tasks: int
     rows: int
@@ -96,30 +79,32 @@ class Fitted(Readable):
     choices: tuple[str, ...]
     warnings: tuple[str, ...]
     run: Path | None
-    coefficients: dict[str, dict[str, float | None]] = dataclasses.field(repr=False)
-    _model: MixedModel = dataclasses.field(repr=False)
-    _uncertainty: Uncertainty = dataclasses.field(repr=False)
+    coefficients: Coefficients = dataclasses.field(default_factory=dict, repr=False)
+    exchangeable: bool = dataclasses.field(default=False, repr=False)
+    temperature: float | None = dataclasses.field(default=None, repr=False)
+    _model: Model = dataclasses.field(repr=False)
+
+    # A head's covariance can have millions of entries, so these wait until they are read.
+    @functools.cached_property
+    def level_covariances(self) -> dict[str, Tensor]:
+        return self._model.level_covariances()
+
+    @functools.cached_property
+    def covariance(self) -> Tensor:
+        return functools.reduce(torch.add, self.level_covariances.values())
 
     @property
-    def spreads(self) -> spreads.Spreads:
+    def spreads(self) -> Spreads:
         """For each level and each weight that varies, its standard deviation between tasks.
 
         Each has an `estimate`, and the `low` and `high` of a 95% profile interval. Those are None
         beyond 12 spreads, and for priors other than the named Gaussians.
         """
-        return self._uncertainty.spreads or spreads.estimates(self._model)
+        return self._model.spreads()
 
     def _lines(self) -> list[tuple[str, str]]:
         return [
-            *((name, coefficient_in_words(x)) for name, x in self.coefficients.items()),
-            *(
-                (f"SD of {name} by {level}", spread_in_words(x))
-                for level, own in self.spreads.items()
-                for name, x in own.items()
-            ),
-            *correlation_lines(self._model),
-            *([] if self.noise is None else [("Noise", f"{self.noise:.4g}")]),
-            ("Log-loss", f"{self.log_loss:.8g} nats on {self.tasks:,} past tasks"),
+            *self._model.lines(),
             *(("Choice", choice) for choice in self.choices),
             ("Search", self.message),
             *(("Warning", warning) for warning in self.warnings),
@@ -129,36 +114,20 @@ class Fitted(Readable):
     @entry_point
     def load(cls, run: str | os.PathLike[str]) -> "Fitted":
         """The result that a finished `fit` stored in its run folder."""
-        saved = stored.Stored.read(run)
+        saved = Stored.read(run)
         if saved.document.heads:
-            from torchbounds.fitting.heads.model import FittedHeads
-
-            return FittedHeads._stored(saved)
-        model = read_model(saved)
-        result = Run(saved.folder).result_of(runs.documents.FitResult).plain()
-        facts = {name: result[name] for name in _SEARCH_FACTS}
-        facts |= {name: tuple(result[name]) for name in ("choices", "warnings")}
-        unknown = tabulated(model, np.full(model.encoding.size, np.nan))
-        facts["coefficients"] = result.get("coefficients", unknown)
-        facts["_uncertainty"] = Uncertainty.stored(saved.folder, result, model)
-        return cls._of(model, saved.prior, run=saved.folder, **facts)
+            return cls._of(HeadModel.stored(saved))
+        return cls._of(RegressionModel.stored(saved))
 
     @classmethod
-    def _of(cls, model: MixedModel, prior: Prior, **facts: Any) -> Self:
-        encoding, levels = model.encoding, model.level_covariances()
+    def _of(cls, model: Model) -> Self:
         return cls(
-            prior=prior,
-            units=model.units,
-            features=encoding.features,
-            classes=encoding.classes,
-            loc=torch.from_numpy(model.in_table_units(model.moments[0])),
-            covariance=torch.stack([*levels.values()]).sum(0),
-            level_covariances=levels,
-            noise=model.noise,
-            noise_spread=model.population.noise.spread,
-            fallback=model.fallback,
+            prior=model.prior,
+            features=model.encoding.features,
+            classes=model.encoding.classes,
+            **model.estimates(),
+            **vars(model.summary),
             _model=model,
-            **facts,
         )
 
     @entry_point
@@ -168,11 +137,11 @@ class Fitted(Readable):
         `rows` is a frame, a path or a `Tasks` with the columns that were fitted. One task needs no
         task column. The moments are exact where `certify` is, and otherwise those of the best Q.
         Only these rows count, so to update a past task, pass its past rows along with the new.
+        Few-shot heads get the posterior's mode alone.
         """
         tasks = read_like(self._model.encoding, rows, unnamed=True)
-        dataset = self._model.dataset(tasks, resolve_device(device))
-        warn_of([*tasks.warnings, *self._about_replaced_rows(dataset)])
-        return posterior(self._model, dataset, self._mean_root(), self._draws)
+        warn_of(tasks.warnings)
+        return self._model.posterior(tasks, resolve_device(device))
 
     @entry_point
     def predict(
@@ -186,6 +155,9 @@ class Fitted(Readable):
     ) -> Prediction:
         """The predictive mean and standard deviation of each row's target.
 
+        Few-shot heads learn from `given` alone, and give each row's probability of each of its
+        classes, in sorted order. A class that a task's own given rows lack has probability 0.
+
         Args:
             rows: A frame or a path with the features. Any target in it is ignored.
             given: Rows already seen, as for `posterior`, matched to `rows` by the task column.
@@ -193,10 +165,9 @@ class Fitted(Readable):
                 is predicted from what the fit learned, as is a new task in a past group.
             population: Ignore what the fit learned of single tasks and groups, so that a task
                 without given rows is predicted as a new one. It is lme4's `re.form = NA`.
-            point: For few-shot heads, use the posterior's mode alone.
+            point: For few-shot heads, use the posterior's mode, for which the prior was tuned.
+                Otherwise average over Laplace's approximation, narrowed by `temperature`.
         """
-        if point:
-            raise ValueError("point=True is for few-shot heads, from fit(…, exchangeable=True)")
         encoding = self._model.encoding
         asked = read_like(encoding, rows, targets=False, unnamed=True)
         if asked.warnings:
@@ -205,55 +176,20 @@ class Fitted(Readable):
         nothing = given is None or (isinstance(given, pd.DataFrame) and not len(given))
         seen = None if nothing else read_like(encoding, given, unnamed=True)
         warn_of(seen.warnings if seen else ())
-        place, memory = resolve_device(device), self._uncertainty.memory
-        if memory is not None:
-            warn_of(about_unseen_features(encoding, asked, memory.unseen.numpy()))
-        if population:
-            memory = None
-        elif memory is None:
-            warn_of(about_forgotten_tasks(self._uncertainty.past, asked, seen))
-        else:
-            warn_of(about_misspelt_tasks(memory, asked, seen))
-            warn_of(self._about_replaced_rows(self._model.dataset(seen, place)) if seen else ())
-        predictor = Predictor(self._model, asked, seen, memory, place)
-        return predictor.predict(self._mean_root(), self._draws)
+        return self._model.predict(asked, seen, population, point, resolve_device(device))
 
-    def _about_replaced_rows(self, dataset: Dataset) -> list[str]:
-        memory = self._uncertainty.memory
-        if memory is None or not (names := memory.without_their_past(dataset)):
-            return []
-        return [
-            f"the rows given for the past tasks {listed(names)} replace the rows that were "
-            "fitted; to use both, pass the past rows too"
-        ]
-
-    def _mean_root(self) -> Tensor:
-        """A root (D, p) of the shared effects' covariance. The earliest runs have none."""
-        if (memory := self._uncertainty.memory) is not None:
-            return memory.mean_root
-        draws = None
-        with contextlib.suppress(ValueError):  # A run that has lost its draws still predicts.
-            draws = self._draws()
-        roots = (draws or only_the_fitted(self._model)).roots
-        return torch.cat([*roots], 1) / math.sqrt(len(roots))
-
-    def _draws(self) -> Draws | None:
-        return self._uncertainty.draws
-
-    def _document(self, **for_plots: Any) -> "runs.documents.FitResult":
-        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
-        fields = {name: getattr(self, name) for name in names} | {
-            "prior": stored.describe(self.prior),
-            "loc": self.loc.tolist(),
-            "covariance": _finite(self.covariance),
-            "level_covariances": {k: _finite(v) for k, v in self.level_covariances.items()},
-            "spreads": self.spreads,
-            "run": self.run and str(self.run),
-            "assumptions": {"likelihood": self._model.encoding.likelihood},
-        }
-        return runs.documents.FitResult.model_validate(fields | for_plots)
-
-
-def _finite(matrix: Tensor) -> list[list[float | None]]:
-    """JSON has no infinity."""
-    return [[x if x < math.inf else None for x in row] for row in matrix.tolist()]
+    def _learner_spec(self) -> LearnerSpec:
+        encoding, units, n = self._model.encoding, None, len(self.features)
+        if self.units != "table":
+            matrix, offset = map(torch.from_numpy, encoding.to_table())
+            units = torch.cat([matrix[:n, :n], offset[:n, None]], 1)
+        return LearnerSpec(
+            prior=self.prior,
+            likelihood=encoding.likelihood,
+            features=list(self.features),
+            classes=self.classes,
+            noise=self.noise,
+            noise_spread=self.noise_spread,
+            units=units,
+            exchangeable=self.exchangeable,
+        )

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import safetensors
 import torch
@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from torchbounds.devices import HOST, entry_point
 from torchbounds.inference.online import checks, predictive
 from torchbounds.inference.online.components import FINE_STEP, Resolution
-from torchbounds.inference.online.model import Model
+from torchbounds.inference.online.model import FittedPrior, Model
 from torchbounds.inference.online.part import Part, first_parts
 from torchbounds.io import tensor_files
 from torchbounds.io.overwriting import require_free
@@ -28,9 +28,6 @@ from torchbounds.numerics.tensors import (
     without_reads,
 )
 from torchbounds.priors import Prior
-
-if TYPE_CHECKING:
-    from torchbounds.fitting.fitted import Fitted
 
 FORMAT = 1
 _MOST_NUMBERS = 2**29  # in the state: 4 GiB
@@ -59,7 +56,7 @@ class Learner:
     @entry_point
     def __init__(
         self,
-        prior: "Prior | Fitted",
+        prior: Prior | FittedPrior,
         likelihood: Likelihood | str | None = None,
         features: int | None = None,
         *,

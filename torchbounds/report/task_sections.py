@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchbounds.fitting.regression import words
 from torchbounds.priors.base import Prior
 from torchbounds.report import plots, wording
 from torchbounds.report.marginals import marginal_densities
@@ -13,7 +14,6 @@ from torchbounds.report.wording import at_most, number
 from torchbounds.runs.documents import FitEntry, FitResult, HeadsEntry
 from torchbounds.runs.readable import levels_in_words
 from torchbounds.runs.stored import Stored
-from torchbounds.fitting.regression import words
 
 _MOST_PANELS = 12
 

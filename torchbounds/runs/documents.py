@@ -359,6 +359,15 @@ def read_result(path: Path, settings: Settings | None) -> Result:
 # The other files
 
 
+class ChoiceFile(Document):
+    """`choice.json`: the model that validation chose, kept for a fit that resumes."""
+
+    covariance: Literal["scalar", "diagonal", "full"]
+    noise: Literal["pooled", "per-task"] | None
+    reasons: list[str]
+    shrunk: StrictBool = False
+
+
 class PastTasks(Document):
     names: list[str]
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchbounds.data import columns
+from torchbounds.data.estimates import MAX_WEIGHTS, refuse_oversize
 from torchbounds.data.formulas.coding import Categories, Effects, Product, coded
 from torchbounds.data.formulas.expressions import Expression
 from torchbounds.data.formulas.syntax import Syntax, Term, parse
 from torchbounds.io.tables import Table
-from torchbounds.data import columns
-from torchbounds.data.estimates import MAX_WEIGHTS, refuse_oversize
 
 ROW = "row"  # the task column of a meta-analysis that names none
 LOGICAL = "False", "True"  # the levels of a true/false factor

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from torchbounds.io.names import listed
 from torchbounds.data import columns
 from torchbounds.data.estimates import MAX_FEATURES
 from torchbounds.data.tasks import Tasks
+from torchbounds.io.names import listed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,9 +1,8 @@
-"""The result of `fit(…, exchangeable=True)`, and its place in a run folder."""
+"""What `Fitted` holds for few-shot heads, and its place in a run folder."""
 
 import dataclasses
 import functools
-from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,187 +10,111 @@ import torch
 from torch import Tensor
 
 from torchbounds import runs
-from torchbounds.devices import entry_point, resolve_device
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.heads import prediction
 from torchbounds.fitting.heads.episodes import Episodes, embeddings
+from torchbounds.fitting.interface import Spreads, Summary
+from torchbounds.fitting.results import Posterior, Prediction
 from torchbounds.io.names import listed
 from torchbounds.priors import MultivariateGaussian
 from torchbounds.runs import stored
 from torchbounds.runs.folder import Run
 from torchbounds.runs.ownership import FACTOR
-from torchbounds.data.encoding import Encoding
-from torchbounds.fitting.fitted import Fitted, warn_of
-from torchbounds.data.new_rows import read_like
 
 ASSUMPTIONS = {"likelihood": "softmax", "exchangeable": True}
 NO_BOUND = "No regret bound covers a few-shot head"
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
+class Columns(NamedTuple):
     task: list[str]
     target: str
     features: list[str]
 
-    @property
-    def encoding(self) -> Encoding:
-        """It only reads tables, so it has no classes and changes no units."""
-        ones, numeric = np.ones(1 + len(self.features)), dict.fromkeys(self.features)
-        return Encoding("softmax", self.task, self.target, numeric, None, 0 * ones, ones)
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeadModel:
+    """One zero-mean Gaussian prior for the 1 + n weights of every class. It is a `Model`."""
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """The fields of `FittedHeads` that `result.json` holds."""
-
-    log_loss: float
-    temperature: float
-    tasks: int
-    rows: int
-    converged: bool
-    message: str
-    covariance_model: str
-    choices: tuple[str, ...]
-    warnings: tuple[str, ...]
-
-
-class FittedHeads(Fitted):
-    """One zero-mean Gaussian prior for the weights of every class of a new task.
-
-    `prior`, `loc` and `covariance` are of one class's 1 + n weights, and `classes` is None.
-    `log_loss` is in nats a row, on the past tasks' later rows given their first. It is no bound.
-    `temperature` multiplies the covariance of Laplace's approximation when predictions average.
-    """
-
-    exchangeable = True
     prior: MultivariateGaussian
+    summary: Summary
+    columns: Columns
     temperature: float
-    _columns: Columns
-
-    def __init__(
-        self, prior: MultivariateGaussian, columns: Columns, outcome: Outcome, run: Path | None
-    ) -> None:
-        vars(self).update(
-            vars(outcome),
-            prior=prior,
-            units="table",
-            features=columns.encoding.features,
-            classes=None,
-            loc=torch.zeros_like(prior.scale_tril[0]),
-            noise=None,
-            noise_spread=0.0,
-            fallback=0.0,
-            run=run,
-            coefficients={},
-            _columns=columns,
-        )
-
-    def __repr__(self) -> str:
-        return f"FittedHeads({self.covariance_model} covariance of {len(self.features):,} weights)"
-
-    @functools.cached_property
-    def covariance(self) -> Tensor:
-        return self.prior.scale_tril @ self.prior.scale_tril.T
-
-    @property
-    def level_covariances(self) -> dict[str, Tensor]:
-        return {self._columns.task[-1]: self.covariance}
-
-    @property
-    def spreads(self) -> dict[str, Any]:
-        return {}
-
-    @property
-    def _model(self) -> NoReturn:
-        raise ValueError(f"{NO_BOUND}, and its classes are not fixed; use predict with given rows")
-
-    def _lines(self) -> list[tuple[str, str]]:
-        features = len(self._columns.features)
-        return [
-            ("Prior", f"{self.covariance_model} covariance for heads on {features:,} features"),
-            ("Log-loss", f"{self.log_loss:.4g} nats a row on past tasks' later rows, not a bound"),
-            *(("Choice", choice) for choice in self.choices),
-            ("Search", self.message),
-            *(("Warning", warning) for warning in self.warnings),
-        ]
-
-    def _document(self, **for_plots: Any) -> "runs.documents.HeadsResult":
-        """Without the matrices, which can have millions of entries."""
-        names = ["units", "features", *(field.name for field in dataclasses.fields(Outcome))]
-        facts = {name: getattr(self, name) for name in names}
-        facts |= {"run": self.run and str(self.run), "assumptions": ASSUMPTIONS}
-        return runs.documents.HeadsResult(**facts, **for_plots)
 
     @classmethod
-    def _stored(cls, saved: stored.Stored) -> Self:
+    def stored(cls, saved: stored.Stored) -> Self:
         result = Run(saved.folder).result_of(runs.documents.HeadsResult)
-        facts = {field.name: getattr(result, field.name) for field in dataclasses.fields(Outcome)}
-        facts |= {name: tuple(facts[name]) for name in ("choices", "warnings")}
-        return cls(*read_prior(saved), Outcome(**facts), saved.folder)
+        prior, columns = read_prior(saved)
+        return cls(prior, Summary.stored(result, saved.folder), columns, result.temperature)
 
-    @entry_point
-    def posterior(  # type: ignore[override]
-        self, rows: Any, *, device: str | torch.device = "cpu"
-    ) -> prediction.Modes:
-        """The mode of each new task's weights, which is a head to copy into `nn.Linear`."""
-        tasks = read_like(self._columns.encoding, rows, unnamed=True)
-        warn_of(tasks.warnings)
-        given = Episodes.of(tasks)
-        found = prediction.modes(self.prior.scale_tril.to(resolve_device(device)), given)
-        columns = tasks._label_frame(), self.features
-        return prediction.Modes(tasks.names, list(given.labels.categories), found, columns)
+    @functools.cached_property
+    def encoding(self) -> Encoding:
+        """It only reads tables, so it has no classes and changes no units."""
+        task, target, features = self.columns
+        ones = np.ones(1 + len(features))
+        return Encoding("softmax", task, target, dict.fromkeys(features), None, 0 * ones, ones)
 
-    @entry_point
+    def estimates(self) -> dict[str, Any]:
+        loc = torch.zeros_like(self.prior.scale_tril[0])
+        return {"units": "table", "loc": loc, "exchangeable": True, "temperature": self.temperature}
+
+    def level_covariances(self) -> dict[str, Tensor]:
+        return {self.columns.task[-1]: self.prior.scale_tril @ self.prior.scale_tril.T}
+
+    def spreads(self) -> Spreads:
+        return {}
+
+    def lines(self) -> list[tuple[str, str]]:
+        shape, features = self.summary.covariance_model, len(self.columns.features)
+        loss = self.summary.log_loss
+        return [
+            ("Prior", f"{shape} covariance for heads on {features:,} features"),
+            ("Log-loss", f"{loss:.4g} nats a row on past tasks' later rows, not a bound"),
+        ]
+
+    def document(self, **for_plots: Any) -> "runs.documents.HeadsResult":
+        """Without the matrices, which can have millions of entries."""
+        fields = {"units": "table", "features": self.encoding.features, **self.summary.plain()}
+        fields |= {"temperature": self.temperature, "assumptions": ASSUMPTIONS}
+        return runs.documents.HeadsResult(**fields, **for_plots)
+
+    def posterior(self, tasks: Tasks, device: torch.device) -> Posterior:
+        episodes = Episodes.of(tasks)
+        modes = prediction.modes(self.prior.scale_tril.to(device), episodes)
+        classes, labels = list(episodes.labels.categories), tasks._label_columns()
+        return Posterior(tasks.names, modes, None, classes, labels, self.encoding.features)
+
     def predict(
-        self,
-        rows: Any,
-        given: Any = None,
-        population: bool = False,
-        *,
-        point: bool = False,
-        device: str | torch.device = "cpu",
-    ) -> prediction.Chances:
-        """Each row's probability of each class of `given`, in sorted order.
-
-        Args:
-            rows, given: `Tasks`, frames or paths, matched by the task column. A class that is not
-                among a task's own given rows has probability 0 there.
-            population: Changes nothing, as a head is always learned from `given` alone.
-            point: Use the posterior's mode, for which the prior was tuned. Otherwise average over
-                Laplace's approximation to the posterior, narrowed by `temperature`.
-        """
+        self, asked: Tasks, given: Tasks | None, population: bool, point: bool, device: torch.device
+    ) -> Prediction:
         if given is None:
             raise ValueError("a head learns its classes from examples, so pass them as given=")
-        encoding = self._columns.encoding
-        asked = read_like(encoding, rows, targets=False, unnamed=True)
-        if asked.rows < len(asked._table.frame):
-            raise ValueError(f"cannot predict {asked.warnings[0].removeprefix('left out ')}")
-        seen = read_like(encoding, given, unnamed=True)
-        warn_of(seen.warnings)
+        task_of_row = self._match(asked, given)[asked._owners]
+        factor, episodes = self.prior.scale_tril.to(device), Episodes.of(given)
+        temperature = 0.0 if point else self.temperature
+        chances = prediction.chances(factor, episodes, embeddings(asked), task_of_row, temperature)
+        order = np.argsort(asked._order)
+        mean = chances[torch.as_tensor(order, device=device)]
+        deviation = (mean * (1 - mean)).clamp(min=0).sqrt()
+        labels = asked._label_columns(asked._owners[order])
+        return Prediction(mean, deviation, list(episodes.labels.categories), labels)
+
+    def _match(self, asked: Tasks, seen: Tasks) -> np.ndarray:
+        """The position of each asked task among those that have given rows."""
         if asked.task and seen.task:
             match = pd.Index(seen.names).get_indexer(pd.Index(asked.names))
         elif len(asked) == len(seen) == 1:
             match = np.zeros(1, int)
         else:
             raise ValueError(
-                f"with several tasks, both tables need the column {encoding.task[0]!r}"
+                f"with several tasks, both tables need the column {self.columns.task[0]!r}"
             )
         if lacking := [name for name, at in zip(asked.names, match, strict=True) if at < 0]:
             raise ValueError(
                 f"no rows are given for {listed(lacking)}, so there are no classes to predict; "
                 f"the given rows are of {listed(seen.names)}"
             )
-        factor, episodes = self.prior.scale_tril.to(resolve_device(device)), Episodes.of(seen)
-        x, temperature = embeddings(asked), 0.0 if point else self.temperature
-        found = prediction.chances(factor, episodes, x, match[asked._owners], temperature)
-        order = np.argsort(asked._order)
-        mean = found[torch.as_tensor(order, device=found.device)]
-        return prediction.Chances(
-            mean,
-            (mean * (1 - mean)).clamp(min=0).sqrt(),
-            classes=list(episodes.labels.categories),
-            _labels=asked._label_frame(asked._owners[order]),
-        )
+        return match
 
 
 def write_prior(run: Run, prior: MultivariateGaussian, columns: Columns, converged: bool) -> None:
@@ -202,7 +125,7 @@ def write_prior(run: Run, prior: MultivariateGaussian, columns: Columns, converg
         "files": {"scale_tril": FACTOR},
         "assumptions": ASSUMPTIONS,
         "converged": converged,
-        "heads": vars(columns),
+        "heads": columns._asdict(),
     }
     run.save_document(document, {FACTOR: prior.scale_tril})
 

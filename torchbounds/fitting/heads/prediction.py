@@ -1,6 +1,5 @@
 """Solving new episodes under a prior, each in the space of its own rows."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,47 +11,9 @@ from torch import Tensor
 from torchbounds.fitting.heads.episodes import Episodes, padded
 from torchbounds.fitting.heads.mode import Labels, find_mode, laplace_covariances
 from torchbounds.inference.online.observations import class_log_probs
-from torchbounds.fitting.regression.prediction import Prediction
 
 _ENTRIES = 2**22  # in the largest array of one batch
 _MOST_AVERAGED = 2**27  # classes × given rows², in one task
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Modes:
-    """Each task's most probable head, in the table's units.
-
-    Attributes:
-        names: The tasks, in order of first appearance.
-        classes: The K classes of all the tasks, sorted.
-        mean: (tasks, K, 1 + n), intercept first. A class that a task lacks has the intercept −∞.
-    """
-
-    names: list[str] = dataclasses.field(repr=False)
-    classes: list[str]
-    mean: Tensor
-    _columns: tuple[pd.DataFrame, list[str]] = dataclasses.field(repr=False)  # tasks, weights
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each class of each task: its labels, its `class` and its weights."""
-        (labels, weights), mean = self._columns, self.mean.cpu().numpy()
-        task, column = np.nonzero(np.isfinite(mean[..., 0]))
-        classes = pd.DataFrame({"class": np.array(self.classes)[column]})
-        heads = pd.DataFrame(mean[task, column], columns=weights)
-        return pd.concat([labels.iloc[task].reset_index(drop=True), classes, heads], axis=1)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Chances(Prediction):
-    """A prediction whose columns are these `classes`. It has no intervals."""
-
-    classes: list[str]
-    _labels: pd.DataFrame = dataclasses.field(repr=False)  # each row's task
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each row: its task's labels, then each class's probability."""
-        names = [f"{label}: mean" for label in self.classes]
-        return pd.concat([self._labels, pd.DataFrame(self.mean.cpu(), columns=names)], axis=1)
 
 
 class _Solved(NamedTuple):
@@ -65,6 +26,7 @@ class _Solved(NamedTuple):
 
 
 def modes(scale_tril: Tensor, given: Episodes) -> Tensor:
+    """Each task's most probable head, (tasks, K, 1 + n). A class that it lacks has intercept −∞."""
     shape = len(given.lengths), len(given.labels.categories), len(scale_tril)
     found = scale_tril.new_zeros(shape)
     found[..., 0] = -torch.inf

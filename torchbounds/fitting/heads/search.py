@@ -13,13 +13,13 @@ from torch.distributions import constraints
 from torchbounds.fitting.heads.mode import find_mode, laplace_covariances
 from torchbounds.fitting.heads.scatter import LOG_SHRINKAGES
 from torchbounds.fitting.heads.validation import Validation
+from torchbounds.fitting.results import CLEAR
 from torchbounds.inference.online.observations import class_log_probs
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.optimize.lbfgs import Box, Function, Point
 from torchbounds.optimize.search import Block, Search
 from torchbounds.priors import Prior, hyperparameter
 
-CLEAR = 2.0  # standard errors
 _LEAST_GAIN = 0.01  # the share of a log-loss that is worth having
 _LEVEL = 0.01  # nats a row, added so that relative tolerances suit a loss near 0
 _TOLERANCE = 5e-4
@@ -86,7 +86,7 @@ class Heads:
         return inputs, mode, torch.linalg.solve_triangular(inputs, cross.mT, upper=False).mT
 
 
-def warmest(episodes: Validation, blend: Blend) -> float:
+def select_temperature(episodes: Validation, blend: Blend) -> float:
     """The highest temperature of Laplace's posterior, up to 1, that predicts about as well as any.
 
     Embeddings are mostly separable. The mode is then far inside the posterior's bulk, and the

@@ -6,15 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import Noise, Population
-from torchbounds.numerics import records
-from torchbounds.numerics.algebra import triangular
-from torchbounds.optimize.coordinates import Coordinates, Moments
-from torchbounds.optimize.lbfgs import Box, Point
-from torchbounds.optimize.search import Block, Search
-from torchbounds.priors import MultivariateGaussian, Prior, StudentT
-from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.data.encoding import Encoding
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
     LEVEL,
     OVERFLOW,
@@ -30,6 +23,13 @@ from torchbounds.fitting.regression.separation import SEPARABLE
 from torchbounds.fitting.regression.stages import fit_in_stages
 from torchbounds.fitting.regression.starts import first_guess, off_zero
 from torchbounds.fitting.regression.whitening import Form, as_gaussian
+from torchbounds.inference.population import Noise, Population
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import triangular
+from torchbounds.optimize.coordinates import Coordinates, Moments
+from torchbounds.optimize.lbfgs import Box, Point
+from torchbounds.optimize.search import Block, Search
+from torchbounds.priors import MultivariateGaussian, Prior, StudentT
 
 
 def fit_any_family(

@@ -6,26 +6,26 @@ on a few tasks picks at random, and the richer one loses least when it is not ne
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from torchbounds.inference.population import NestedGaussian, Population
-from torchbounds.io.names import listed
-from torchbounds.numerics.algebra import triangular
 from torchbounds.fitting.regression.any_family import fit_any_family
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import ROUGH, Controls, Outcome
-from torchbounds.fitting.regression.request import COVARIANCES, FEW_TASKS, NOISES, WHITENED, Request
+from torchbounds.fitting.regression.request import COVARIANCES, FEW_TASKS, WHITENED, Request
 from torchbounds.fitting.regression.stages import fit_in_stages
 from torchbounds.fitting.regression.starts import first_guess, reshaped
 from torchbounds.fitting.regression.whitening import Form, as_gaussian
+from torchbounds.fitting.results import CLEAR
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.io.names import listed
+from torchbounds.numerics.algebra import triangular
 
 _MOST_VALIDATED = 3000  # tasks
 _LEAST_GAIN = 0.003  # nats a task
 _LARGEST_FULL = 32  # weights, beyond which a full covariance is fitted only on request
-_CLEAR = 2.0  # standard errors
 _DIAGONAL_WEIGHT, _MANY_TASKS = 20, 400  # tasks
 
 
@@ -34,15 +34,6 @@ class Choice(NamedTuple):
     noise: str | None
     reasons: list[str]
     shrunk: bool = False  # towards the diagonal
-
-
-def is_choice(saved: dict[str, Any]) -> bool:
-    return (
-        set(saved) | {"shrunk"} == set(Choice._fields)
-        and saved["covariance"] in COVARIANCES
-        and saved["noise"] in (None, *NOISES)
-        and isinstance(saved["reasons"], list)
-    )
 
 
 def choose(dataset: Dataset, request: Request, say: Callable[[str], None]) -> Choice:
@@ -123,11 +114,11 @@ def _validated(
     shrunk = richest == "full" and harm < doubt and len(dataset.groups) < _MANY_TASKS
     base = losses[-1 if shrunk else len(simpler)]
     gaps = {name: paired(loss - base, tasks) for name, loss in zip(simpler, losses, strict=False)}
-    clear = [name for name, (gap, error) in gaps.items() if -gap > max(_CLEAR * error, _LEAST_GAIN)]
+    clear = [name for name, (gap, error) in gaps.items() if -gap > max(CLEAR * error, _LEAST_GAIN)]
     best = min(clear, key=gaps.__getitem__, default=richest)
     stand_in = "" if request.prior in ("gaussian", "hierarchical") else ", with Gaussian priors"
     reasons = [
-        f"A simpler covariance must beat the {richest} one by {_CLEAR:g} standard errors. Their "
+        f"A simpler covariance must beat the {richest} one by {CLEAR:g} standard errors. Their "
         f"held-out log-loss above it, in nats a task, by {folds}-fold validation on {tasks:,} "
         f"tasks{stand_in}: "
         + "; ".join(f"{x} {a:+.3g} ± {b:.2g}" for x, (a, b) in gaps.items())

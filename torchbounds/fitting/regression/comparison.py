@@ -1,29 +1,25 @@
 """Setting the fitted prior beside simpler ones, on held-out tasks."""
 
 import dataclasses
-import numbers
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from torchbounds.data.tasks import Tasks
 from torchbounds.design import Design
-from torchbounds.devices import entry_point, resolve_device
-from torchbounds.inference.population import NestedGaussian, Noise, Population
-from torchbounds.likelihoods import Likelihood, Smooth
-from torchbounds.priors import Gaussian, Prior
-from torchbounds.runs.readable import Readable
 from torchbounds.fitting.regression import diagnostics
 from torchbounds.fitting.regression.choice import choose, fit_choice, paired
 from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
-from torchbounds.fitting.fitted import warn_of
-from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.regression.objective import ROUGH, Controls
 from torchbounds.fitting.regression.request import WHITENED, Request
 from torchbounds.fitting.regression.stages import fit_in_stages
 from torchbounds.fitting.regression.whitening import Form
+from torchbounds.fitting.results import Comparison, conclude
+from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.likelihoods import Smooth
+from torchbounds.priors import Gaussian
 from torchbounds.tuning.tune import tune
 
 _FITTED = "fitted"
@@ -31,79 +27,13 @@ _UNIT, _WIDE, _POOLED, _TWO_STAGE = "N(0, 1)", "N(0, 2.5²)", "complete pooling"
 _RIDGE = 10.0  # the prior scale that keeps a separable or short task's own fit finite
 _TOLERANCE = ROUGH / 10
 _MANY = 4000  # groups
-_CLEAR = 2.0  # standard errors
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Comparison(Readable):
-    """The result of `compare`.
-
-    Attributes:
-        results: Best first, each with its `name`, its held-out `log_loss` a task, its `difference`
-            from the fitted prior's (positive is worse) and the paired `standard_error` of that.
-        helped: Whether the fitted prior beat N(0, 1), N(0, 2.5²) and complete pooling, each by
-            more than two standard errors.
-        verdict: The conclusion in words.
-        tasks, folds: How many there were.
-        warnings: Reasons for doubt.
-    """
-
-    results: list[dict[str, Any]]
-    helped: bool
-    verdict: str
-    tasks: int
-    folds: int
-    warnings: tuple[str, ...]
-
-    def _lines(self) -> list[tuple[str, str]]:
-        text = (
-            "{log_loss:.6g} nats a task, {difference:+.3g} ± {standard_error:.2g} from the fitted"
-        )
-        ranked = [(entry["name"], text.format(**entry)) for entry in self.results]
-        return [*ranked, ("Verdict", self.verdict), *(("Warning", w) for w in self.warnings)]
-
-
-@entry_point
-def compare(
-    tasks: Tasks,
-    likelihood: Likelihood | str,
-    *,
-    covariance: str | None = None,
-    noise: str | None = None,
-    fallback: float | None = None,
-    prior: Prior | str = "gaussian",
-    freeze: str | Iterable[str] = (),
-    reml: bool | None = None,
-    exchangeable: bool = False,
-    folds: int = 5,
-    seed: int = 0,
-    device: str | torch.device = "cpu",
-    progress: Callable[[str], None] | None = None,
+def compare_regressions(
+    tasks: Tasks, request: Request, folds: int, device: torch.device, say: Callable[[str], None]
 ) -> Comparison:
-    """The learner's log-loss on held-out tasks under the fitted prior, and under four others.
-
-    Each fold repeats all of `fit`, its choices included, on the other folds' tasks. The others
-    are N(0, 1) and N(0, 2.5²) in standardised units, one weight vector for all tasks, and `tune`
-    on each task's own fit. Each learns its own noise, under the same noise model. Nested tasks
-    are held out by outermost group. Logistic, Poisson and softmax losses are estimates, not bounds.
-
-    With `exchangeable`, the others are a tuned isotropic prior and the nearest centroid.
-
-    Args:
-        folds: How many, or one a task if there are fewer tasks. The rest are as for `fit`.
-    """
-    if exchangeable:
-        from torchbounds.fitting.heads.job import compare_heads
-
-        others = {"covariance": covariance, "noise": noise, "fallback": fallback, "prior": prior}
-        others["reml"] = reml or None
-        return compare_heads(tasks, likelihood, others, folds, seed, device, progress)
-    request = Request.checked(
-        tasks, likelihood, prior, freeze, covariance, noise, fallback, seed, reml
-    )
-    if not (isinstance(folds, numbers.Integral) and folds >= 2):
-        raise ValueError(f"folds must be a whole number, 2 or more; got {folds!r}")
-    dataset = request.dataset(tasks, resolve_device(device))
+    """`compare` for regression tasks."""
+    dataset = request.dataset(tasks, device)
     if request.encoding(dataset.encoding).nesting == "rooted":
         raise ValueError(
             "under this prior all tasks share a root, so none can be held out by itself; for "
@@ -113,29 +43,29 @@ def compare(
         raise ValueError(
             f"compare needs at least 3 values of {tasks.task[0]!r}; got {len(dataset.groups)}"
         )
-    folds, scores = min(int(folds), len(dataset.groups)), []
+    folds, scores = min(folds, len(dataset.groups)), []
     earlier: dict[tuple[str, str | None], Population] = {}
     for fold, (past, held) in enumerate(dataset.folds(folds, request.seed), 1):
 
-        def say(text: str, fold: int = fold) -> None:
-            if progress:
-                progress(f"comparing, fold {fold} of {folds}: {text}")
+        def say_with_fold(text: str, fold: int = fold) -> None:
+            say(f"comparing, fold {fold} of {folds}: {text}")
 
-        scores.append(_score(past, held, request, say, earlier))
+        scores.append(_score(past, held, request, say_with_fold, earlier))
     losses = {name: np.concatenate([score[name] for score in scores]) for name in scores[0]}
-    found, results = diagnostics.about_table(dataset), []
+    doubts, results = diagnostics.about_table(dataset), []
     for name, loss in losses.items():
         if not (np.abs(loss) < 1e150).all():
             if name == _FITTED:
                 raise ValueError("a held-out task's log-loss overflows; look for extreme values")
-            found.append(f"{name} is left out, as its log-loss overflows on a held-out task")
+            doubts.append(f"{name} is left out, as its log-loss overflows on a held-out task")
             continue
         difference, error = paired(loss - losses[_FITTED], len(tasks))
         entry = {"name": name, "log_loss": float(loss.sum() / len(tasks))}
         results.append(entry | {"difference": difference, "standard_error": error})
     results.sort(key=lambda entry: entry["log_loss"])
-    warn_of(found)
-    return Comparison(results, *_conclude(results), len(tasks), folds, tuple(found))
+    untuned = [entry for entry in results if entry["name"] in (_UNIT, _WIDE, _POOLED)]
+    helped, verdict = conclude(untuned, "the best simple choice", "task", slack=_TOLERANCE)
+    return Comparison(results, helped, verdict, len(tasks), folds, tuple(doubts))
 
 
 def _score(
@@ -199,27 +129,3 @@ def _tuned_on_own_fits(past: Dataset, noise: Noise, precision: float) -> NestedG
     assert isinstance(tuned, Gaussian)
     assert tuned.loc is not None
     return NestedGaussian(tuned.scale.diag()[None], tuned.loc)
-
-
-def _conclude(results: list[dict[str, Any]]) -> tuple[bool, str]:
-    def margin(entry: dict[str, Any]) -> float:
-        return entry["difference"] - _CLEAR * entry["standard_error"]
-
-    def gap(entry: dict[str, Any]) -> str:
-        return f"{abs(entry['difference']):.3g} ± {entry['standard_error']:.2g} nats a task"
-
-    untuned = [entry for entry in results if entry["name"] in (_UNIT, _WIDE, _POOLED)]
-    # A difference this small is the searches' own tolerance.
-    close = [entry for entry in untuned if margin(entry) <= _TOLERANCE]
-    rival = (close or untuned)[0]
-    if not close:
-        return True, (
-            f"Tuning helped: the fitted prior beats the best simple choice, {rival['name']}, "
-            f"by {gap(rival)}."
-        )
-    if rival["difference"] < 0:
-        return False, f"Tuning did not help: {rival['name']} does better, by {gap(rival)}."
-    return False, (
-        f"Tuning did not help measurably: its gain over {rival['name']}, {gap(rival)}, could be "
-        "chance."
-    )

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from torchbounds.io.names import listed
 from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.io.names import listed
 
 _MOST_SHOWN = 15  # correlations at one level
 _SINGULAR = 1e-4  # the least eigenvalue of a correlation matrix, below which it counts as 0

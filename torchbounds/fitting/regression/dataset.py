@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from torchbounds.bounds.plan import flattened
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
 from torchbounds.inference.nesting import Forest
 from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.inference.rows import Rows
@@ -20,8 +22,6 @@ from torchbounds.likelihoods import Linear
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import DRAWS
 from torchbounds.priors import Mixture
-from torchbounds.data.encoding import Encoding
-from torchbounds.data.tasks import Tasks
 
 FALLBACK_SCALE = 2.5
 _ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out

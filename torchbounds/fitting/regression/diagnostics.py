@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pandas as pd
 
-from torchbounds.io.names import listed
-from torchbounds.io.tables.labels import loosely
-from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.data.encoding import constant_within_tasks
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.identifiability import about_spreads
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.whitening import identified
+from torchbounds.io.names import listed
+from torchbounds.io.tables.labels import loosely
 
 _COLLAPSED = 0.01  # of the error with which one task could measure the weight
 _FEW = 5

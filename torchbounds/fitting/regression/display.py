@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbounds.likelihoods import Linear, Poisson
+from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.regression.choice import Choice, fit_choice
 from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import ROUGH, Controls
 from torchbounds.fitting.regression.posterior import quantiles_along
@@ -18,6 +17,7 @@ from torchbounds.fitting.regression.prediction import Predictor
 from torchbounds.fitting.regression.request import Request
 from torchbounds.fitting.regression.uncertainty.draws import FEW_DRAWS, Draws, Evidence, drawn
 from torchbounds.fitting.regression.whitening import Form
+from torchbounds.likelihoods import Linear, Poisson
 
 _SHOWN_TASKS, _SHOWN_WEIGHTS = 400, 6
 _CALIBRATED_TASKS, _ENOUGH_ROWS, _MOST_ROWS, _FOLDS, _BINS = 2000, 400, 2000, 4, 5

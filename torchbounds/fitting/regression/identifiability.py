@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import torch
 
-from torchbounds.io.names import listed
 from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.io.names import listed
 
 _MOST_VARYING = 8  # features, beyond which the spreads are not checked against one another
 _NOTHING = 1e-9  # a share of the information that is only rounding

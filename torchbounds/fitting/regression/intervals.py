@@ -1,26 +1,27 @@
 """What the intervals of posteriors and of predictions share."""
 
-import dataclasses
-import numbers
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds.devices import entry_point
-from torchbounds.inference.solution import Component
-from torchbounds.inference.solve import Batch
+from torchbounds.fitting.interface import warn_of
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.uncertainty.draws import Draws, only_the_fitted
+from torchbounds.fitting.results import Intervals
+from torchbounds.inference.solution import Component
+from torchbounds.inference.solve import Batch
 
 Quantiles = Callable[[Draws, list[float]], Tensor]
 """Gives the quantiles at these levels, stacked."""
 
 _NEGLIGIBLE = 1e-6
+_NO_DRAWS = (
+    "this run was stored without the prior's own uncertainty, so its intervals are too narrow if "
+    "the tasks were few; fit it again"
+)
 
 
 class Drawn(NamedTuple):
@@ -43,43 +44,14 @@ def averaged(dataset: Dataset, batch: Batch, model: MixedModel, draws: Draws) ->
                 yield Drawn(share / len(draws.noise), part, loc, root.to(dataset.device))
 
 
-@dataclasses.dataclass
-class Intervals:
-    """Worked out on demand from the rows, which a pickle leaves behind."""
+def on_demand(
+    model: MixedModel, draws: Callable[[], Draws | None], quantiles: Quantiles
+) -> Intervals:
+    """Intervals that average over the drawn priors, which are asked for only when needed."""
 
-    model: MixedModel
-    draws: Callable[[], Draws | None]
-    quantiles: Quantiles
-    labels: Callable[[], pd.DataFrame]  # the task columns of a frame
+    def at_levels(levels: list[float]) -> Tensor:
+        if (priors := draws()) is None:
+            warn_of([_NO_DRAWS])
+        return quantiles(priors or only_the_fitted(model), levels)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
-def required(intervals: Intervals | None) -> Intervals:
-    if intervals is None:
-        raise ValueError("there are no intervals for a few-shot head, or for a pickled result")
-    return intervals
-
-
-@entry_point
-def central(intervals: Intervals | None, level: float) -> tuple[Tensor, Tensor]:
-    if not (isinstance(level, numbers.Real) and 0 < level < 1):
-        raise ValueError(f"level must be above 0 and below 1, such as 0.95; got {level!r}")
-    intervals, tail = required(intervals), (1 - float(level)) / 2
-    if (draws := intervals.draws()) is None:
-        warnings.warn(
-            "this run was stored without the prior's own uncertainty, so its intervals are too "
-            "narrow if the tasks were few; fit it again",
-            stacklevel=4,
-        )
-    low, high = intervals.quantiles(draws or only_the_fitted(intervals.model), [tail, 1 - tail])
-    return low, high
-
-
-def frame(intervals: Intervals, names: list[list[str]], values: list[Tensor]) -> pd.DataFrame:
-    """The task columns, then each name's columns: one from each of the values (rows, names)."""
-    table = torch.stack([x.reshape(len(x), -1) for x in values], -1).flatten(1).cpu().numpy()
-    return pd.concat(
-        [intervals.labels(), pd.DataFrame(table, columns=[x for y in names for x in y])], axis=1
-    )
+    return Intervals(at_levels)

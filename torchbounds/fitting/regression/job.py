@@ -1,33 +1,24 @@
-"""Tuning a prior on past tasks' rows."""
+"""A regression fit from start to end: choose the model, search, diagnose and store."""
 
+import contextlib
 import functools
 import math
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchbounds import runs
-from torchbounds.devices import entry_point, resolve_device
-from torchbounds.engine.ranks import Ranks
-from torchbounds.inference.population import Population
-from torchbounds.io import atomic
-from torchbounds.likelihoods import Likelihood
-from torchbounds.optimize.checkpoint import SearchCheckpoint
-from torchbounds.priors.base import Prior
-from torchbounds.runs.folder import Run
-from torchbounds.runs.job import Job, Store, run_job
-from torchbounds.runs.ownership import CHOICE
 from torchbounds.data import columns
-from torchbounds.fitting.regression import diagnostics
-from torchbounds.fitting.regression import display
-from torchbounds.fitting.regression.choice import Choice, choose, fit_choice, is_choice, other_reasons
-from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.fitting.fitted import Fitted, warn_of
 from torchbounds.data.tasks import Tasks
+from torchbounds.engine.ranks import Ranks
+from torchbounds.fitting.interface import Summary
+from torchbounds.fitting.regression import diagnostics, display
+from torchbounds.fitting.regression.choice import Choice, choose, fit_choice, other_reasons
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.model import RegressionModel
 from torchbounds.fitting.regression.objective import Controls
 from torchbounds.fitting.regression.request import Request
 from torchbounds.fitting.regression.storing import describe_model
@@ -35,92 +26,27 @@ from torchbounds.fitting.regression.uncertainty.deferred import Uncertainty
 from torchbounds.fitting.regression.uncertainty.draws import Evidence
 from torchbounds.fitting.regression.uncertainty.shared_effects import coefficient_table
 from torchbounds.fitting.regression.whitening import Form
+from torchbounds.inference.population import Population
+from torchbounds.optimize.checkpoint import SearchCheckpoint
+from torchbounds.priors.base import Prior
+from torchbounds.runs.folder import Run
+from torchbounds.runs.job import Job, Store
+from torchbounds.runs.ownership import CHOICE
+from torchbounds.runs.stored import Stored
 
 _STORED_TASKS = 2000
 
 
-@entry_point
-def fit(
-    tasks: Tasks,
-    likelihood: Likelihood | str,
-    *,
-    covariance: str | None = None,
-    noise: str | None = None,
-    fallback: float | None = None,
-    prior: Prior | str = "gaussian",
-    freeze: str | Iterable[str] = (),
-    reml: bool | None = None,
-    exchangeable: bool = False,
-    run: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    max_steps: int = 1000,
-    seed: int = 0,
-    device: str | torch.device = "cpu",
-    progress: Callable[[str], None] | None = None,
-) -> Fitted:
-    """The prior P that maximises the marginal likelihood Π over tasks of E_P p(y | X, w).
-
-    That has a closed form for linear tasks. For others it is integrated numerically, or where
-    that is out of reach, replaced by the bound of `certify`.
-    The prior suits new tasks that are drawn as the past ones were.
-
-    Tasks from a formula get its covariance, pooled noise and no fallback, unless those are given.
-    With neither a formula nor a `covariance`, a column that is constant within every task gets
-    one effect for all tasks.
-
-    Args:
-        likelihood: `Linear`, `Logistic`, `Poisson` or `Softmax`, or the name of one. The noise is
-            learned, whatever `Linear` holds.
-        covariance: "scalar" or "diagonal", on centred and standardised features, or "full".
-            None takes the richest, unless a simpler one is clearly better on held-out tasks.
-        noise: "pooled", or "per-task" for a log-normal noise level. None takes per-task if the
-            tasks' noise differs at all, but pooled for a `Prior`.
-        fallback: The weight with which N(0, 2.5²), in standardised units, is mixed in. None means
-            1/(tasks + 1) under 30 tasks, and 0 otherwise or for a `Prior`.
-        prior: A family's name. Only "gaussian" has a full covariance, and only it and
-            "hierarchical" take nested tasks. Or any `Prior` over the weights in the table's own
-            units, intercept first: every hyperparameter that it was given moves, as in `tune`.
-        freeze: That `Prior`'s hyperparameters to leave as they are.
-        reml: For linear models, estimate the spreads and the noise by restricted maximum
-            likelihood. `log_loss` is still the certificate of the prior that results. None means
-            REML for a linear formula under a named Gaussian prior, as in lme4.
-        exchangeable: For few-shot heads: a softmax whose class labels mean nothing across tasks.
-            All classes share one prior, tuned by how its mode predicts each task's later rows.
-        run: A folder for `prior.json`, checkpoints and TensorBoard events. None writes nothing.
-        resume: Continue that run, if its data and settings are the same.
-        max_steps: When to give up.
-        seed: Decides the folds.
-        device: Where to compute. "auto" is CUDA if there is one.
-        progress: Called now and then with a line on what is happening.
-
-    Raises:
-        KeyboardInterrupt: On Ctrl-C, with the best prior so far as its `prior` and in the run.
-
-    Example:
-        >>> shop = torch.arange(200) // 10
-        >>> sales = 5 + torch.randn(20)[shop] + 0.1 * torch.randn(200)
-        >>> tasks = tb.Tasks.from_formula("sales ~ 1 + (1 | shop)", {"shop": shop, "sales": sales})
-        >>> fitted = tb.fit(tasks, "linear")
-        >>> fitted.tasks, round(fitted.noise, 1)
-        (20, 0.1)
-    """
-    if exchangeable:
-        from torchbounds.fitting.heads.job import fit_heads
-
-        others = {"covariance": covariance, "noise": noise, "fallback": fallback, "prior": prior}
-        others["reml"] = reml or None
-        return fit_heads(tasks, likelihood, others, run, resume, max_steps, device, progress)
-    request = Request.checked(
-        tasks, likelihood, prior, freeze, covariance, noise, fallback, seed, reml
+def regression_job(
+    tasks: Tasks, request: Request, max_steps: int, device: torch.device, say: Callable[[str], None]
+) -> Job[RegressionModel]:
+    """`fit` for regression tasks. Bad input is refused here, before any folder is made."""
+    dataset = request.dataset(tasks, device)
+    return Job(
+        functools.partial(_settings, dataset, request, max_steps),
+        functools.partial(_search, dataset, request, max_steps, say),
+        lambda folder: RegressionModel.stored(Stored.read(folder.path)),
     )
-    if not (isinstance(max_steps, int) and max_steps > 0):
-        raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
-    dataset = request.dataset(tasks, resolve_device(device))
-    settings = functools.partial(_settings, dataset, request, max_steps)
-    search = functools.partial(_search, dataset, request, max_steps, progress or (lambda _: None))
-    result = run_job(Job(settings, search, lambda folder: Fitted.load(folder.path)), run, resume)
-    warn_of(result.warnings)
-    return result
 
 
 def _settings(dataset: Dataset, request: Request, max_steps: int) -> dict[str, Any]:
@@ -140,7 +66,7 @@ def _search(
     max_steps: int,
     say: Callable[[str], None],
     folder: Run | None,
-) -> tuple[Fitted, Store]:
+) -> tuple[RegressionModel, Store]:
     checkpoint = SearchCheckpoint(folder, Ranks(), None)
     choice, encoding = _choose(dataset, request, folder, say), request.encoding(dataset.encoding)
     assumptions = {"likelihood": request.likelihood}
@@ -182,11 +108,7 @@ def _search(
         doubts += diagnostics.about_fit(encoded, model, means)
         form = Form(choice.covariance, choice.noise, reml=request.reml)
         evidence = Evidence.of(encoded, model, form, request, outcome.has_curvature)
-        result = Fitted._of(
-            model,
-            model.prior(groups),
-            coefficients=coefficient_table(encoded, model, evidence.root),
-            _uncertainty=Uncertainty.of_fit(encoded, model, form, evidence),
+        summary = Summary(
             log_loss=math.fsum(losses),
             tasks=len(dataset.tasks),
             rows=dataset.tasks.rows,
@@ -197,19 +119,22 @@ def _search(
             warnings=(*doubts, *([f"the search {outcome.trouble}"] if outcome.trouble else [])),
             run=folder and folder.path,
         )
+        coefficients = coefficient_table(encoded, model, evidence.root)
+        uncertainty = Uncertainty.of_fit(encoded, model, form, evidence)
+        result = RegressionModel(model.prior(groups), summary, model, coefficients, uncertainty)
         chosen = {"covariance": choice.covariance, "noise": choice.noise or "none"}
-        checkpoint.finish(assumptions | chosen, result.prior, result.log_loss)
+        checkpoint.finish(assumptions | chosen, result.prior, summary.log_loss)
 
     def store(folder: Run) -> "runs.documents.FitResult":
-        save_prior(folder, result.prior, model, result.converged)
+        save_prior(folder, result.prior, model, summary.converged)
         extras = {"history": checkpoint.history, **_task_weights(encoded, model, means)}
         say("working out intervals and held-out calibration")
-        extras["sha256"] = result._uncertainty.store(folder.path)
-        draws = result._uncertainty.draws
+        extras["sha256"] = uncertainty.store(folder.path)
+        draws = uncertainty.draws
         assert draws is not None
         extras["task_intervals"] = display.task_intervals(encoded, model, draws)
         extras["calibration"] = display.calibration(dataset, model, request, choice)
-        return result._document(**extras)
+        return result.document(**extras)
 
     return result, store
 
@@ -220,12 +145,12 @@ def _choose(
     """Validation takes most of the time, so a run keeps its outcome for resuming."""
     path = folder and folder.path / CHOICE
     if path and path.exists():
-        saved = atomic.read_json(path)
-        if is_choice(saved):
-            return Choice(**saved)
+        with contextlib.suppress(ValueError):  # A damaged choice is made again.
+            saved = runs.documents.ChoiceFile.read(path)
+            return Choice(saved.covariance, saved.noise, saved.reasons, saved.shrunk)
     choice = choose(dataset, request, say)
     if path:
-        atomic.write_json(path, choice._asdict())
+        runs.documents.ChoiceFile(**choice._asdict()).write(path)
     return choice
 
 

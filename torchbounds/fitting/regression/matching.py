@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchbounds.inference.summaries import Remembered
-from torchbounds.io.names import listed
-from torchbounds.io.tables.labels import loosely
 from torchbounds.data import columns
 from torchbounds.data.tasks import Tasks, number_nodes
 from torchbounds.fitting.regression.memory import Memory, has_labels
 from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.inference.summaries import Remembered
+from torchbounds.io.names import listed
+from torchbounds.io.tables.labels import loosely
 
 Source = tuple[Tasks, np.ndarray]
 """Tasks to solve together, and the position among them of each asked task, or −1."""

@@ -11,14 +11,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds.data import columns
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.inference.population import Population
 from torchbounds.inference.summaries import Summaries
 from torchbounds.io import tensor_files
 from torchbounds.numerics.algebra import times
-from torchbounds.data import columns
-from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
-from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.mixed_model import MixedModel
 
 _SUMMARY = "root", "target", "leftover", "rows"
 _OTHERS = "fingerprints", "mean_root", "unseen"

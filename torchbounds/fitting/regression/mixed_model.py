@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from torchbounds.bounds.plan import flattened
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.fitting.regression.request import WHITENED
+from torchbounds.fitting.regression.whitening import as_gaussian, remapped
 from torchbounds.inference.moments import moments_of
 from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal, triangular
 from torchbounds.priors import Gaussian, HierarchicalGaussian, Mixture, MultivariateGaussian, Prior
 from torchbounds.priors.base import center_and_spread
-from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
-from torchbounds.data.encoding import Encoding
-from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.request import WHITENED
-from torchbounds.fitting.regression.whitening import as_gaussian, remapped
 
 # The prior classes need positive scales. This one, relative to the noise, changes no prediction.
 _LEAST_SCALE = 1e-8

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.inference.population import Noise, Population
 from torchbounds.optimize.lbfgs import Box, Function, Point
-from torchbounds.fitting.regression.dataset import Dataset
 
 ROUGH, PRECISE = 1e-3, 1e-6  # the gradient at which to stop, in nats a group
 # The minimiser's tolerances are relative, but a log-loss has no natural zero, so it is shown this

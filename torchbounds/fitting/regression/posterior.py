@@ -1,58 +1,19 @@
 """What a fitted prior says of tasks' weights, given their rows."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbounds.inference.solution import Marginals, variances_along
-from torchbounds.numerics import quantiles
-from torchbounds.numerics.algebra import diagonal
 from torchbounds.fitting.regression import intervals
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.uncertainty.draws import Draws
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Posterior:
-    """Each task's weights given its rows, in the table's units, under the fitted prior.
-
-    Attributes:
-        names: The tasks, in order of first appearance.
-        mean: (tasks, n), or (tasks, K, n) for a softmax.
-        covariance: (tasks, n, n), or (tasks, K·n, K·n).
-    """
-
-    names: list[str] = dataclasses.field(repr=False)
-    mean: Tensor
-    covariance: Tensor
-    _intervals: intervals.Intervals | None = dataclasses.field(default=None, repr=False)
-    # What the shared effects' own uncertainty adds to each weight's variance.
-    _shared_variance: Tensor | float = dataclasses.field(default=0.0, repr=False)
-
-    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Each weight's central quantiles, (low, high), shaped like `mean`.
-
-        They average over the priors that the past tasks leave plausible, so they are wider than
-        `covariance` says, and need not be centred on `mean`.
-        """
-        return intervals.central(self._intervals, level)
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each task: its labels, then each weight with `_deviation`, `_low`, `_high`.
-
-        Unlike `covariance`, the deviation includes the uncertainty of the shared effects.
-        """
-        source = intervals.required(self._intervals)
-        ends = "", "_deviation", "_low", "_high"
-        names = [[name + end for end in ends] for name in source.model.encoding.weight_names]
-        deviation = (diagonal(self.covariance).clamp(min=0) + self._shared_variance).sqrt()
-        return intervals.frame(source, names, [self.mean, deviation, *self.interval(level)])
+from torchbounds.fitting.results import Posterior
+from torchbounds.inference.solution import Marginals, variances_along
+from torchbounds.numerics import quantiles
 
 
 def posterior(
@@ -69,14 +30,19 @@ def posterior(
         parts.append((*batch.posterior_moments(found.posterior), shared))
     order = torch.as_tensor(np.argsort(dataset.chosen), device=device)
     mean, covariance, shared = (torch.cat(x)[order] for x in zip(*parts, strict=True))
-    later = intervals.Intervals(
-        model, draws, functools.partial(weight_quantiles, model, dataset), tasks._label_frame
-    )
+    encoding = model.encoding
+    later = intervals.on_demand(model, draws, functools.partial(weight_quantiles, model, dataset))
     mean = (mean @ matrix.T + offset).view(-1, *model.encoding.shape)
-    return Posterior(tasks.names, mean, matrix @ covariance @ matrix.T, later, shared)
+    covariance, columns = matrix @ covariance @ matrix.T, encoding.weight_names
+    labels = tasks._label_columns()
+    return Posterior(
+        tasks.names, mean, covariance, encoding.classes, labels, columns, later, shared
+    )
 
 
-def weight_quantiles(model: MixedModel, dataset: Dataset, draws: Draws, levels: list[float]) -> Tensor:
+def weight_quantiles(
+    model: MixedModel, dataset: Dataset, draws: Draws, levels: list[float]
+) -> Tensor:
     """(levels, tasks, …) in the table's units, with the dataset's tasks in the table's order."""
     matrix, offset = (torch.as_tensor(a, device=dataset.device) for a in model.encoding.to_table())
     found = quantiles_along(matrix, model, dataset, draws, levels)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,54 +10,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.interface import warn_of
+from torchbounds.fitting.regression import intervals
+from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.matching import sources
+from torchbounds.fitting.regression.memory import Memory
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.uncertainty.draws import Draws
+from torchbounds.fitting.results import Prediction
 from torchbounds.inference.solution import Factored
 from torchbounds.inference.solve import Batch
 from torchbounds.io.names import counted, listed
 from torchbounds.likelihoods import Likelihood, Linear
 from torchbounds.numerics import records
 from torchbounds.priors.covariance import Covariance, Diagonal
-from torchbounds.fitting.regression import intervals
-from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.data.encoding import Encoding
-from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.matching import sources
-from torchbounds.fitting.regression.memory import Memory
-from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.uncertainty.draws import Draws
 
 _SKEWED = 10
 _ENTRIES = 2**22  # in the largest array of one block of rows
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Prediction:
-    """The posterior predictive distribution of each row's target, in the table's units.
-
-    Attributes:
-        mean: (rows,): the target, its probability of being 1, or its rate. For a softmax,
-            (rows, K): the probability of each class.
-        deviation: The standard deviation of the target, with the noise and the uncertainty
-            of the task's weights and of the shared effects. It has the shape of `mean`.
-    """
-
-    mean: Tensor
-    deviation: Tensor
-    _intervals: intervals.Intervals | None = dataclasses.field(default=None, repr=False)
-
-    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Central quantiles, (low, high), shaped like `mean`, with the prior's own uncertainty.
-
-        They are of the target itself if it is a number or a count, of the true value in a
-        meta-analysis, and of the probability for logistic and softmax targets.
-        """
-        return intervals.central(self._intervals, level)
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each row: its task's labels, then `mean`, `deviation`, `low` and `high`."""
-        source = intervals.required(self._intervals)
-        starts = [f"{label}: " for label in source.model.encoding.classes or ()] or [""]
-        names = [[x + end for end in ("mean", "deviation", "low", "high")] for x in starts]
-        return intervals.frame(source, names, [self.mean, self.deviation, *self.interval(level)])
 
 
 class _Part(NamedTuple):
@@ -130,8 +100,9 @@ class Predictor:
                 skewed += int((middle.log() > typical + math.log(_SKEWED)).sum())
         _warn_of_tails(skewed)
         deviation = variance.sqrt().squeeze(-1) * self.model.encoding.target_scale
-        later = intervals.Intervals(self.model, draws, self.quantiles, self._labels)
-        return Prediction(self._in_table_units(mean), deviation, later)
+        later = intervals.on_demand(self.model, draws, self.quantiles)
+        classes, labels = self.model.encoding.classes, self.asked._label_columns(self.owner)
+        return Prediction(self._in_table_units(mean), deviation, classes, labels, later)
 
     def quantiles(self, draws: Draws, levels: list[float]) -> Tensor:
         found = self._blank(len(levels))
@@ -141,9 +112,6 @@ class Predictor:
             for at, level in enumerate(levels):
                 found[at, to] = likelihood._quantile(shares, mean, covariance + shared_doubt, level)
         return self._in_table_units(found)
-
-    def _labels(self) -> pd.DataFrame:
-        return self.asked._label_frame(self.owner)
 
     def _blank(self, count: int) -> Tensor:
         shape = count, len(self.rows), self.model.encoding.predictors
@@ -226,11 +194,11 @@ def _with_tamed_fallback(mixture: _Mixture) -> _Mixture:
 
 def _warn_of_tails(rows: int) -> None:
     if rows:
-        warnings.warn(
+        message = (
             f"for {counted(rows, 'row')}, rare huge rates make the mean over {_SKEWED} times the "
-            "typical rate; use interval(), or give more of each task's rows",
-            stacklevel=5,
+            "typical rate; use interval(), or give more of each task's rows"
         )
+        warn_of([message])
 
 
 def about_unseen_features(encoding: Encoding, asked: Tasks, unseen: np.ndarray) -> list[str]:

@@ -8,14 +8,20 @@ from typing import Any, Self
 import torch
 
 from torchbounds.bounds.plan import flattened
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.tasks import Tasks
+from torchbounds.fitting.interface import (
+    likelihood_name,
+    require_one_of,
+    require_tasks,
+    require_whole,
+)
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors import HierarchicalGaussian, LowRankGaussian, Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
 from torchbounds.runs import stored
-from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.data.encoding import Encoding
-from torchbounds.data.tasks import Tasks
 from torchbounds.tuning.tunable import moving_names
 
 FEW_TASKS = 30
@@ -24,26 +30,6 @@ NOISES = ("pooled", "per-task")
 WHITENED = ("gaussian", "student-t", "laplace", "hierarchical")
 """The families whose search has coordinates of its own, and whose stored form is their own."""
 _RANK = 2  # of a low-rank Gaussian that is asked for by name
-
-
-def _one_of(value: object, name: str, allowed: Sequence[str]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        words = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
-        raise ValueError(f"{name} must be {words}; got {value!r:.80}")
-
-
-def likelihood_name(likelihood: Likelihood | str) -> str:
-    name = likelihood.name if isinstance(likelihood, Likelihood) else likelihood
-    known = [x for x, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
-    _one_of(name, "likelihood", known)
-    return name
-
-
-def require_tasks(tasks: Any) -> None:
-    if not isinstance(tasks, Tasks):
-        raise ValueError(
-            f"tasks must be a Tasks, as from Tasks.from_frame; got {type(tasks).__name__}"
-        )
 
 
 def on_the_host(prior: Prior) -> Prior:
@@ -101,9 +87,9 @@ class Request:
         formula, known = tasks._formula, _errors_are_known(tasks)
         has_noise = name == "linear" and not known
         if covariance is not None:
-            _one_of(covariance, "covariance", COVARIANCES)
+            require_one_of(covariance, "covariance", COVARIANCES)
         if noise is not None:
-            _one_of(noise, "noise", NOISES)
+            require_one_of(noise, "noise", NOISES)
             if not has_noise:
                 what = (
                     "estimates with standard errors have" if known else f"the {name} likelihood has"
@@ -113,8 +99,7 @@ class Request:
             isinstance(fallback, numbers.Real) and 0 <= float(fallback) < 1
         ):
             raise ValueError(f"fallback must be a weight, 0 or more and below 1; got {fallback!r}")
-        if not (isinstance(seed, numbers.Integral) and seed >= 0):
-            raise ValueError(f"seed must be a whole number, 0 or more; got {seed!r}")
+        require_whole(seed, "seed", 0)
         weight = None if fallback is None else float(fallback)
         if reml is None:
             reml = bool(formula) and name == "linear" and _reml_suits(prior, noise)
@@ -216,7 +201,7 @@ def _named(
     prior: str, covariance: str | None, tasks: Tasks, likelihood: str
 ) -> tuple[str, str | None]:
     offered = [name for name, kind in FAMILIES.items() if kind._defaults({}) is not None]
-    _one_of(prior, "prior", [*offered, "multivariate-gaussian", LowRankGaussian.family])
+    require_one_of(prior, "prior", [*offered, "multivariate-gaussian", LowRankGaussian.family])
     if prior == "multivariate-gaussian":
         prior, covariance = "gaussian", covariance or "full"
     if covariance == "full" and prior != "gaussian":

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from torchbounds.inference.population import NestedGaussian, Population
-from torchbounds.numerics.algebra import triangular
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import ROUGH, Objective
 from torchbounds.fitting.regression.whitening import as_gaussian
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.numerics.algebra import triangular
 
 SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
 _RUNAWAY, _WIDE = 40.0, 3.0  # typical logits or log rates

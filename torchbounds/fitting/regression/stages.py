@@ -9,12 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference import quadrature
-from torchbounds.inference.population import Population
-from torchbounds.inference.restricted import restriction
-from torchbounds.optimize.lbfgs import Point
-from torchbounds.optimize.search import Block, Search
-from torchbounds.priors import Laplace, StudentT
 from torchbounds.fitting.regression import whitening
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
@@ -27,9 +21,19 @@ from torchbounds.fitting.regression.objective import (
     at_a_boundary,
     noise_boundaries,
 )
-from torchbounds.fitting.regression.separation import SEPARABLE, has_run_away, prefers_infinite_spread
+from torchbounds.fitting.regression.separation import (
+    SEPARABLE,
+    has_run_away,
+    prefers_infinite_spread,
+)
 from torchbounds.fitting.regression.starts import off_zero, other_basins
 from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates
+from torchbounds.inference import quadrature
+from torchbounds.inference.population import Population
+from torchbounds.inference.restricted import restriction
+from torchbounds.optimize.lbfgs import Point
+from torchbounds.optimize.search import Block, Search
+from torchbounds.priors import Laplace, StudentT
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part

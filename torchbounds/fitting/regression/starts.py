@@ -8,9 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import NestedGaussian, Noise, Population
-from torchbounds.numerics.algebra import diagonal
-from torchbounds.priors import Laplace, StudentT
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import LEAST_NOISE
 from torchbounds.fitting.regression.whitening import (
@@ -21,6 +18,9 @@ from torchbounds.fitting.regression.whitening import (
     remapped,
     sensitivities,
 )
+from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.numerics.algebra import diagonal
+from torchbounds.priors import Laplace, StudentT
 
 _RUNGS = 32
 _WORTH_TRYING = 3.0  # nats above the optimum, which moving everything else may win back

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 
 from torchbounds import runs
+from torchbounds.data.encoding import Encoding
+from torchbounds.data.formulas.formula import Formula
+from torchbounds.fitting.interface import likelihood_name
+from torchbounds.fitting.regression.mixed_model import MixedModel
+from torchbounds.fitting.regression.request import in_table_units
+from torchbounds.fitting.regression.starts import reshaped
+from torchbounds.fitting.regression.whitening import as_gaussian
 from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.numerics import records
 from torchbounds.priors import Mixture, Prior, StudentT
 from torchbounds.runs.stored import Stored
-from torchbounds.data.encoding import Encoding
-from torchbounds.data.formulas.formula import Formula
-from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.request import in_table_units, likelihood_name
-from torchbounds.fitting.regression.starts import reshaped
-from torchbounds.fitting.regression.whitening import as_gaussian
 
 
 def describe_model(model: MixedModel) -> dict[str, Any]:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.objective import NoiseCoordinates
 from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.inference.solution import Sensitivity
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.optimize.lbfgs import Box
 from torchbounds.priors import Laplace, Prior, StudentT
-from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.fitting.regression.objective import NoiseCoordinates
 
 LEAST_DF, MOST_DF = 2.1, 200.0  # At 2 the covariance is infinite.
 LEAST_SCALE = 1e-9

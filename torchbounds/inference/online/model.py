@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import numbers
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,6 +20,26 @@ from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs import stored
 
 _MOST_JOINED = 2**13  # weights that are learned as one dense Gaussian
+
+
+class LearnerSpec(NamedTuple):
+    """What a learner needs from a result of `fit`. `units` is as in `Model`."""
+
+    prior: Prior
+    likelihood: str
+    features: list[str]
+    classes: list[str] | None
+    noise: float | None
+    noise_spread: float
+    units: Tensor | None
+    exchangeable: bool
+
+
+@runtime_checkable
+class FittedPrior(Protocol):
+    """A `Fitted`, as a learner sees it."""
+
+    def _learner_spec(self) -> LearnerSpec: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,8 +65,10 @@ class Model:
             if features is None:
                 raise ValueError("a Prior needs a likelihood and a number of features too")
             model = cls(prior, _likelihood(likelihood), int(features), classes and int(classes))
-        elif hasattr(prior, "noise_spread"):
-            model = cls._of_fitted(prior, likelihood, features, classes and int(classes))
+        elif isinstance(prior, FittedPrior):
+            model = cls._of_fitted(
+                prior._learner_spec(), likelihood, features, classes and int(classes)
+            )
         else:
             raise ValueError(f"prior must be a Prior or a result of fit; got {prior!r:.80}")
         if not model.likelihood._has_classes:
@@ -61,16 +83,15 @@ class Model:
 
     @classmethod
     def _of_fitted(
-        cls, fitted: Any, likelihood: Any, features: int | None, classes: int | None
+        cls, fitted: LearnerSpec, likelihood: Any, features: int | None, classes: int | None
     ) -> Self:
-        prior, n, units = fitted.prior, len(fitted.features), None
+        prior, n = fitted.prior, len(fitted.features)
         if features not in (None, n):
             raise ValueError(
                 f"the prior was fitted on {n} weights, {', '.join(fitted.features):.200}; "
                 f"got features={features}"
             )
-        is_head = getattr(fitted, "exchangeable", False)
-        own = Softmax() if is_head else _likelihood(fitted._model.encoding.likelihood)
+        own = _likelihood(fitted.likelihood)
         if likelihood is not None and _likelihood(likelihood).name != own.name:
             raise ValueError(f"this prior was fitted for the {own.name} likelihood")
         if fitted.noise is not None:
@@ -83,14 +104,12 @@ class Model:
             raise ValueError(
                 f"the prior was fitted on {len(fitted.classes)} classes; got {classes}"
             )
-        if is_head and classes:  # Its prior is that of each class.
+        if fitted.exchangeable and classes:  # Its prior is that of each class.
+            assert isinstance(prior, MultivariateGaussian)
             _refuse_oversize(classes * n)
             prior = MultivariateGaussian(torch.block_diag(*[prior.scale_tril] * classes))
-        if fitted.units != "table":
-            matrix, offset = map(torch.from_numpy, fitted._model.encoding.to_table())
-            units = torch.cat([matrix[:n, :n], offset[:n, None]], 1)
         classes = len(fitted.classes) if fitted.classes else classes
-        return cls(prior, own, n, classes, fitted.noise_spread, units, list(fitted.features))
+        return cls(prior, own, n, classes, fitted.noise_spread, fitted.units, fitted.features)
 
     def in_order(self, x: Any) -> Any:
         """A labelled row or frame with its entries in the order of the fitted features.

@@ -10,15 +10,22 @@ import numpy as np
 
 from torchbounds import runs
 from torchbounds.devices import entry_point
-from torchbounds.inference.population import NestedGaussian
-from torchbounds.io import tensor_files
-from torchbounds.runs.ownership import DRAWS, PAST_TASKS, TASK_SUMMARIES
+from torchbounds.fitting.interface import Spreads
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.memory import Memory, stored_memory
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.uncertainty import spreads
-from torchbounds.fitting.regression.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Evidence, drawn
+from torchbounds.fitting.regression.uncertainty.draws import (
+    FEW_DRAWS,
+    MOST_DRAWS,
+    Draws,
+    Evidence,
+    drawn,
+)
 from torchbounds.fitting.regression.whitening import Form
+from torchbounds.inference.population import NestedGaussian
+from torchbounds.io import tensor_files
+from torchbounds.runs.ownership import DRAWS, PAST_TASKS, TASK_SUMMARIES
 
 _MOST_TASKS = {True: 4096, False: 512}  # to solve many times, with summaries and with rows
 _MOST_PROFILED_ROWS = 8192  # Short tasks say little each, so a profile takes more of them.
@@ -92,7 +99,7 @@ class Uncertainty:
         return self._found[name]
 
     @property
-    def spreads(self) -> spreads.Spreads | None:
+    def spreads(self) -> Spreads | None:
         return self._get("spreads")
 
     @property

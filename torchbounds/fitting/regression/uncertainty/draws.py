@@ -16,13 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import Objective
 from torchbounds.fitting.regression.request import Request
-from torchbounds.fitting.regression.uncertainty.shared_effects import Conditional, conditional, with_spreads_free
+from torchbounds.fitting.regression.uncertainty.shared_effects import (
+    Conditional,
+    conditional,
+    with_spreads_free,
+)
 from torchbounds.fitting.regression.whitening import Form, as_gaussian, remapped
+from torchbounds.inference.population import NestedGaussian, Population
 
 MOST_DRAWS, FEW_DRAWS, _TASKS_BY_DRAWS = 32, 8, 16_000
 _MOST_SOLVED = 16  # axes. Beyond, the posterior of equally long tasks stands in.

@@ -7,12 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import GaussianPrior, NestedGaussian, Population
-from torchbounds.priors.fields import Declaration
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import PRECISE, ROUGH, Objective
-from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, identified, sensitivities
+from torchbounds.fitting.regression.whitening import (
+    Form,
+    WhitenedCoordinates,
+    identified,
+    sensitivities,
+)
+from torchbounds.inference.population import GaussianPrior, NestedGaussian, Population
+from torchbounds.priors.fields import Declaration
 
 _MOST_COORDINATES = 48  # Each costs a pass over the rows.
 _STEP, _LEAST_CURVATURE = 1e-3, 0.02  # in whitened coordinates

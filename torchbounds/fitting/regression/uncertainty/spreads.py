@@ -7,23 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference.population import NestedGaussian, Population
-from torchbounds.optimize.search import Block, Search
+from torchbounds.fitting.interface import Spreads
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import LEVEL, ROUGH, Controls, Objective
 from torchbounds.fitting.regression.stages import fit_in_stages, restriction_of
 from torchbounds.fitting.regression.starts import off_zero
-from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, as_gaussian, sensitivities
-
-Spreads = dict[str, dict[str, dict[str, float | None]]]
+from torchbounds.fitting.regression.whitening import (
+    Form,
+    WhitenedCoordinates,
+    as_gaussian,
+    sensitivities,
+)
+from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.optimize.search import Block, Search
 
 _Z = 1.959964
 _MOST_SPREADS = 12
 _STIFFNESS, _CLOSE, _ROUNDS = 100.0, 0.15, 8
 
 
-def estimates(model: MixedModel) -> Spreads:
+def estimated_spreads(model: MixedModel) -> Spreads:
     encoding, levels = model.encoding, model.level_covariances()
     return {
         level: {
@@ -37,7 +41,7 @@ def estimates(model: MixedModel) -> Spreads:
 
 def profiled(sample: Dataset, groups: int, model: MixedModel, form: Form) -> Spreads:
     """95% intervals. Those of a sample of the groups are narrowed by the root of its share."""
-    found, varies = estimates(model), model.varies
+    found, varies = estimated_spreads(model), model.varies
     if not isinstance(model.population.prior, NestedGaussian) or varies.sum() > _MOST_SPREADS:
         return found
     best, share = model.population, len(sample.groups) / groups
