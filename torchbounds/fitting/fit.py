@@ -10,7 +10,7 @@ from torchbounds.data.tasks import Tasks
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.fitting.fitted import Fitted
 from torchbounds.fitting.heads.job import checked_episodes, heads_job
-from torchbounds.fitting.interface import require_whole, warn_of
+from torchbounds.fitting.interface import Model, require_whole, warn_of
 from torchbounds.fitting.regression.job import regression_job
 from torchbounds.fitting.regression.request import Request
 from torchbounds.likelihoods import Likelihood
@@ -93,6 +93,7 @@ def fit(
     else:
         request = Request.checked(tasks, likelihood, *options)
         job = regression_job(tasks, request, int(max_steps), place, say)
-    result = Fitted._of(run_job(job, run, resume))
+    model: Model = run_job(job, run, resume)
+    result = Fitted._of(model)
     warn_of(result.warnings)
     return result

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,10 +30,13 @@ Function = Callable[[np.ndarray], Point]
 class Box:
     low: np.ndarray
     high: np.ndarray
-    inverse_curvature: (
-        np.ndarray
-    )  # how much flatter the objective is expected to be along each axis
-    noise: float = 1e-12  # Relative changes in the objective below this may be rounding.
+    inverse_curvature: np.ndarray  # how flat the objective is expected to be along each axis
+    noise: float = 1e-12  # Changes in the objective below this many of its units may be rounding.
+    relative: bool = True  # whether that unit is the objective's own value, or else 1
+
+    def unit(self, point: Point) -> float:
+        """What changes in the objective are measured in."""
+        return abs(point.value) if self.relative else 1.0
 
     @classmethod
     def unbounded(cls, size: int) -> "Box":
@@ -57,7 +60,7 @@ class Box:
         """The box with all other axes pinned where they are."""
         low, high = x.copy(), x.copy()
         low[axes], high[axes] = self.low[axes], self.high[axes]
-        return Box(low, high, self.inverse_curvature, self.noise)
+        return replace(self, low=low, high=high)
 
     def steepness(self, point: Point) -> float:
         downhill = self.inward(point.x, -point.gradient)
@@ -107,7 +110,7 @@ def descend(
             )
         else:
             direction = downhill * box.inverse_curvature
-            length = min(0.5, 3 * np.abs(direction).max() / max(abs(point.value), 1e-300))
+            length = min(0.5, 3 * np.abs(direction).max() / max(box.unit(point), 1e-300))
             direction = direction * (length / np.abs(direction).max())
         following = _line_search(function, point, direction, box)
         if following is None:
@@ -117,7 +120,7 @@ def descend(
             continue
         step = following.x - point.x
         memory.remember(step, np.where(step == 0, 0.0, following.gradient - point.gradient))
-        gained = point.value - following.value > box.noise * abs(point.value)
+        gained = point.value - following.value > box.noise * box.unit(point)
         idle = 0 if gained or box.steepness(following) < box.steepness(point) / 2 else idle + 1
         point = following
         yield point
@@ -129,7 +132,7 @@ def _line_search(function: Function, start: Point, direction: np.ndarray, box: B
         return None
     longest = _LONGEST_STEP / np.abs(direction).max()
     low, low_slope, high, high_slope = 0.0, first_slope, math.inf, math.nan
-    length, best, noise = min(1.0, longest), None, box.noise * abs(start.value)
+    length, best, noise = min(1.0, longest), None, box.noise * box.unit(start)
     for tried in range(_TRIALS):
         trial = function(box.clip(start.x + length * direction))
         slope = float(trial.gradient @ box.inward(trial.x, direction)) if trial.usable else math.nan

@@ -1,13 +1,16 @@
 """Minimising to the end, and saying truthfully where it ended."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from torchbounds.optimize.lbfgs import Box, Function, Memory, Point, descend
 
-_FLAT = 1e-7  # A probe that changes the objective by less, relatively, has found no slope.
+# A probe that changes the objective by less has found no slope, in a relative or an absolute search.
+_FLAT_SHARE, _FLAT_AMOUNT = 1e-7, 1e-5
+_ABSOLUTE_ROUNDING = 1e-10
 _PROBE = 1.5
 
 
@@ -20,12 +23,53 @@ class Block:
     limits: tuple[str, str] | None = None  # what it tends to at each end, if an end is a boundary
 
 
+class SearchResult(NamedTuple):
+    point: Point
+    steps: int
+    exhausted: bool  # whether the steps ran out
+    boundaries: list[str]  # in words, each block whose optimum lies at one of its limits
+
+
+def minimize(
+    function: Function,
+    start: Point,
+    box: Box,
+    *,
+    tolerance: float,
+    max_steps: int,
+    relative: bool = False,
+    blocks: Sequence[Block] = (),
+    on_step: Callable[[Point], None] = lambda point: None,
+    newton_first: bool = False,
+) -> SearchResult:
+    """The lowest point that L-BFGS finds inside the box.
+
+    Args:
+        tolerance: The largest gradient at an optimum. By default it is absolute, so that adding a
+            constant to the function changes nothing, as suits a log-loss.
+        relative: Measure the tolerance and the box's noise against the function's value instead.
+        blocks: Coordinates to move one block at a time at a kink, and to probe for boundaries.
+        on_step: Called with each accepted point.
+        newton_first: Trust the box's curvature for the whole length of the first step.
+    """
+    if not relative:
+        box = replace(box, relative=False, noise=max(box.noise, _ABSOLUTE_ROUNDING))
+    blocks = blocks or [Block("all", slice(None))]
+    search = Search(function, box, blocks, max_steps, tolerance, on_step)
+    if newton_first:
+        search.memory.remember(box.inverse_curvature * start.gradient, start.gradient)
+    point = search.run(start)
+    return SearchResult(point, search.steps, search.exhausted, list(search.boundary.values()))
+
+
 @dataclass
 class Search:
     """L-BFGS with restarts at kinks, and probes that tell an optimum from a boundary.
 
+    This is the state behind `minimize`, which `tune` carries from one phase to the next.
+
     Attributes:
-        tolerance: The largest gradient at an optimum, relative to the objective.
+        tolerance: The largest gradient at an optimum, in the box's unit of the objective.
         on_step: Called with each accepted point.
     """
 
@@ -75,18 +119,18 @@ class Search:
             )
             if self.exhausted or self._flat(point) or len(self.blocks) == 1:
                 return point
-            before = point.value
+            before = point
             for block in self.blocks:
                 alone, memory = self.box.only(block.axes, point.x), Memory(len(point.x))
                 point = self._follow(
                     point, descend(self.function, point, alone, memory, self._flat_in(alone))
                 )
-            least_gain = max(self.tolerance / 10, self.box.noise) * abs(before)
-            if self.exhausted or before - point.value <= least_gain:
+            least_gain = max(self.tolerance / 10, self.box.noise) * self.box.unit(before)
+            if self.exhausted or before.value - point.value <= least_gain:
                 return point
 
     def _flat_in(self, box: Box) -> Callable[[Point], bool]:
-        return lambda point: box.steepness(point) <= self.tolerance * abs(point.value)
+        return lambda point: box.steepness(point) <= self.tolerance * box.unit(point)
 
     def _flat(self, point: Point) -> bool:
         return self._flat_in(self.box)(point)
@@ -107,7 +151,8 @@ class Search:
         """
         if block.limits is None or self._clearly_curved(point):
             return None
-        slack, x = _FLAT * abs(point.value), point.x[block.axes]
+        slack = _FLAT_SHARE * abs(point.value) if self.box.relative else _FLAT_AMOUNT
+        x = point.x[block.axes]
         outward, suspects = np.where(x > 0, 1.0, -1.0), np.ones(len(x), dtype=bool)
         for _ in range(4):
             trial = self._moved(point, block, x + _PROBE * outward * suspects)
@@ -141,7 +186,7 @@ class Search:
             return False
         step, change = self.memory.pairs[-1]
         inside = self.box.low[0] < point.x[0] < self.box.high[0]
-        return inside and abs(step[0]) < 0.05 and change[0] / step[0] > 1e-3 * abs(point.value)
+        return inside and abs(step[0]) < 0.05 and change[0] / step[0] > 1e-3 * self.box.unit(point)
 
     def _moved(self, point: Point, block: Block, values: np.ndarray) -> Point:
         x = point.x.copy()

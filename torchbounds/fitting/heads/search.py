@@ -17,7 +17,7 @@ from torchbounds.fitting.results import CLEAR
 from torchbounds.inference.online.observations import class_log_probs
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.optimize.lbfgs import Box, Function, Point
-from torchbounds.optimize.search import Block, Search
+from torchbounds.optimize.search import minimize
 from torchbounds.priors import Prior, hyperparameter
 
 _LEAST_GAIN = 0.01  # the share of a log-loss that is worth having
@@ -181,11 +181,18 @@ class Tuner:
 
         function = self.remembered(objective, "isotropic" if isotropic else "shaped")
         box = Box(_LOW, _HIGH, np.array([1.0, 1.0, 4.0, 1.0]), noise=1e-5)
-        search = Search(function, box, [Block("all", slice(None))], self.max_steps, _TOLERANCE)
-        search.on_step, start = on_step, function(_START)
-        on_step(start)
-        blend = Blend.at(torch.tensor(search.run(start).x), isotropic)
-        return Tuned(blend, Score.of(episodes, logits(blend)), search.steps, search.converged)
+        on_step(start := function(_START))
+        search = minimize(
+            function,
+            start,
+            box,
+            tolerance=_TOLERANCE,
+            relative=True,
+            max_steps=self.max_steps,
+            on_step=on_step,
+        )
+        blend = Blend.at(torch.tensor(search.point.x), isotropic)
+        return Tuned(blend, Score.of(episodes, logits(blend)), search.steps, not search.exhausted)
 
 
 def chosen(isotropic: Tuned, shaped: Tuned) -> Tuned:

@@ -1,7 +1,5 @@
 """Fitting a prior of any family, in the coordinates that `tune` uses."""
 
-import dataclasses
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,6 @@ from torch import Tensor
 from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
-    LEVEL,
     OVERFLOW,
     ROUGH,
     Controls,
@@ -28,7 +25,7 @@ from torchbounds.numerics import records
 from torchbounds.numerics.algebra import triangular
 from torchbounds.optimize.coordinates import Coordinates, Moments
 from torchbounds.optimize.lbfgs import Box, Point
-from torchbounds.optimize.search import Block, Search
+from torchbounds.optimize.search import Block
 from torchbounds.priors import MultivariateGaussian, Prior, StudentT
 
 
@@ -70,30 +67,27 @@ def fit_any_family(
         fitted = {"scale_tril": triangular(factor), "loc": moments.mean}
         starts.append(frame.of(records.changed(frame.template, **_alike(fitted, prior))))
 
-    def log(point: Point) -> None:
-        controls.on_step(point.parts["objective"], objective.population(point.x))
-
     def afresh(x: np.ndarray) -> Point:
         dataset.forget()
-        return dataclasses.replace(objective, baseline=0.0)(x)
+        return objective(x)
 
     points = [afresh(box.clip(np.r_[x, np.zeros(noises.size)])) for x in starts]
     if not (usable := [point for point in points if point.usable]):
         raise ValueError(OVERFLOW)
     dataset.forget()
-    point = objective.first_point(min(usable, key=lambda point: point.value).x, controls, label)
-    log(point)
     # A scale of 0 is an optimum like any other here, and not a boundary to report.
     scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
     blocks = [Block(x.name, x.axes) if x.name.startswith(scales) else x for x in frame.blocks()]
     blocks += [Block("noise", slice(frame.size, None))] * bool(noises.size)
-    function = controls.remembered(objective, f"from {objective.baseline!r}")
-    search = Search(function, box, blocks, controls.max_steps, tolerance / LEVEL, on_step=log)
-    point = search.run(point)
+    x = min(usable, key=lambda point: point.value).x
+    _, search = objective.minimize(
+        x, box, controls, label, max_steps=controls.max_steps, blocks=blocks
+    )
+    point = search.point
     population = objective.population(point.x)
-    trouble = at_a_boundary([*search.boundary.values(), *noise_boundaries(population.noise)])
+    trouble = at_a_boundary([*search.boundaries, *noise_boundaries(population.noise)])
     if search.exhausted:
-        trouble = search.message
+        trouble = f"stopped after {search.steps} steps, before converging"
     elif pilot.trouble == SEPARABLE and set(scales) & set(moving):
         trouble = SEPARABLE
     return Outcome(population, point.parts["objective"], search.steps, trouble)

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ def compare_regressions(
 
         scores.append(_score(past, held, request, say_with_fold, earlier))
     losses = {name: np.concatenate([score[name] for score in scores]) for name in scores[0]}
-    doubts, results = diagnostics.about_table(dataset), []
+    doubts, results = diagnostics.about_table(dataset), list[dict[str, Any]]()
     for name, loss in losses.items():
         if not (np.abs(loss) < 1e150).all():
             if name == _FITTED:

@@ -117,7 +117,7 @@ def _search(
             covariance_model=choice.covariance,
             choices=(*choice.reasons, *other_reasons(request, dataset)),
             warnings=(*doubts, *([f"the search {outcome.trouble}"] if outcome.trouble else [])),
-            run=folder and folder.path,
+            run=folder.path if folder else None,
         )
         coefficients = coefficient_table(encoded, model, evidence.root)
         uncertainty = Uncertainty.of_fit(encoded, model, form, evidence)

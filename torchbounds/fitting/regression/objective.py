@@ -12,11 +12,9 @@ from torch import Tensor
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.inference.population import Noise, Population
 from torchbounds.optimize.lbfgs import Box, Function, Point
+from torchbounds.optimize.search import SearchResult, minimize
 
 ROUGH, PRECISE = 1e-3, 1e-6  # the gradient at which to stop, in nats a group
-# The minimiser's tolerances are relative, but a log-loss has no natural zero, so it is shown this
-# plus the change since it began.
-LEVEL = 100.0
 LEAST_NOISE, MOST_SPREAD = 2e-8, 3.0
 OVERFLOW = "the log-loss overflows on these tasks; look for extreme values"
 
@@ -63,7 +61,6 @@ class Objective:
     decode: Callable[[Tensor], Population]
     tolerance: float
     penalty: Callable[[Population], Tensor] | None = None  # added to the total
-    baseline: float | None = None  # the first mean loss that was found
     integrate: bool = True  # as in `Controls`
 
     @torch.enable_grad()
@@ -75,20 +72,31 @@ class Objective:
                 gradient += torch.autograd.grad(loss, free, None, True, materialize_grads=True)[0]
             losses.append(loss.detach())
         total, count = float(torch.stack(losses).sum()), len(dataset.groups)
-        if self.baseline is None:
-            self.baseline = total / count
         parts = {"objective": total + float(dataset.offsets.sum())}
-        return Point(x, LEVEL + total / count - self.baseline, gradient.numpy() / count, parts)
+        return Point(x, total / count, gradient.numpy() / count, parts)
 
-    def first_point(self, x: np.ndarray, controls: Controls, label: str) -> Point:
-        """The point where a search begins, pinned together with the baseline that it sets."""
-        point = self(x)
-        if not point.usable:
+    def minimize(
+        self, x: np.ndarray, box: Box, controls: Controls, label: str, steps: int = 0, **how: Any
+    ) -> tuple[Point, SearchResult]:
+        """The point at x, and the search from there, which is logged and can be resumed.
+
+        `steps` were taken before this search, and `how` is passed on to the minimiser.
+        """
+
+        def log(point: Point) -> None:
+            controls.on_step(point.parts["objective"], self.population(point.x))
+
+        start = self(x)
+        if not start.usable:
             raise ValueError(OVERFLOW)
-        arrays = torch.from_numpy(np.stack([x, point.gradient]))
-        found = arrays, point.value, self.baseline, point.parts
-        arrays, value, self.baseline, parts = controls.pinned(f"{label} first point", found)
-        return Point(arrays[0].numpy(), value, arrays[1].numpy(), parts)
+        computed = torch.from_numpy(np.stack([x, start.gradient])), start.value, start.parts
+        arrays, value, parts = controls.pinned(f"{label} start", computed)
+        start = Point(arrays[0].numpy(), value, arrays[1].numpy(), parts)
+        if not steps:
+            log(start)
+        # The value is pinned, so this name is the same to the bit when the search resumes.
+        function = controls.remembered(self, f"from {value!r} at step {steps}")
+        return start, minimize(function, start, box, tolerance=self.tolerance, on_step=log, **how)
 
     def _terms(self, population: Population) -> Iterator[Tensor]:
         placed = self.dataset.placed(population)

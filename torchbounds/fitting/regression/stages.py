@@ -12,7 +12,6 @@ from torch import Tensor
 from torchbounds.fitting.regression import whitening
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
-    LEVEL,
     OVERFLOW,
     ROUGH,
     Controls,
@@ -31,8 +30,6 @@ from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates
 from torchbounds.inference import quadrature
 from torchbounds.inference.population import Population
 from torchbounds.inference.restricted import restriction
-from torchbounds.optimize.lbfgs import Point
-from torchbounds.optimize.search import Block, Search
 from torchbounds.priors import Laplace, StudentT
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
@@ -129,11 +126,20 @@ class _Stages:
                 reml,
                 integrate=self.controls.integrate,
             )
-            search, point = self._stage(objective, frame, min(budget, most - steps), steps)
+            start, search = objective.minimize(
+                np.zeros(len(frame.box.low)),
+                frame.box,
+                self.controls,
+                self._label,
+                steps,
+                max_steps=min(budget, most - steps),
+                newton_first=True,  # The coordinates already hold the curvature.
+            )
+            point = search.point
             population, steps = objective.population(point.x), steps + search.steps
             steepness = frame.box.steepness(point)
             stalls += not search.exhausted and steepness > flat
-            settled = not search.exhausted and point.value > LEVEL - last_gain
+            settled = not search.exhausted and start.value - point.value < last_gain
             outcome = Outcome(population, point.parts["objective"], steps, None)
             information = frame.least_information if settled else math.inf
             if has_run_away(self.dataset, population, information):
@@ -155,23 +161,6 @@ class _Stages:
         information = total.numpy() / len(self.dataset.groups)
         pin = functools.partial(self.controls.pinned, f"{self._label} coordinates")
         return WhitenedCoordinates(origin, self.form, self.dataset, information, pin)
-
-    def _stage(
-        self, objective: Objective, frame: WhitenedCoordinates, budget: int, steps: int
-    ) -> tuple[Search, Point]:
-        def log(point: Point) -> None:
-            self.controls.on_step(point.parts["objective"], objective.population(point.x))
-
-        point = objective.first_point(np.zeros(len(frame.box.low)), self.controls, self._label)
-        if not steps:
-            log(point)
-        # The baseline is pinned, so this name is the same to the bit when the search resumes.
-        function = self.controls.remembered(objective, f"from step {steps}, {objective.baseline!r}")
-        blocks, tolerance = [Block("prior", slice(None))], self.controls.tolerance / LEVEL
-        search = Search(function, frame.box, blocks, budget, tolerance, on_step=log)
-        # The coordinates already hold the curvature, so the first step can be Newton's.
-        search.memory.remember(frame.box.inverse_curvature * point.gradient, point.gradient)
-        return search, search.settle(point)
 
 
 def _boundary(population: Population) -> str | None:

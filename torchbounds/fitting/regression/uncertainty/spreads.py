@@ -10,7 +10,7 @@ from torch import Tensor
 from torchbounds.fitting.interface import Spreads
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.objective import LEVEL, ROUGH, Controls, Objective
+from torchbounds.fitting.regression.objective import ROUGH, Controls, Objective
 from torchbounds.fitting.regression.stages import fit_in_stages, restriction_of
 from torchbounds.fitting.regression.starts import off_zero
 from torchbounds.fitting.regression.whitening import (
@@ -20,7 +20,7 @@ from torchbounds.fitting.regression.whitening import (
     sensitivities,
 )
 from torchbounds.inference.population import NestedGaussian, Population
-from torchbounds.optimize.search import Block, Search
+from torchbounds.optimize.search import minimize
 
 _Z = 1.959964
 _MOST_SPREADS = 12
@@ -124,14 +124,9 @@ class _Profile:
             return spring(population) + (self.reml(population).cpu() if self.reml else 0)
 
         self.dataset.forget()  # so that a quadrature's nodes suit the prior at x
-        objective, box = (
-            Objective(self.dataset, self.frame.population, 1e-4, penalty),
-            self.frame.box,
-        )
-        tolerance = 0.03 / math.sqrt(self.groups) / LEVEL
-        point = Search(objective, box, [Block("prior", slice(None))], 60, tolerance).settle(
-            objective(x)
-        )
+        objective = Objective(self.dataset, self.frame.population, 1e-4, penalty)
+        box, tolerance = self.frame.box, 0.03 / math.sqrt(self.groups)
+        point = minimize(objective, objective(x), box, tolerance=tolerance, max_steps=60).point
         population = objective.population(point.x)
         loss = point.parts["objective"] - float(spring(population))
         return point.x, float(spread(population)), 2 * (loss - self.least)
