@@ -19,7 +19,7 @@ from torchbounds.data.targets import read_targets, require, require_formula_suit
 from torchbounds.data.tasks import Tasks
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io.names import listed
-from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear
+from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 
 _FEW_CATEGORIES = 10
 
@@ -103,7 +103,7 @@ class Encoding:
             [(0, 1), *(_moments(x, centered and effects.can_center(at)) for at, x in inputs)]
         ).T
         shift, unit, weight = 0.0, 1.0, 1.0
-        if isinstance(self.distribution, Linear):
+        if self.distribution._has_noise:
             values = columns.numbers(tasks._table, self.target or "")[rows]
             values = values - exposure.offset[rows] if exposure else values
             if fitting and self.has_noise and values.min() == values.max():
@@ -181,7 +181,7 @@ class Encoding:
     @property
     def has_noise(self) -> bool:
         known = self.target is None or (self.formula and self.formula.standard_error)
-        return isinstance(self.distribution, Linear) and not known
+        return self.distribution._has_noise and not known
 
     @property
     def noise_scale(self) -> float:
@@ -234,7 +234,7 @@ class Encoding:
         if tasks._exposure is None or tasks.target is None:
             return found
         weight = tasks._exposure.weight[rows]
-        if isinstance(self.distribution, Linear):
+        if self.distribution._has_noise:
             return (
                 found
                 - np.bincount(tasks._owners, np.log(weight / self.weight_scale), len(tasks)) / 2

@@ -12,7 +12,7 @@ from torchbounds.data import columns
 from torchbounds.data.tasks import Tasks
 from torchbounds.io.names import listed
 from torchbounds.io.tables.conventions import YES_NO
-from torchbounds.likelihoods import Likelihood, Linear
+from torchbounds.likelihoods import Likelihood
 
 _ROUNDED_SHARE = 0.0051  # A share may have been written to two decimals.
 
@@ -49,7 +49,7 @@ def require_formula_suits(tasks: Tasks, likelihood: Likelihood) -> None:
     formula, name = tasks._formula, likelihood.name
     if formula and formula.failures and likelihood._support is not constraints.boolean:
         raise ValueError(f"cbind(successes, failures) needs the logistic likelihood; got {name}")
-    if formula and formula.standard_error and not isinstance(likelihood, Linear):
+    if formula and formula.standard_error and not likelihood._has_noise:
         raise ValueError(f"estimates with standard errors need the linear likelihood; got {name}")
     if formula and formula.offsets and likelihood._has_classes:
         raise ValueError("an offset shifts every class alike, so it means nothing in a softmax")

@@ -71,7 +71,7 @@ class Learner:
         return learner
 
     def _begin(self, model: Model, resolution: Resolution | None = None) -> None:
-        is_linear = isinstance(model.likelihood, Linear)
+        is_linear = model.likelihood._has_noise
         self._model, self._rounds = model, 0
         self._resolution = resolution or (Resolution() if is_linear else _COARSE)
         self._start(model.rows_of_the_prior() or 1 if model.joins_tasks else 1)

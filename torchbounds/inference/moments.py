@@ -1,7 +1,5 @@
 """A prior's mean and covariance."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from torchbounds.inference.population import GaussianPrior, Population
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics.algebra import outer
-from torchbounds.priors import Horseshoe, Mixture, Prior, StudentT
+from torchbounds.priors import Prior
 from torchbounds.priors.base import center_and_spread
 
 
@@ -23,16 +21,16 @@ def moments_of(prior: Prior, size: int) -> tuple[Tensor, Tensor]:
     zeros = torch.zeros(size, dtype=torch.float64, device="cpu")
     if gaussian := GaussianPrior.of(prior, size):
         return gaussian.loc.contiguous(), gaussian.factors @ gaussian.factors.mT
-    if isinstance(prior, Mixture):
-        parts = zip(*(moments_of(part, size) for part in prior.components), strict=True)
-        (means, covariances), weights = map(torch.stack, parts), prior.weights.view(-1, 1, 1, 1)
+    if parts := prior._mixture_parts():
+        moments = zip(*(moments_of(part, size) for _, part in parts), strict=True)
+        means, covariances = map(torch.stack, moments)
+        weights = torch.stack([log_weight for log_weight, _ in parts]).exp().view(-1, 1, 1, 1)
         mean = weights.flatten() @ means
         covariances[:, 0] += outer(means - mean, means - mean)
         return mean, (weights * covariances).sum(0)
-    if isinstance(prior, StudentT | Horseshoe):
+    if (ratio := prior._variance_over_scale()) is not None:
         center, scale = center_and_spread(prior, zeros)
-        df = float(prior.df) if isinstance(prior, StudentT) else 1.0
-        return center, (scale.square() * (df / (df - 2) if df > 2 else math.inf)).diag()[None]
+        return center, (scale.square() * ratio).diag()[None]
     nothing = Summaries(zeros.diag()[None], zeros[None], zeros[:1], zeros[:1])
     batch = Batch(np.zeros(1, int), nothing, Forest.of(np.zeros((1, 1), int), zeros.device))
     (unchanged,) = batch.solve(Population(prior), "bound").posterior

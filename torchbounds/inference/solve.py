@@ -24,7 +24,7 @@ from torchbounds.inference.student_t import Solver, mix_scales
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Problem
 from torchbounds.numerics.algebra import add_up, outer, times
-from torchbounds.priors import Mixture, Prior, SpikeAndSlab, StudentT
+from torchbounds.priors import Prior, SpikeAndSlab
 from torchbounds.priors.base import center_and_spread
 
 # The most Gaussians to solve one by one, in place of approximating their mixture.
@@ -78,13 +78,11 @@ class Batch:
             problem = problem._replace(proposals=self.proposals[path])
         apart = problem._replace(purpose="search") if searching else problem
         like = torch.empty(data.size, dtype=torch.float64, device=self.forest.groups[0].device)
-        if isinstance(prior, Mixture):
-            parts = enumerate(prior.components)
-            found = [self._solve(part, apart, tolerance, (*path, index)) for index, part in parts]
-            return mixed(list(prior._log_weights().flatten()), found)
+        if parts := prior._mixture_parts():
+            return self._solve_mixture(parts, apart, tolerance, path)
         if gaussian := GaussianPrior.of(prior, data.size):
             return self._gaussian(gaussian, problem)(1.0, tolerance)
-        if isinstance(prior, StudentT):
+        if (df := prior._degrees_of_freedom) is not None:
             loc, scale = center_and_spread(prior, like)
             solver = self._gaussian(GaussianPrior(loc, scale.diag()[None], True), apart, True)
             # For a Gaussian Q, this is far below what it loses anyway.
@@ -92,18 +90,27 @@ class Batch:
             least = (
                 data.least_loss(problem.noise) if isinstance(data, Summaries) else self._least_loss
             )
-            return mix_scales(solver, prior.df, data.size, least, negligible, not searching)
+            return mix_scales(solver, df, data.size, least, negligible, not searching)
         if isinstance(data, Summaries) and independent.applies(prior, data, problem.noise):
             return independent.solve_each_weight(prior, data, problem.noise)
         if combinations := _combinations(prior, like, _MOST_COMBINATIONS[type(data)]):
-            found = [
-                self._solve(gaussian, apart, tolerance, (*path, index))
-                for index, (_, gaussian) in enumerate(combinations)
-            ]
-            return mixed([log_weight for log_weight, _ in combinations], found)
+            return self._solve_mixture(combinations, apart, tolerance, path)
         if isinstance(prior, SpikeAndSlab):
             return UnderSpikeAndSlab(problem, prior, like).solve(tolerance)
         return UnderAnyPrior(problem, prior, like).solve(tolerance)
+
+    def _solve_mixture(
+        self,
+        parts: list[tuple[Tensor, Prior]],
+        problem: Problem,
+        tolerance: float,
+        path: tuple[int, ...],
+    ) -> Solution:
+        solutions = [
+            self._solve(prior, problem, tolerance, (*path, index))
+            for index, (_, prior) in enumerate(parts)
+        ]
+        return mixed([log_weight.reshape(()) for log_weight, _ in parts], solutions)
 
     @functools.cached_property
     def _least_loss(self) -> Tensor:

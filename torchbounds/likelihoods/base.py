@@ -5,7 +5,7 @@ Targets have shape (…), predictors (…, K) and their covariances (…, K, K).
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.distributions import constraints
 
 from torchbounds.numerics import quantiles, records
 from torchbounds.numerics.algebra import DRAWS, gaussian_draws, identity_like, normal_draws
+from torchbounds.numerics.tensors import TensorLike, as_tensor
 
 L = TypeVar("L", bound=type["Likelihood"])
 LIKELIHOODS: dict[str, type["Likelihood"]] = {}
@@ -33,6 +34,7 @@ class Likelihood:
     name: ClassVar[str]
     _support: ClassVar[constraints.Constraint] = constraints.real
     _refusal: ClassVar[str] = "is not a possible target"
+    _has_noise: ClassVar[bool] = False  # whether a target is η plus Gaussian noise
     _has_classes: ClassVar[bool] = False
     _is_one_choice: ClassVar[bool] = False  # whether a target only says which outcome came up
     _is_smooth: ClassVar[bool] = True  # whether `_curvature` exists
@@ -94,6 +96,18 @@ class Likelihood:
 
     def _outcome(self, eta: Tensor) -> Tensor:
         return self.sample(eta, torch.Generator(eta.device).manual_seed(0)).unsqueeze(-1)
+
+    @property
+    def _noise_level(self) -> TensorLike:
+        """The noise's standard deviation, or 1 if there is none."""
+        return 1.0
+
+    def _noise_like(self, eta: Tensor) -> Tensor:
+        return as_tensor(self._noise_level, "noise").to(eta)
+
+    def _with_noise(self, noise: Tensor) -> Self:
+        """The same likelihood with this noise, unchecked, if it has any."""
+        return self
 
     def _guess(self, y: Tensor) -> Tensor:
         """A predictor to start from, given the target."""

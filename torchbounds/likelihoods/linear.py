@@ -1,13 +1,14 @@
 """Gaussian noise around the predictor."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torchbounds.likelihoods.base import Likelihood, likelihood
-from torchbounds.numerics import quantiles
+from torchbounds.numerics import quantiles, records
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import TensorLike, as_tensor, checked, in_float64
 
@@ -21,13 +22,18 @@ class Linear(Likelihood):
     """
 
     name = "linear"
+    _has_noise = True
     noise: TensorLike = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "noise", checked(self.noise, "noise", constraints.positive))
 
-    def _noise_like(self, eta: Tensor) -> Tensor:
-        return as_tensor(self.noise, "noise").to(eta)
+    @property
+    def _noise_level(self) -> TensorLike:
+        return self.noise
+
+    def _with_noise(self, noise: Tensor) -> Self:
+        return records.changed(self, noise=noise)
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         noise = self._noise_like(eta)

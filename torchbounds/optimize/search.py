@@ -8,7 +8,7 @@ import numpy as np
 
 from torchbounds.optimize.lbfgs import Box, Function, Memory, Point, descend
 
-# A probe that changes the objective by less has found no slope, in a relative or an absolute search.
+# A probe that changes the objective by less has found no slope: relative, and absolute.
 _FLAT_SHARE, _FLAT_AMOUNT = 1e-7, 1e-5
 _ABSOLUTE_ROUNDING = 1e-10
 _PROBE = 1.5

@@ -168,10 +168,23 @@ class Prior:
         """The bound from θ itself, or None to have φ searched for through `kl`."""
         return None
 
+    @property
+    def _degrees_of_freedom(self) -> Tensor | None:
+        """ν, if this is a Student-t."""
+        return None
+
     # With any of these, inference is exact where the likelihood allows.
 
     def _gaussian_levels(self, size: int) -> list[Covariance] | None:
         """If the prior is Gaussian, what each level of tasks adds to the weights' covariance."""
+        return None
+
+    def _mixture_parts(self) -> list[tuple[Tensor, "Prior"]]:
+        """If all the weights are drawn from one of several priors, each with its log weight."""
+        return []
+
+    def _variance_over_scale(self) -> float | None:
+        """For heavy tails, each weight's variance over its scale², which may be infinite."""
         return None
 
     def _gaussian_scales(self) -> GaussianScales | None:

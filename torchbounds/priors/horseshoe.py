@@ -40,6 +40,9 @@ class Horseshoe(Prior):
     _traceable = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
+    def _variance_over_scale(self) -> float:
+        return math.inf
+
     def log_prob(self, theta: Tensor) -> Tensor:
         scale = self.scale.double()
         return (_log_density(theta.double() / scale) - scale.log()).sum(-1)

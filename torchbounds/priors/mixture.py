@@ -51,6 +51,9 @@ class Mixture(Prior):
     def _log_weights(self) -> Tensor:
         return self.weights.double().log().log_softmax(0)
 
+    def _mixture_parts(self) -> list[tuple[Tensor, Prior]]:
+        return list(zip(self._log_weights(), self.components, strict=True))
+
     def log_prob(self, theta: Tensor) -> Tensor:
         terms = [
             part.log_prob(theta) + weight.reshape(weight.shape[: -self._event_axes])

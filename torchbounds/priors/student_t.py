@@ -1,5 +1,6 @@
 """One multivariate Student-t over the whole weight vector."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -47,6 +48,14 @@ class StudentT(Prior):
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
     kl = kl_by_route
+
+    @property
+    def _degrees_of_freedom(self) -> Tensor:
+        return self.df
+
+    def _variance_over_scale(self) -> float:
+        df = float(self.df)
+        return df / (df - 2) if df > 2 else math.inf
 
     def log_prob(self, theta: Tensor) -> Tensor:
         n, df = theta.shape[-1], self.df.double()

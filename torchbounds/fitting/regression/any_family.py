@@ -26,7 +26,7 @@ from torchbounds.numerics.algebra import triangular
 from torchbounds.optimize.coordinates import Coordinates, Moments
 from torchbounds.optimize.lbfgs import Box, Point
 from torchbounds.optimize.search import Block
-from torchbounds.priors import MultivariateGaussian, Prior, StudentT
+from torchbounds.priors import MultivariateGaussian, Prior
 
 
 def fit_any_family(
@@ -59,7 +59,8 @@ def fit_any_family(
     def decode(x: Tensor) -> Population:
         return Population(frame.prior(x[: frame.size]), noises.noise(x[frame.size :]))
 
-    has_t = any(isinstance(part, StudentT) for part in getattr(prior, "components", [prior]))
+    parts = [part for _, part in prior._mixture_parts()] or [prior]
+    has_t = any(part._degrees_of_freedom is not None for part in parts)
     tolerance = max(controls.tolerance, 3e-5 if has_t else 0)
     objective, box = Objective(dataset, decode, tolerance), Box.joined([frame.box(), noises.box])
     starts = [np.zeros(frame.size), frame.of(frame.template)]

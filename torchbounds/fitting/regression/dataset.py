@@ -18,7 +18,6 @@ from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
-from torchbounds.likelihoods import Linear
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import DRAWS
 from torchbounds.priors import Mixture
@@ -112,7 +111,7 @@ class Dataset:
     @property
     def summarized(self) -> bool:
         """Whether the log-loss is quadratic, so that a task's rows are needed only once."""
-        return isinstance(self.encoding.distribution, Linear) or self.encoding.target is None
+        return self.encoding.distribution._has_noise or self.encoding.target is None
 
     def _batch(self, chosen: np.ndarray, starts: np.ndarray) -> Batch:
         tasks, encoding, lengths = self.tasks, self.encoding, self.tasks._lengths[chosen]

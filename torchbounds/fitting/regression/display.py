@@ -17,7 +17,6 @@ from torchbounds.fitting.regression.prediction import Predictor
 from torchbounds.fitting.regression.request import Request
 from torchbounds.fitting.regression.uncertainty.draws import FEW_DRAWS, Draws, Evidence, drawn
 from torchbounds.fitting.regression.whitening import Form
-from torchbounds.likelihoods import Linear, Poisson
 
 _SHOWN_TASKS, _SHOWN_WEIGHTS = 400, 6
 _CALIBRATED_TASKS, _ENOUGH_ROWS, _MOST_ROWS, _FOLDS, _BINS = 2000, 400, 2000, 4, 5
@@ -91,7 +90,7 @@ def _held_out(
     assert past.targets is not None
     observed = past.targets[predictor.rows] * encoding.target_scale + encoding.target_center
     inside, weight = np.zeros((len(observed), 0), dtype=bool), np.ones(predicted.size)
-    if isinstance(encoding.distribution, Linear | Poisson):
+    if not encoding.distribution._is_one_choice:
         form = Form(choice.covariance, choice.noise)
         evidence = Evidence.of(past.under(encoding), model, form, request, precise=False)
         draws = drawn(model, form, evidence, None, FEW_DRAWS)

@@ -23,8 +23,7 @@ from torchbounds.fitting.results import Prediction
 from torchbounds.inference.solution import Factored
 from torchbounds.inference.solve import Batch
 from torchbounds.io.names import counted, listed
-from torchbounds.likelihoods import Likelihood, Linear
-from torchbounds.numerics import records
+from torchbounds.likelihoods import Likelihood
 from torchbounds.priors.covariance import Covariance, Diagonal
 
 _SKEWED = 10
@@ -150,13 +149,13 @@ class Predictor:
         doubt = torch.stack([part.shared_doubt.of_predictors(x, at, classes) for part in parts])
         if exposure:
             mean += x.new_tensor(exposure.offset[rows, None]) / encoding.target_scale
-        if isinstance(likelihood, Linear):
+        if likelihood._has_noise:
             variance = torch.stack([part.noise_variance[at] for part in parts])
             if exposure:
                 variance /= x.new_tensor(exposure.weight[rows]) / encoding.weight_scale
             # Only a held-out estimate comes with its standard error.
             noisy = encoding.has_noise or self.asked.target is not None
-            likelihood = records.changed(likelihood, noise=variance.sqrt() * noisy)
+            likelihood = likelihood._with_noise(variance.sqrt() * noisy)
         return mean, covariance, doubt, likelihood
 
 

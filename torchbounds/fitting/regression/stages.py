@@ -28,9 +28,8 @@ from torchbounds.fitting.regression.separation import (
 from torchbounds.fitting.regression.starts import off_zero, other_basins
 from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates
 from torchbounds.inference import quadrature
-from torchbounds.inference.population import Population
+from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.inference.restricted import restriction
-from torchbounds.priors import Laplace, StudentT
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
@@ -77,7 +76,9 @@ def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Cont
     """Without asking for an integral that cannot be had, or for more than its own accuracy."""
     contrasts = max(dataset.encoding.predictors - 1, 1)
     axes = [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
-    can_integrate = max(axes) <= quadrature.MOST_AXES and not isinstance(start.prior, Laplace)
+    has_df = start.prior._degrees_of_freedom is not None
+    is_gaussian_given_its_scale = has_df or isinstance(start.prior, NestedGaussian)
+    can_integrate = max(axes) <= quadrature.MOST_AXES and is_gaussian_given_its_scale
     integrate = controls.integrate and can_integrate and not dataset.summarized
     floor = 0.0
     if integrate:
@@ -85,7 +86,7 @@ def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Cont
             1e-5 if sum(axes) == 1 else 1e-4 if sum(axes) <= quadrature.MOST_GRID_AXES else ROUGH
         )
     # A Student-t's quadrature is good to about this, and a large job needs no more.
-    if isinstance(start.prior, StudentT) or len(dataset.chosen) > 4 * _SAMPLE:
+    if has_df or len(dataset.chosen) > 4 * _SAMPLE:
         floor = max(floor, 3e-5)
     return dataclasses.replace(
         controls, tolerance=max(controls.tolerance, floor), integrate=integrate
@@ -165,9 +166,9 @@ class _Stages:
 
 def _boundary(population: Population) -> str | None:
     reached = noise_boundaries(population.noise)
-    if isinstance(population.prior, StudentT):
-        if population.prior.df < 1.001 * whitening.LEAST_DF:
+    if (df := population.prior._degrees_of_freedom) is not None:
+        if df < 1.001 * whitening.LEAST_DF:
             reached.append("df → 2, where the covariance is infinite")
-        if population.prior.df > 0.9 * whitening.MOST_DF:
+        if df > 0.9 * whitening.MOST_DF:
             reached.append("df → ∞, so a Gaussian prior does as well")
     return at_a_boundary(reached)

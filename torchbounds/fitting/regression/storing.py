@@ -16,7 +16,7 @@ from torchbounds.fitting.regression.starts import reshaped
 from torchbounds.fitting.regression.whitening import as_gaussian
 from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.numerics import records
-from torchbounds.priors import Mixture, Prior, StudentT
+from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
 
 
@@ -25,8 +25,9 @@ def describe_model(model: MixedModel) -> dict[str, Any]:
     encoding, (prior, noise) = model.encoding, model.population
     own: dict[str, Any] = {"family": model.family, "noise": noise.level}
     if model.is_whitened:
-        gaussian, df = as_gaussian(prior), float(prior.df) if isinstance(prior, StudentT) else None
-        own |= {"loc": gaussian.loc.tolist(), "factors": gaussian.factors.tolist(), "df": df}
+        gaussian, df = as_gaussian(prior), prior._degrees_of_freedom
+        own |= {"loc": gaussian.loc.tolist(), "factors": gaussian.factors.tolist()}
+        own["df"] = None if df is None else float(df)
     effects: dict[str, Any] = {"covariates": encoding.covariates} if encoding.covariates else {}
     if encoding.formula:
         effects = {name: getattr(encoding, name) for name in ("correlated", "weight_scale")}
@@ -83,8 +84,8 @@ def _model(fit: "runs.documents.FitEntry", likelihood: str, whole: Prior) -> Mix
     )
     noise = Noise(own.noise, fit.noise_spread)
     _require_shapes([encoding.center, encoding.scale], [(len(encoding.features),)] * 2)
-    mixed_in = fallback and isinstance(whole, Mixture) and whole._event_axes == 1
-    tuned = whole.components[0] if mixed_in and isinstance(whole, Mixture) else whole
+    parts = whole._mixture_parts() if fallback and whole._event_axes == 1 else []
+    tuned = parts[0][1] if parts else whole
     if own.loc is None and fit.units == "table":
         encoding = in_table_units(encoding, tuned)
     model = MixedModel(own.family, Population(tuned, noise), fallback, encoding)
@@ -96,8 +97,8 @@ def _model(fit: "runs.documents.FitEntry", likelihood: str, whole: Prior) -> Mix
     _require_shapes(arrays, [(len(encoding.task), size, size), (size,)])
     gaussian = Population(NestedGaussian(*map(torch.from_numpy, arrays)), noise)
     prior = reshaped(gaussian, own.family, encoding.shape).prior
-    if isinstance(prior, StudentT):
-        prior = records.changed(prior, df=prior.df.new_tensor(own.df))
+    if (df := prior._degrees_of_freedom) is not None:
+        prior = records.changed(prior, df=df.new_tensor(own.df))
     return dataclasses.replace(model, population=Population(prior, noise))
 
 

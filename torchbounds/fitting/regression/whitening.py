@@ -18,7 +18,7 @@ from torchbounds.inference.solution import Sensitivity
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.optimize.lbfgs import Box
-from torchbounds.priors import Laplace, Prior, StudentT
+from torchbounds.priors import Prior
 
 LEAST_DF, MOST_DF = 2.1, 200.0  # At 2 the covariance is infinite.
 LEAST_SCALE = 1e-9
@@ -38,17 +38,21 @@ def as_gaussian(prior: Prior) -> NestedGaussian:
     """The Gaussian with the same linear map."""
     if isinstance(prior, NestedGaussian):
         return prior
-    assert isinstance(prior, StudentT | Laplace)
-    assert prior.loc is not None
-    return NestedGaussian(prior.scale.flatten().diag()[None], prior.loc.flatten())
+    loc, scale = _loc_and_scale(prior)
+    return NestedGaussian(scale.flatten().diag()[None], loc.flatten())
+
+
+def _loc_and_scale(prior: Prior) -> tuple[Tensor, Tensor]:
+    by_units = {field.units: value for _, value, field in prior._hyperparameters()}
+    return by_units["loc"], by_units["scale"]
 
 
 def remapped(prior: Prior, factors: Tensor, loc: Tensor | None = None) -> Prior:
     """A prior of the same shape under another linear map."""
     loc = as_gaussian(prior).loc if loc is None else loc
-    if not isinstance(prior, StudentT | Laplace):
+    if isinstance(prior, NestedGaussian):
         return NestedGaussian(factors, loc)
-    shape = prior.scale.shape
+    shape = _loc_and_scale(prior)[1].shape
     return records.changed(prior, scale=diagonal(factors).abs().view(shape), loc=loc.view(shape))
 
 
@@ -130,9 +134,7 @@ class WhitenedCoordinates:
         self.noise = NoiseCoordinates(Noise(*noise), form.noise, dataset)
         shifts = self.loc_basis.shape[1] * form.loc
         boxes = [Box.unbounded(shifts), Box.unbounded(moving), self.noise.box]
-        boxes.append(
-            _df_box(self.origin) if isinstance(self.origin, StudentT) else Box.unbounded(0)
-        )
+        boxes.append(_df_box(self.origin))
         self.box, self.sizes = Box.joined(boxes), [len(box.low) for box in boxes]
 
     def population(self, x: Tensor) -> Population:
@@ -148,12 +150,14 @@ class WhitenedCoordinates:
             factors = torch.diag_embed(scales + raised)
         loc = origin.loc + self.loc_basis @ shift if self.form.loc else origin.loc
         prior = remapped(self.origin, factors, loc)
-        if isinstance(prior, StudentT):
-            prior = records.changed(prior, df=prior.df * df[0].exp())
+        if (origin_df := prior._degrees_of_freedom) is not None:
+            prior = records.changed(prior, df=origin_df * df[0].exp())
         return Population(prior, self.noise.noise(noise))
 
 
-def _df_box(prior: StudentT) -> Box:
-    df = float(prior.df)
+def _df_box(prior: Prior) -> Box:
+    if prior._degrees_of_freedom is None:
+        return Box.unbounded(0)
+    df = float(prior._degrees_of_freedom)
     low, high = np.log([[LEAST_DF / df], [MOST_DF / df]])
     return Box(np.minimum(low, 0), np.maximum(high, 0), np.array([1 + df**2 / 4]))

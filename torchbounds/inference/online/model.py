@@ -96,7 +96,7 @@ class Model:
             raise ValueError(f"this prior was fitted for the {own.name} likelihood")
         if fitted.noise is not None:
             own = Linear(fitted.noise)
-        elif isinstance(own, Linear):
+        elif own._has_noise:
             if not isinstance(likelihood, Linear):
                 raise ValueError("this prior was fitted without a noise, so pass Linear(noise)")
             own = likelihood
@@ -139,7 +139,7 @@ class Model:
 
     @property
     def noise(self) -> Tensor:
-        noise = self.likelihood.noise if isinstance(self.likelihood, Linear) else 1.0
+        noise = self.likelihood._noise_level
         return widened(as_tensor(noise, "noise"), HOST)
 
     def rows_of_the_prior(self) -> int | None:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from torchbounds.devices import in_slices, is_time_to_look
 from torchbounds.kernels.jacobi import must_not_wait, orthogonalizing
-from torchbounds.likelihoods import Likelihood, Linear, Logistic, Softmax
-from torchbounds.numerics import records
+from torchbounds.likelihoods import Likelihood, Logistic
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.numerics.tensors import everywhere
 
@@ -33,20 +32,20 @@ class Observation(NamedTuple):
 
 def observe(likelihood: Likelihood, y: Tensor, mean: Tensor, root: Tensor) -> Observation:
     """For targets (…, 1), means (…, J, K) and roots (…, J, K, R)."""
-    if isinstance(likelihood, Softmax):
+    if likelihood._has_classes:
         return _class_label(y, mean, root)
     variance = root.square().sum(-1)
-    if isinstance(likelihood, Linear):
+    if likelihood._has_noise:
         noise = likelihood._noise_like(mean).unsqueeze(-1)
         total = variance + noise.square()
         deviation = total.sqrt()
-        log_prob = records.changed(likelihood, noise=deviation[..., 0]).log_prob(y, mean)
+        log_prob = likelihood._with_noise(deviation[..., 0]).log_prob(y, mean)
         step = (y.unsqueeze(-1) - mean) / total
         return Observation(log_prob, root, step, 1 / (total + deviation * noise))
     variance = variance.clamp(min=1e-200)
     z, log_masses = integrand(likelihood, y, mean[..., 0], variance[..., 0].sqrt())
     log_prob, shares = log_masses.logsumexp(-1), log_masses.softmax(-1)
-    if isinstance(likelihood, Logistic):  # Its own rule resolves a step that the nodes do not.
+    if likelihood._is_one_choice:  # Its own rule resolves a step that the nodes do not.
         log_prob = likelihood.log_prob(y, log_odds(mean, root).unsqueeze(-1))
     moved = (shares * z).sum(-1, keepdim=True)
     kept = (shares * (z - moved).square()).sum(-1, keepdim=True).sqrt()

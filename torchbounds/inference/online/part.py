@@ -16,8 +16,7 @@ from torchbounds.inference.online.components import (
 from torchbounds.inference.online.gaussians import Gaussians
 from torchbounds.inference.online.observations import observe
 from torchbounds.inference.online.stand_ins import StandIns
-from torchbounds.likelihoods import Likelihood, Linear
-from torchbounds.numerics import records
+from torchbounds.likelihoods import Likelihood
 from torchbounds.priors import Mixture, Prior
 
 
@@ -31,9 +30,9 @@ class Part:
 
     def likelihood(self, given: Likelihood, noise: Tensor) -> Likelihood:
         """For each of the Gaussians, in tasks whose typical noise is this (…)."""
-        if not isinstance(given, Linear):
+        if not given._has_noise:
             return given
-        return records.changed(given, noise=noise.unsqueeze(-1) * self.noise_factors)
+        return given._with_noise(noise.unsqueeze(-1) * self.noise_factors)
 
     def numbers_after(self, rank: int) -> int:
         """How many it holds for a task, once an observation of this rank is in."""

@@ -8,33 +8,33 @@ from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
 from torchbounds.inference.online import observations
-from torchbounds.likelihoods import Likelihood, Linear, Logistic, Softmax
+from torchbounds.likelihoods import Likelihood
 
 
 def summary(likelihood: Likelihood, mean: Tensor, root: Tensor) -> Tensor:
     """What `mixed` needs of each Gaussian, (…, J, ·), from means (…, J, K) and their roots."""
-    if isinstance(likelihood, Softmax):
+    if likelihood._has_classes:
         return observations.class_log_probs(mean, observations.class_covariance(root))
-    if isinstance(likelihood, Logistic):
+    if likelihood._is_one_choice:
         odds = observations.log_odds(mean, root)
         return logsigmoid(torch.stack([-odds, odds], -1))
     variance = root.square().sum(-1)
-    if isinstance(likelihood, Linear):
+    if likelihood._has_noise:
         variance = variance + likelihood._noise_like(mean).square().unsqueeze(-1)
     return torch.cat(torch.broadcast_tensors(mean, variance.sqrt()), -1)
 
 
 def mixed(likelihood: Likelihood, log_shares: Tensor, parts: Tensor) -> distributions.Distribution:
     """Nothing is validated, since that would wait for the device."""
-    if isinstance(likelihood, Softmax | Logistic):
+    if likelihood._is_one_choice:
         logits = (log_shares.unsqueeze(-1) + parts).logsumexp(-2)
-        if isinstance(likelihood, Softmax):
+        if likelihood._has_classes:
             return distributions.Categorical(logits=logits, validate_args=False)
         return distributions.Bernoulli(logits=logits[..., 1] - logits[..., 0], validate_args=False)
     alone = parts.shape[-2] == 1
     loc, scale = (parts[..., 0, :] if alone else parts).unbind(-1)
     each: distributions.Distribution = Compound(likelihood, loc, scale)
-    if isinstance(likelihood, Linear):
+    if likelihood._has_noise:
         each = distributions.Normal(loc, scale, validate_args=False)
     if alone:
         return each
