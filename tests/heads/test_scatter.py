@@ -7,8 +7,7 @@ import torch
 import torchbounds as tb
 from tests.heads.samples import PAST, Encoder, tasks_of
 from torchbounds.fitting.heads import scatter
-from torchbounds.fitting.heads.classes import Pool
-from torchbounds.fitting.heads.episodes import Episodes
+from torchbounds.fitting.heads.episodes import Episodes, Pool
 
 
 def pool_of(episodes):

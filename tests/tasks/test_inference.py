@@ -13,7 +13,7 @@ from tests.tasks.samples import fitted, table, tasks_of
 from torchbounds import devices
 from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression import dataset as datasets
-from torchbounds.fitting.regression import stages
+from torchbounds.fitting.regression import fitter
 from torchbounds.fitting.regression.objective import NoiseCoordinates, Objective
 from torchbounds.fitting.regression.starts import first_guess, reshaped
 from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, sensitivities
@@ -126,7 +126,7 @@ def test_small_batches_and_a_warm_start_change_nothing(likelihood, task, monkeyp
     whole = fitted(frame, likelihood, task, features, covariance="diagonal")
     bounds = tb.certify(whole, frame).per_task
     monkeypatch.setitem(datasets._BATCH_ENTRIES, "cpu", 5000)
-    monkeypatch.setattr(stages, "_SAMPLE", 45)
+    monkeypatch.setattr(fitter, "_SAMPLE", 45)
     assert len(dataset_of(frame, likelihood, task).batches) > 1
     parts = fitted(frame, likelihood, task, features, covariance="diagonal")
     np.testing.assert_allclose(parts.covariance, whole.covariance, rtol=1e-3, atol=1e-9)

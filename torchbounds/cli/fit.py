@@ -95,7 +95,6 @@ def _print(result: "Fitted", as_json: bool) -> None:
 
 def _show_tables(result: "Fitted", model: "MixedModel") -> None:
     from torchbounds.fitting.regression import words
-    from torchbounds.fitting.regression.correlations import correlation_lines
     from torchbounds.io.atomic import read_json
 
     family, likelihood = model.family, model.encoding.likelihood
@@ -119,7 +118,7 @@ def _show_tables(result: "Fitted", model: "MixedModel") -> None:
         {"coefficients": result.coefficients, "spreads": result.spreads}
     )
     output.show_table(header, rows)
-    if correlations := correlation_lines(model):
+    if correlations := words.correlation_lines(model):
         output.show_facts(correlations)
     stored = read_json(result.run / "result.json") if result.run else {}
     if (tasks := stored.get("task_intervals")) and tasks["weights"]:

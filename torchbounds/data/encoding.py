@@ -293,14 +293,16 @@ def _codes(tasks: Tasks, name: str, levels: list[str], rows: np.ndarray) -> np.n
 
 def constant_within_tasks(tasks: Tasks) -> list[str]:
     """The columns that differ between tasks, and never within one."""
-    found, firsts = [], np.cumsum(tasks._lengths)[:-1]
+    constant, task_ends = [], np.cumsum(tasks._lengths)[:-1] - 1
     for name, column in tasks._columns.items():
         values = column.codes if isinstance(column, pd.Categorical) else column
         if np.ptp(values[tasks._order[: tasks._lengths[0]]]):  # This spares most columns a pass.
             continue
         changes = np.diff(values[tasks._order]) != 0
-        found += [name] * bool(0 < changes.sum() == changes[firsts - 1].sum())
-    return found
+        only_between_tasks = changes.sum() == changes[task_ends].sum()
+        if changes.any() and only_between_tasks:
+            constant.append(name)
+    return constant
 
 
 def _moments(values: np.ndarray, centered: bool) -> tuple[float, float]:

@@ -106,13 +106,15 @@ class Learner:
         """
         if not self._is_bayesian:
             return False
-        strain = self._log_shares().exp() @ torch.cat([part.strain for part in self._parts])
-        return not (strain.abs() > 1).any()
+        quadrature_error = self._log_shares().exp() @ torch.cat(
+            [part.quadrature_error for part in self._parts]
+        )
+        return not (quadrature_error.abs() > 1).any()
 
     @property
     def _is_bayesian(self) -> bool:
         linear = type(self._model.likelihood) is Linear
-        return linear and all(part.stand_ins is None for part in self._parts)
+        return linear and all(part.sites is None for part in self._parts)
 
     @entry_point
     def predict(self, x: TensorLike, *, offset: TensorLike | None = None) -> Distribution:
@@ -133,7 +135,7 @@ class Learner:
                 mean, root = mean.mT.unsqueeze(-1), root.transpose(-3, -2).unsqueeze(-2)
             mean = mean if offset is None else mean + offset[..., None, None]
             each = predictive.summary(likelihood, mean, root)
-            found.append(each.expand(*tasks, len(part.strain), -1))
+            found.append(each.expand(*tasks, len(part.quadrature_error), -1))
         shares = self._log_shares().unsqueeze(-2) if model.joins_tasks else self._log_shares()
         return predictive.mixed(model.likelihood, shares.expand(*tasks, -1), torch.cat(found, -2))
 

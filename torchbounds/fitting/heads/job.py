@@ -10,8 +10,7 @@ import torch
 from torchbounds import runs
 from torchbounds.data.tasks import Tasks
 from torchbounds.engine.ranks import Ranks
-from torchbounds.fitting.heads.classes import Pool
-from torchbounds.fitting.heads.episodes import Episodes
+from torchbounds.fitting.heads.episodes import Episodes, Pool
 from torchbounds.fitting.heads.model import Columns, HeadModel, write_prior
 from torchbounds.fitting.heads.scatter import Scatter
 from torchbounds.fitting.heads.search import (

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.fitting.heads.classes import Pool
-from torchbounds.fitting.heads.episodes import padded
+from torchbounds.fitting.heads.episodes import Pool, padded
 from torchbounds.numerics.algebra import add_up, identity_like, triangular
 
 LOG_SHRINKAGES = (-6.0, -4.5, -3.0, -1.5, 0.0, 1.5, math.inf)  # log₁₀ λ

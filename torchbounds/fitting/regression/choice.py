@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchbounds.fitting.regression.any_family import fit_any_family
 from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.fitter import fit_any_family, fit_in_stages
 from torchbounds.fitting.regression.objective import ROUGH, Controls, Outcome
 from torchbounds.fitting.regression.request import COVARIANCES, FEW_TASKS, WHITENED, Request
-from torchbounds.fitting.regression.stages import fit_in_stages
 from torchbounds.fitting.regression.starts import first_guess, reshaped
 from torchbounds.fitting.regression.whitening import Form, as_gaussian
 from torchbounds.fitting.results import CLEAR
@@ -106,7 +105,8 @@ def _validated(
         for name, form in zip(covariances, forms, strict=True):
             say(f"validating {_words(name, form.noise)}, fold {fold} of {folds}")
             fits.append(_rough_fit(past, form, fits[-1] if fits else None).population)
-        fits += [_shrunk(fits[-1], len(past.groups))] * (richest == "full")
+        if richest == "full":
+            fits.append(_shrunk(fits[-1], len(past.groups)))
         scores.append(np.stack([held.losses(fit, fallback, "bound") for fit in fits]))
     losses = np.nan_to_num(np.concatenate(scores, 1), nan=1e150, posinf=1e150)
     tasks, simpler = len(sample.chosen), covariances[:-1]
@@ -116,13 +116,11 @@ def _validated(
     gaps = {name: paired(loss - base, tasks) for name, loss in zip(simpler, losses, strict=False)}
     clear = [name for name, (gap, error) in gaps.items() if -gap > max(CLEAR * error, _LEAST_GAIN)]
     best = min(clear, key=gaps.__getitem__, default=richest)
-    stand_in = "" if request.prior in ("gaussian", "hierarchical") else ", with Gaussian priors"
+    proxy = "" if request.prior in ("gaussian", "hierarchical") else ", with Gaussian priors"
     reasons = [
         f"A simpler covariance must beat the {richest} one by {CLEAR:g} standard errors. Their "
         f"held-out log-loss above it, in nats a task, by {folds}-fold validation on {tasks:,} "
-        f"tasks{stand_in}: "
-        + "; ".join(f"{x} {a:+.3g} ± {b:.2g}" for x, (a, b) in gaps.items())
-        + "."
+        f"tasks{proxy}: " + "; ".join(f"{x} {a:+.3g} ± {b:.2g}" for x, (a, b) in gaps.items()) + "."
     ]
     if shrunk := shrunk and best == richest:
         share = _DIAGONAL_WEIGHT / (_DIAGONAL_WEIGHT + len(dataset.groups))

@@ -13,9 +13,9 @@ from torchbounds.design import Design
 from torchbounds.fitting.regression import diagnostics
 from torchbounds.fitting.regression.choice import choose, fit_choice, paired
 from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.fitting.regression.fitter import fit_in_stages
 from torchbounds.fitting.regression.objective import ROUGH, Controls
 from torchbounds.fitting.regression.request import WHITENED, Request
-from torchbounds.fitting.regression.stages import fit_in_stages
 from torchbounds.fitting.regression.whitening import Form
 from torchbounds.fitting.results import Comparison, conclude
 from torchbounds.inference.population import NestedGaussian, Noise, Population

@@ -14,7 +14,6 @@ from torchbounds import runs
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.interface import Coefficients, Spreads, Summary, warn_of
-from torchbounds.fitting.regression.correlations import correlation_lines
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.matching import about_forgotten_tasks, about_misspelt_tasks
 from torchbounds.fitting.regression.mixed_model import MixedModel
@@ -25,7 +24,11 @@ from torchbounds.fitting.regression.uncertainty.deferred import Uncertainty
 from torchbounds.fitting.regression.uncertainty.draws import Draws, only_the_fitted
 from torchbounds.fitting.regression.uncertainty.shared_effects import tabulated
 from torchbounds.fitting.regression.uncertainty.spreads import estimated_spreads
-from torchbounds.fitting.regression.words import coefficient_in_words, spread_in_words
+from torchbounds.fitting.regression.words import (
+    coefficient_in_words,
+    correlation_lines,
+    spread_in_words,
+)
 from torchbounds.fitting.results import Posterior, Prediction
 from torchbounds.io.names import listed
 from torchbounds.priors.base import Prior

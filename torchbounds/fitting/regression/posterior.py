@@ -7,10 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.fitting.regression import intervals
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.uncertainty.draws import Draws
+from torchbounds.fitting.regression.uncertainty.draws import (
+    DrawnPart,
+    Draws,
+    intervals_on_demand,
+    parts_under_draws,
+)
 from torchbounds.fitting.results import Posterior
 from torchbounds.inference.solution import Marginals, variances_along
 from torchbounds.numerics import quantiles
@@ -31,7 +35,7 @@ def posterior(
     order = torch.as_tensor(np.argsort(dataset.chosen), device=device)
     mean, covariance, shared = (torch.cat(x)[order] for x in zip(*parts, strict=True))
     encoding = model.encoding
-    later = intervals.on_demand(model, draws, functools.partial(weight_quantiles, model, dataset))
+    later = intervals_on_demand(model, draws, functools.partial(weight_quantiles, model, dataset))
     mean = (mean @ matrix.T + offset).view(-1, *model.encoding.shape)
     covariance, columns = matrix @ covariance @ matrix.T, encoding.weight_names
     labels = tasks._label_columns()
@@ -63,7 +67,7 @@ def quantiles_along(
     """
     found = []
     for batch in dataset.batches:
-        drawn = intervals.averaged(dataset, batch, model, draws)
+        drawn = parts_under_draws(dataset, batch, model, draws)
         parts = [_mixture_along(matrix, one, departures) for one in drawn]
         mixture = Marginals(*map(torch.cat, zip(*parts, strict=True)))
         found.append(torch.stack([quantiles.of_gaussians(*mixture, x) for x in levels]))
@@ -71,7 +75,7 @@ def quantiles_along(
     return torch.cat(found, 1)[:, order]
 
 
-def _mixture_along(matrix: Tensor, drawn: intervals.Drawn, departures: bool) -> Marginals:
+def _mixture_along(matrix: Tensor, drawn: DrawnPart, departures: bool) -> Marginals:
     """One part's contribution to the posterior of each entry of matrix · w."""
     share, part, loc, mean_root = drawn
     means, variances = part.mean[None] @ matrix.T, variances_along(part.covariance, matrix)[None]

@@ -13,12 +13,15 @@ from torch import Tensor
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.interface import warn_of
-from torchbounds.fitting.regression import intervals
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.matching import sources
 from torchbounds.fitting.regression.memory import Memory
 from torchbounds.fitting.regression.mixed_model import MixedModel
-from torchbounds.fitting.regression.uncertainty.draws import Draws
+from torchbounds.fitting.regression.uncertainty.draws import (
+    Draws,
+    intervals_on_demand,
+    parts_under_draws,
+)
 from torchbounds.fitting.results import Prediction
 from torchbounds.inference.solution import Factored
 from torchbounds.inference.solve import Batch
@@ -99,7 +102,7 @@ class Predictor:
                 skewed += int((middle.log() > typical + math.log(_SKEWED)).sum())
         _warn_of_tails(skewed)
         deviation = variance.sqrt().squeeze(-1) * self.model.encoding.target_scale
-        later = intervals.on_demand(self.model, draws, self.quantiles)
+        later = intervals_on_demand(self.model, draws, self.quantiles)
         classes, labels = self.model.encoding.classes, self.asked._label_columns(self.owner)
         return Prediction(self._in_table_units(mean), deviation, classes, labels, later)
 
@@ -169,7 +172,7 @@ def _parts(
             doubt = Factored(part.transfer(mean_root))
             yield _Part(share, part.mean, part.covariance, doubt, part.noise_variance)
         return
-    for share, part, _, root in intervals.averaged(dataset, batch, model, draws):
+    for share, part, _, root in parts_under_draws(dataset, batch, model, draws):
         doubt = Factored(part.transfer(root))
         if part.marginals is None or model.encoding.size > 1:
             yield _Part(share, part.mean, part.covariance, doubt, part.noise_variance)

@@ -28,7 +28,7 @@ class Resolution(NamedTuple):
 
 class Components(NamedTuple):
     gaussians: Gaussians
-    strain: Tensor  # (J,): any rule is accurate while the posterior mean of this is within ±1
+    quadrature_error: Tensor  # (J,): the rule is accurate while its posterior mean is within ±1
 
 
 def as_gaussians(prior: Prior, shape: tuple[int, ...], asked: Resolution) -> Components | None:
@@ -49,19 +49,19 @@ def as_gaussians(prior: Prior, shape: tuple[int, ...], asked: Resolution) -> Com
     if isinstance(prior, priors.HierarchicalGaussian):
         return Components(Gaussians.of(one, mean, *_tree_roots(prior, *shape)), one)
     if isinstance(prior, priors.StudentT):
-        log_weights, stretches, strain = _student_t_rule(prior.df / 2, size, asked)
+        log_weights, stretches, quadrature_error = _student_t_rule(prior.df / 2, size, asked)
         scale = prior.scale.unsqueeze(-2) * stretches.unsqueeze(-1)
-        return Components(Gaussians.of(log_weights, mean, scale), strain)
+        return Components(Gaussians.of(log_weights, mean, scale), quadrature_error)
     local = _local_scales(prior, asked)
     if local is None or size * math.log(len(local[0])) > math.log(asked.most) + 1e-9:
         return None
     picks = torch.arange(len(local[0]) ** size).unsqueeze(-1)
     picks = picks // len(local[0]) ** torch.arange(size) % len(local[0])
-    log_weights, scale, strain = (
+    log_weights, scale, quadrature_error = (
         table.expand(*table.shape[:-1], size).movedim(0, -2)[..., picks, torch.arange(size)]
         for table in local
     )
-    return Components(Gaussians.of(log_weights.sum(-1), mean, scale), strain.sum(-1))
+    return Components(Gaussians.of(log_weights.sum(-1), mean, scale), quadrature_error.sum(-1))
 
 
 _KNOWN = (
@@ -98,10 +98,10 @@ def _tree_roots(prior: priors.HierarchicalGaussian, tasks: int, n: int) -> tuple
     return _flat(prior.scales[-1], (tasks, n)).unsqueeze(-2), torch.cat(steps, -1).unsqueeze(-3)
 
 
-def _strain(nodes: int) -> Tensor:
-    strain = (1 - 2 * (torch.arange(nodes) % 2)).double() / _IMBALANCE
-    strain[[0, -1]] = 1 / _AT_THE_EDGE
-    return strain
+def _error_weights(nodes: int) -> Tensor:
+    quadrature_error = (1 - 2 * (torch.arange(nodes) % 2)).double() / _IMBALANCE
+    quadrature_error[[0, -1]] = 1 / _AT_THE_EDGE
+    return quadrature_error
 
 
 def _student_t_rule(half: Tensor, size: int, asked: Resolution) -> tuple[Tensor, Tensor, Tensor]:
@@ -119,11 +119,11 @@ def _student_t_rule(half: Tensor, size: int, asked: Resolution) -> tuple[Tensor,
     stride = (-k / 3).exp()
     u, widths = low + spacing * (k - 3 * stride), spacing * (1 + stride)
     density = (half.log() - LOG_2_PI) / 2 - stirling_remainder(half) - half * ratio_gap(u.exp())
-    return (density + widths.log()).log_softmax(-1), (-u / 2).exp(), _strain(len(u))
+    return (density + widths.log()).log_softmax(-1), (-u / 2).exp(), _error_weights(len(u))
 
 
 def _local_scales(prior: Prior, asked: Resolution) -> tuple[Tensor, Tensor, Tensor] | None:
-    """For independent weights, each one's log weights, deviations and strain, as (nodes, …, D)."""
+    """Each independent weight's log weights, deviations and quadrature errors, (nodes, …, D)."""
     if isinstance(prior, priors.SpikeAndSlab):
         weights = torch.stack([prior.spike, 1 - prior.spike])
         scales = torch.stack([0 * prior.scale, prior.scale])
@@ -145,12 +145,12 @@ def _local_scales(prior: Prior, asked: Resolution) -> tuple[Tensor, Tensor, Tens
         log_weights = (widths / (math.pi * t.cosh())).log()
     matters, leading = log_weights > -400, (-1, *(1,) * prior.scale.ndim)
     scales = t[matters].exp().view(leading) * prior.scale
-    return log_weights[matters].view(leading), scales, _strain(len(scales)).unsqueeze(-1)
+    return log_weights[matters].view(leading), scales, _error_weights(len(scales)).unsqueeze(-1)
 
 
 def noise_rule(spread: float, fine: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Log weights, factors on the noise and strain, for a log-normal noise level."""
+    """Log weights, factors on the noise and quadrature errors, for a log-normal noise level."""
     nodes = max(33, min(_MOST_NODES, round(16 * spread / _NARROWEST_NOISE)))
     nodes = nodes if fine else ROUGH_NOISE_NODES
     z = torch.linspace(-1, 1, nodes, dtype=torch.float64) * (8 if fine else 5)
-    return (-z.square() / 2).log_softmax(0), (spread * z).exp(), _strain(nodes)
+    return (-z.square() / 2).log_softmax(0), (spread * z).exp(), _error_weights(nodes)

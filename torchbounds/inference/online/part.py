@@ -13,9 +13,9 @@ from torchbounds.inference.online.components import (
     as_gaussians,
     noise_rule,
 )
+from torchbounds.inference.online.ep_sites import EPSites
 from torchbounds.inference.online.gaussians import Gaussians
 from torchbounds.inference.online.observations import observe
-from torchbounds.inference.online.stand_ins import StandIns
 from torchbounds.likelihoods import Likelihood
 from torchbounds.priors import Mixture, Prior
 
@@ -23,10 +23,10 @@ from torchbounds.priors import Mixture, Prior
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
     gaussians: Gaussians
-    strain: Tensor  # (J,), as in `Components`
+    quadrature_error: Tensor  # (J,), as in `Components`
     noise_factors: Tensor  # (J,) or (1,)
     prior: Prior  # with an axis for J
-    stand_ins: StandIns | None
+    sites: EPSites | None
 
     def likelihood(self, given: Likelihood, noise: Tensor) -> Likelihood:
         """For each of the Gaussians, in tasks whose typical noise is this (…)."""
@@ -37,8 +37,8 @@ class Part:
     def numbers_after(self, rank: int) -> int:
         """How many it holds for a task, once an observation of this rank is in."""
         size = self.gaussians.mean.shape[-1]
-        return len(self.strain) * (
-            size**2 if self.stand_ins else self.gaussians.numbers_after(rank)
+        return len(self.quadrature_error) * (
+            size**2 if self.sites else self.gaussians.numbers_after(rank)
         )
 
     def updated(
@@ -56,24 +56,24 @@ class Part:
         if where is not None:
             log_prob, where = log_prob.where(where, 0.0), where.unsqueeze(-1)
             step, shrink = step.where(where, 0.0), shrink.where(where, 0.0)
-        found, stand_ins = self.gaussians.observed(axes, step, shrink), self.stand_ins
+        found, sites = self.gaussians.observed(axes, step, shrink), self.sites
         found = dataclasses.replace(found, log_weights=found.log_weights + log_prob)
-        if stand_ins is not None:
-            stand_ins, found = stand_ins.refitted(self.prior, found, where)
-        return dataclasses.replace(self, gaussians=found, stand_ins=stand_ins)
+        if sites is not None:
+            sites, found = sites.refitted(self.prior, found, where)
+        return dataclasses.replace(self, gaussians=found, sites=sites)
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that rows change."""
-        return vars(self.gaussians) | (vars(self.stand_ins) if self.stand_ins else {})
+        return vars(self.gaussians) | (vars(self.sites) if self.sites else {})
 
     def with_state(self, state: dict[str, Tensor]) -> Self:
         gaussians = Gaussians(*(state[name] for name in vars(self.gaussians)))
-        stand_ins = self.stand_ins and StandIns(*(state[name] for name in vars(self.stand_ins)))
-        return dataclasses.replace(self, gaussians=gaussians, stand_ins=stand_ins)
+        sites = self.sites and EPSites(*(state[name] for name in vars(self.sites)))
+        return dataclasses.replace(self, gaussians=gaussians, sites=sites)
 
     def restored(self, state: dict[str, Tensor], tasks: tuple[int, ...]) -> Self:
         """With a stored state, if each tensor has a shape that this part's could have come to."""
-        count, size = len(self.strain), self.gaussians.mean.shape[-1]
+        count, size = len(self.quadrature_error), self.gaussians.mean.shape[-1]
         pending, width = state["right"].shape[-2:]
         ends = {"log_weights": (), "mean": (size,), "precision": (size,), "shift": (size,)}
         ends |= {"left": (pending, size), "right": (pending, width)}
@@ -92,7 +92,8 @@ class Part:
     def to(self, device: torch.device) -> Self:
         moved = self.with_state({name: x.to(device) for name, x in self.state().items()})
         fixed = {
-            name: getattr(self, name).to(device) for name in ("strain", "noise_factors", "prior")
+            name: getattr(self, name).to(device)
+            for name in ("quadrature_error", "noise_factors", "prior")
         }
         return dataclasses.replace(moved, **fixed)
 
@@ -113,21 +114,24 @@ def first_parts(
         return
     if noise_spread:
         resolution = resolution._replace(most=resolution.most // ROUGH_NOISE_NODES)
-    zero, stand_ins = torch.zeros(1, dtype=torch.float64), None
+    zero, sites = torch.zeros(1, dtype=torch.float64), None
     if found := as_gaussians(prior, shape, resolution):
-        gaussians, strain = found
+        gaussians, quadrature_error = found
     elif len(shape) > 1:
         raise ValueError(f"a learner cannot share weights between tasks as {prior!r:.80} does")
     else:
         prior = prior._map(lambda name, x, declared: x.detach().unsqueeze(-2 - declared.is_matrix))
-        stand_ins = StandIns.first(prior, zero.new_empty(*batch, 1, *shape))
-        gaussians, strain = stand_ins.gaussians(), zero
-    count, factors = len(strain), 1 + zero
+        sites = EPSites.first(prior, zero.new_empty(*batch, 1, *shape))
+        gaussians, quadrature_error = sites.gaussians(), zero
+    count, factors = len(quadrature_error), 1 + zero
     if noise_spread:
-        log_weights, factors, own = noise_rule(noise_spread, fine=count == 1 and not stand_ins)
+        log_weights, factors, own = noise_rule(noise_spread, fine=count == 1 and not sites)
         each = torch.arange(count).repeat_interleave(len(factors))
         scale = gaussians.scale[..., each, :] if count > 1 else gaussians.scale
         log_weights = gaussians.log_weights[..., each] + log_weights.repeat(count)
         gaussians = dataclasses.replace(gaussians, log_weights=log_weights, scale=scale)
-        strain, factors = strain[each] + own.repeat(count), factors.repeat(count)
-    yield Part(gaussians, strain, factors, prior, stand_ins)
+        quadrature_error, factors = (
+            quadrature_error[each] + own.repeat(count),
+            factors.repeat(count),
+        )
+    yield Part(gaussians, quadrature_error, factors, prior, sites)

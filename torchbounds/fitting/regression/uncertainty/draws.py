@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.fitting.interface import warn_of
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import Objective
@@ -26,13 +27,21 @@ from torchbounds.fitting.regression.uncertainty.shared_effects import (
     with_spreads_free,
 )
 from torchbounds.fitting.regression.whitening import Form, as_gaussian, remapped
+from torchbounds.fitting.results import Intervals
 from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.solution import Component
+from torchbounds.inference.solve import Batch
 
 MOST_DRAWS, FEW_DRAWS, _TASKS_BY_DRAWS = 32, 8, 16_000
 _MOST_SOLVED = 16  # axes. Beyond, the posterior of equally long tasks stands in.
 _NEGLIGIBLE, _RUNGS = 7.0, 14
 _PRIOR_SCALE = 10.0  # of a half-Cauchy, in spreads of the tasks' own estimates
 _LEAST = 1e-7
+_NEGLIGIBLE_SHARE = 1e-6
+_NO_DRAWS = (
+    "this run was stored without the prior's own uncertainty, so its intervals are too narrow if "
+    "the tasks were few; fit it again"
+)
 
 
 class Draws(NamedTuple):
@@ -211,3 +220,40 @@ def _noise(model: MixedModel, evidence: Evidence, axes: list[_Axis], levels: Ten
     spare = max(evidence.rows - used, 2.0)
     variance = 0.5 / spare + model.population.noise.spread**2 / evidence.node_counts[-1]
     return (1 / spare + math.sqrt(variance) * torch.special.ndtri(levels)).exp()
+
+
+class DrawnPart(NamedTuple):
+    """One part of each task's posterior, under one drawn prior."""
+
+    share: Tensor  # (B,)
+    part: Component
+    loc: Tensor  # (D,), that prior's mean
+    mean_root: Tensor  # (D, p), a root of the covariance of that mean
+
+
+def parts_under_draws(
+    dataset: Dataset, batch: Batch, model: MixedModel, draws: Draws
+) -> Iterator[DrawnPart]:
+    """The parts of each task's posterior under every drawn prior. Their shares add up to 1."""
+    shifts = draws.shifts * model.is_whitened
+    for (population, root), shift in zip(draws.populations(model), shifts, strict=True):
+        found = batch.solve(dataset.placed(population, model.fallback), "bound", 1e-8).posterior
+        loc = (torch.from_numpy(model.moments[0]) + shift).to(dataset.device)
+        for share, part in zip(batch.shares(found), found, strict=True):
+            if share.max() > _NEGLIGIBLE_SHARE:
+                yield DrawnPart(share / len(draws.noise), part, loc, root.to(dataset.device))
+
+
+def intervals_on_demand(
+    model: MixedModel,
+    draws: Callable[[], Draws | None],
+    quantiles: Callable[[Draws, list[float]], Tensor],
+) -> Intervals:
+    """Intervals that average over the drawn priors, which are asked for only when needed."""
+
+    def at_levels(levels: list[float]) -> Tensor:
+        if (priors := draws()) is None:
+            warn_of([_NO_DRAWS])
+        return quantiles(priors or only_the_fitted(model), levels)
+
+    return Intervals(at_levels)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchbounds.fitting.interface import Spreads
 from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.fitter import fit_in_stages, restriction_of
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.objective import ROUGH, Controls, Objective
-from torchbounds.fitting.regression.stages import fit_in_stages, restriction_of
 from torchbounds.fitting.regression.starts import off_zero
 from torchbounds.fitting.regression.whitening import (
     Form,

@@ -19,13 +19,13 @@ from torchbounds.priors.routes import kl_by_route
 
 _REFITTED = 8
 _FAINT = 1e-4  # of the prior's own precision: with no evidence, heavy tails have no moments
-# A stand-in's precision over that of the evidence. A pull with no stiffness would overshoot.
+# A site's precision over that of the evidence. A pull with no stiffness would overshoot.
 _WIDEST, _NARROWEST = 0.1, 1e6
 _NODES, _REACH, _TAIL = 33, 6.0, 7.0  # for each of two rules; how far they go, in z and asinh z
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class StandIns:
+class EPSites:
     """exp(shift · w − precision · w²/2) for each weight, as (…, J, D)."""
 
     precision: Tensor
@@ -66,7 +66,7 @@ class StandIns:
             found = found.observed(axis, step, precision / (ratio + ratio.sqrt())).dense()
         return type(self)(self.precision + stiffer, self.shift + shifted), found
 
-    def _wanted(self, prior: Prior, mean: Tensor, variance: Tensor) -> tuple["StandIns", Tensor]:
+    def _wanted(self, prior: Prior, mean: Tensor, variance: Tensor) -> tuple["EPSites", Tensor]:
         """Each weight's new stand-in, and about twice the KL by which that would move it."""
         prior = Layout(mean.shape[:-1], mean.shape[-1:], False, mean.device).prior(prior)
         center, spread = center_and_spread(prior, mean)
@@ -86,7 +86,7 @@ class StandIns:
         shift, total = precision * best - gradient, evidence + precision
         distance = ((pull + shift) / total - (mean - center)).square()
         stale = variance * total - (variance * total).log() + distance * total
-        return StandIns(precision, shift + precision * center), stale
+        return EPSites(precision, shift + precision * center), stale
 
 
 def _has_moments(prior: Prior) -> bool:

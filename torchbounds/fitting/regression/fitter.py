@@ -1,4 +1,8 @@
-"""Fitting a Gaussian, Student-t or Laplace prior, in stages with coordinates of their own."""
+"""The search for the prior with the highest marginal likelihood.
+
+A Gaussian, Student-t or Laplace prior is fitted in stages, each in whitened coordinates of its own.
+Any other starts from such a Gaussian fit, and moves in the coordinates that `tune` uses.
+"""
 
 import dataclasses
 import functools
@@ -9,30 +13,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression import whitening
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
     OVERFLOW,
     ROUGH,
     Controls,
+    NoiseCoordinates,
     Objective,
     Outcome,
     at_a_boundary,
     noise_boundaries,
 )
-from torchbounds.fitting.regression.separation import (
-    SEPARABLE,
-    has_run_away,
-    prefers_infinite_spread,
-)
-from torchbounds.fitting.regression.starts import off_zero, other_basins
-from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates
+from torchbounds.fitting.regression.starts import first_guess, off_zero, other_basins
+from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, as_gaussian
 from torchbounds.inference import quadrature
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.inference.restricted import restriction
+from torchbounds.numerics import records
+from torchbounds.numerics.algebra import triangular
+from torchbounds.optimize.coordinates import Coordinates, Moments
+from torchbounds.optimize.lbfgs import Box, Point
+from torchbounds.optimize.search import Block
+from torchbounds.priors import MultivariateGaussian, Prior
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
+SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
+_RUNAWAY, _WIDE = 40.0, 3.0  # typical logits or log rates
 
 
 def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Controls) -> Outcome:
@@ -119,17 +128,17 @@ class _Stages:
         # Each stage places the nodes of a quadrature anew, so the last one must not move far.
         last_gain = max(1e-3, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
         while True:
-            frame = self._coordinates(population)
+            coordinates = self._coordinates(population)
             objective = Objective(
                 self.dataset,
-                frame.population,
+                coordinates.population,
                 self.controls.tolerance,
                 reml,
                 integrate=self.controls.integrate,
             )
             start, search = objective.minimize(
-                np.zeros(len(frame.box.low)),
-                frame.box,
+                np.zeros(len(coordinates.box.low)),
+                coordinates.box,
                 self.controls,
                 self._label,
                 steps,
@@ -138,11 +147,11 @@ class _Stages:
             )
             point = search.point
             population, steps = objective.population(point.x), steps + search.steps
-            steepness = frame.box.steepness(point)
+            steepness = coordinates.box.steepness(point)
             stalls += not search.exhausted and steepness > flat
             settled = not search.exhausted and start.value - point.value < last_gain
             outcome = Outcome(population, point.parts["objective"], steps, None)
-            information = frame.least_information if settled else math.inf
+            information = coordinates.least_information if settled else math.inf
             if has_run_away(self.dataset, population, information):
                 return outcome._replace(trouble=SEPARABLE)
             if settled and (steepness <= flat or stalls >= 2):
@@ -172,3 +181,118 @@ def _boundary(population: Population) -> str | None:
         if df > 0.9 * whitening.MOST_DF:
             reached.append("df → ∞, so a Gaussian prior does as well")
     return at_a_boundary(reached)
+
+
+def fit_any_family(
+    standardized: Dataset,
+    encoding: Encoding,
+    prior: Prior,
+    moving: list[str],
+    noise: str | None,
+    controls: Controls,
+) -> Outcome:
+    """Move the named hyperparameters of a prior whose weights are in the encoding's units.
+
+    A Gaussian is fitted first, which gives the search its units and finds the right basin.
+    """
+    dataset, form = standardized.under(encoding), Form("diagonal", noise)
+    if isinstance(prior, MultivariateGaussian):
+        form = Form("full", noise)
+    pilot = fit_in_stages(standardized, first_guess(standardized, form), form, Controls(ROUGH / 10))
+    start = off_zero(pilot.population, standardized, form)
+    gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
+    loc, factor = matrix @ gaussian.loc + offset, matrix @ torch.cat([*gaussian.factors], 1)
+    label = f"{[tuple(x.shape) for _, x, _ in prior._hyperparameters()]} {noise}"
+    loc, factor, *level_and_spread = controls.pinned(
+        f"{label} pilot", (loc, factor, start.noise.level, start.noise.spread)
+    )
+    moments = Moments(loc.view(encoding.shape), factor.square().sum(1).view(encoding.shape))
+    coordinates = Coordinates(prior, moving, moments)
+    noises = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
+
+    def decode(x: Tensor) -> Population:
+        return Population(
+            coordinates.prior(x[: coordinates.size]), noises.noise(x[coordinates.size :])
+        )
+
+    parts = [part for _, part in prior._mixture_parts()] or [prior]
+    has_t = any(part._degrees_of_freedom is not None for part in parts)
+    tolerance = max(controls.tolerance, 3e-5 if has_t else 0)
+    objective, box = (
+        Objective(dataset, decode, tolerance),
+        Box.joined([coordinates.box(), noises.box]),
+    )
+    starts = [np.zeros(coordinates.size), coordinates.of(coordinates.template)]
+    if isinstance(prior, MultivariateGaussian):
+        fitted = {"scale_tril": triangular(factor), "loc": moments.mean}
+        starts.append(
+            coordinates.of(records.changed(coordinates.template, **_alike(fitted, prior)))
+        )
+
+    def afresh(x: np.ndarray) -> Point:
+        dataset.forget()
+        return objective(x)
+
+    points = [afresh(box.clip(np.r_[x, np.zeros(noises.size)])) for x in starts]
+    if not (usable := [point for point in points if point.usable]):
+        raise ValueError(OVERFLOW)
+    dataset.forget()
+    # A scale of 0 is an optimum like any other here, and not a boundary to report.
+    scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
+    blocks = [
+        Block(x.name, x.axes) if x.name.startswith(scales) else x for x in coordinates.blocks()
+    ]
+    if noises.size:
+        blocks.append(Block("noise", slice(coordinates.size, None)))
+    x = min(usable, key=lambda point: point.value).x
+    _, search = objective.minimize(
+        x, box, controls, label, max_steps=controls.max_steps, blocks=blocks
+    )
+    point = search.point
+    population = objective.population(point.x)
+    trouble = at_a_boundary([*search.boundaries, *noise_boundaries(population.noise)])
+    if search.exhausted:
+        trouble = f"stopped after {search.steps} steps, before converging"
+    elif pilot.trouble == SEPARABLE and set(scales) & set(moving):
+        trouble = SEPARABLE
+    return Outcome(population, point.parts["objective"], search.steps, trouble)
+
+
+def _alike(values: dict[str, Tensor], prior: Prior) -> dict[str, Tensor]:
+    """The values that have the shapes which the prior was given."""
+    given = {name: value.shape for name, value, _ in prior._hyperparameters()}
+    return {name: value for name, value in values.items() if value.shape == given.get(name)}
+
+
+def _typical_square(dataset: Dataset, columns: torch.Tensor) -> float:
+    """The mean square of a predictor, for weights with the second moment columns · columnsᵀ."""
+    gram = np.kron(np.eye(dataset.encoding.predictors), dataset.gram)
+    return float((gram * (columns @ columns.T).numpy()).sum() / dataset.encoding.predictors)
+
+
+def has_run_away(dataset: Dataset, population: Population, least_information: float) -> bool:
+    """Whether separable targets are driving the prior to infinity."""
+    if dataset.summarized:
+        return False
+    gaussian = as_gaussian(population.prior)
+    square = _typical_square(dataset, torch.cat([gaussian.loc[:, None], *gaussian.factors], 1))
+    return square > _RUNAWAY**2 or least_information * len(dataset.groups) < 1e-2
+
+
+def prefers_infinite_spread(dataset: Dataset, population: Population) -> bool:
+    """Whether a prior three times as wide does better than this supposed optimum.
+
+    Quadrature loses accuracy on very one-sided posteriors, which can make a false optimum.
+    """
+    gaussian = as_gaussian(population.prior)
+    factor = triangular(torch.cat([*gaussian.factors], 1))
+    if dataset.summarized or _typical_square(dataset, factor) < _WIDE**2:
+        return False
+    sample = dataset.sample(2000)
+
+    def loss(stretch: float) -> float:
+        wider = Population(NestedGaussian(stretch * gaussian.factors, stretch * gaussian.loc))
+        sample.forget()
+        return Objective(sample, lambda _: wider, ROUGH)(np.zeros(1)).parts["objective"]
+
+    return loss(3) < loss(1)
