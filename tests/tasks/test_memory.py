@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,27 @@ def test_past_tasks_past_groups_and_new_groups_get_the_best_linear_prediction(ne
         assert_allclose(found.mean, mean, rtol=1e-8)
         assert_allclose(found.deviation**2, variance, rtol=1e-6)
         assert_allclose(found.interval(), result.predict(NEW, given=frame).interval(), rtol=1e-6)
+
+
+def test_a_stored_run_with_task_summaries_still_predicts_its_past_tasks():
+    """It was fitted to this table with y ~ a + b + (1 + a | shop)."""
+    result = tb.Fitted.load(Path(__file__).with_name("format_1_with_summaries"))
+    frame, loc, spread = table(tasks=8, rows=(5, 14)), result.loc.numpy(), result.covariance.numpy()
+    expected, new = [], np.array([1, 45, 0.1])
+    for _, rows in frame.groupby("shop"):
+        x = np.c_[np.ones(len(rows)), rows.a, rows.b]
+        marginal = x @ spread @ x.T + result.noise**2 * np.eye(len(rows))
+        expected.append(new @ (loc + spread @ x.T @ np.linalg.solve(marginal, rows.y - x @ loc)))
+    with warnings.catch_warnings(action="error"):
+        prediction = result.predict(pd.DataFrame({"shop": range(8), "a": 45.0, "b": 0.1}))
+    assert_allclose(prediction.mean, expected, rtol=1e-6)
+
+
+def test_warnings_name_the_callers_line(nested):
+    frame, result = nested
+    with pytest.warns(UserWarning, match="replace the rows") as caught:
+        result.predict(NEW, given=frame.assign(y=frame.y + 1))
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 def test_population_ignores_the_past_tasks(nested):

@@ -219,9 +219,13 @@ def numbers_or_labels(table: Table, name: str) -> Column:
     column = table.frame[name]
     if pd.api.types.is_numeric_dtype(column) or column.dtype.kind in "mM":
         return numbers(table, name)
-    found = labels(table, name)
+    categories = labels(table, name)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return found
-    counts = np.bincount(found.codes[found.codes >= 0], minlength=len(found.categories))
-    numeric = meant_as_numbers(list(found.categories), counts, table.notation)
-    return numbers(table, name) if numeric and not _first_code(found.categories) else found
+        return categories
+    counts = np.bincount(
+        categories.codes[categories.codes >= 0], minlength=len(categories.categories)
+    )
+    numeric = meant_as_numbers(list(categories.categories), counts, table.notation)
+    return (
+        numbers(table, name) if numeric and not _first_code(categories.categories) else categories
+    )

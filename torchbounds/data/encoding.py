@@ -88,13 +88,15 @@ class Encoding:
             if len(classes) < 2:
                 raise ValueError(f"a softmax needs two classes; {tasks.target!r} has {classes}")
         _check_size(tasks, categories, classes)
-        found = cls(likelihood, task, tasks.target, categories, classes, np.zeros(0), np.zeros(0))
+        encoding = cls(
+            likelihood, task, tasks.target, categories, classes, np.zeros(0), np.zeros(0)
+        )
         if tasks._formula:
-            found = dataclasses.replace(found, formula=tasks._formula, correlated=correlated)
+            encoding = dataclasses.replace(encoding, formula=tasks._formula, correlated=correlated)
         elif covariates:
-            found = dataclasses.replace(found, covariates=constant_within_tasks(tasks))
-        refuse_oversize(len(tasks), len(found.products) * found.predictors)
-        return found._with_units(tasks, fitting, centered)
+            encoding = dataclasses.replace(encoding, covariates=constant_within_tasks(tasks))
+        refuse_oversize(len(tasks), len(encoding.products) * encoding.predictors)
+        return encoding._with_units(tasks, fitting, centered)
 
     def _with_units(self, tasks: Tasks, fitting: bool, centered: bool) -> Self:
         rows, exposure, effects = tasks._order, tasks._exposure, self.effects
@@ -151,11 +153,11 @@ class Encoding:
     @functools.cached_property
     def pattern(self) -> Tensor:
         """1 where a level's covariance may be other than 0, (levels, D, D)."""
-        found = np.zeros((len(self.task), self.size, self.size))
-        for level, blocks in zip(found, self.effects.blocks, strict=True):
+        pattern = np.zeros((len(self.task), self.size, self.size))
+        for level, blocks in zip(pattern, self.effects.blocks, strict=True):
             for own in map(self.positions, blocks):
                 level[np.ix_(own, own)] = 1
-        return torch.from_numpy(found)
+        return torch.from_numpy(pattern)
 
     @functools.cached_property
     def features(self) -> list[str]:
@@ -230,19 +232,19 @@ class Encoding:
         """What to add to each task's standardised log-loss for the one in the table's units."""
         if tasks._estimates is not None:
             return tasks._estimates.log_volumes()
-        found, rows = tasks._lengths * math.log(self.target_scale), tasks._order
+        offsets, rows = tasks._lengths * math.log(self.target_scale), tasks._order
         if tasks._exposure is None or tasks.target is None:
-            return found
+            return offsets
         weight = tasks._exposure.weight[rows]
         if self.distribution._has_noise:
             return (
-                found
+                offsets
                 - np.bincount(tasks._owners, np.log(weight / self.weight_scale), len(tasks)) / 2
             )
         if (trials := trials_of(tasks, self.distribution)) is None:
-            return found
+            return offsets
         orders = log_binomial(self.targets(tasks)[rows], trials[rows]) * weight / trials[rows]
-        return found - np.bincount(tasks._owners, orders, len(tasks))
+        return offsets - np.bincount(tasks._owners, orders, len(tasks))
 
     def inputs(self, tasks: Tasks, rows: np.ndarray) -> np.ndarray:
         """Standardised inputs (rows, n) at these positions in the table."""

@@ -51,5 +51,5 @@ def read_like(
     for name, levels in (known | ({target: encoding.classes} if target else {})).items():
         table = columns.with_known_labels(table, name, levels) if levels else table
     features, classes = list(encoding.categories), encoding.classes or ()
-    found = Tasks._read(table, task, target, features, categorical, classes, exposure)
-    return dataclasses.replace(found, _formula=encoding.formula)
+    tasks = Tasks._read(table, task, target, features, categorical, classes, exposure)
+    return dataclasses.replace(tasks, _formula=encoding.formula)

@@ -60,10 +60,10 @@ def _binary(tasks: Tasks, name: str) -> np.ndarray:
     column = tasks._table.frame[name]
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
-    found = columns.labels(tasks._table, name)
+    labels = columns.labels(tasks._table, name)
     known = YES_NO | {"1": 1.0, "1.0": 1.0, "0": 0.0, "0.0": 0.0}
-    values = [known.get(label.strip().lower(), np.nan) for label in found.categories]
-    return np.array([*values, np.nan])[found.codes]
+    values = [known.get(label.strip().lower(), np.nan) for label in labels.categories]
+    return np.array([*values, np.nan])[labels.codes]
 
 
 def require(

@@ -83,8 +83,8 @@ class Tasks:
                 f"{roles[roles.duplicated()][0]!r} is named twice among the task, the target and "
                 "the features"
             )
-        found = cls._read(table, levels, target, chosen)
-        return dataclasses.replace(found, warnings=(*notes, *found.warnings))
+        tasks = cls._read(table, levels, target, chosen)
+        return dataclasses.replace(tasks, warnings=(*notes, *tasks.warnings))
 
     @classmethod
     def from_file(
@@ -125,8 +125,8 @@ class Tasks:
         model = Formula.checked(formula, table, standard_error, weights)
         table, exposure = model.applied(table, targets=True)
         task, target = task_columns(table, model.task), table.column(model.target)
-        found = cls._read(table, task, target, list(model.syntax.variables), exposure=exposure)
-        return dataclasses.replace(found, _formula=model)
+        tasks = cls._read(table, task, target, list(model.syntax.variables), exposure=exposure)
+        return dataclasses.replace(tasks, _formula=model)
 
     @classmethod
     @entry_point
@@ -199,11 +199,11 @@ class Tasks:
                 f"task must label all {count} tasks; got shape {tuple(np.shape(task))}"
             )
         levels = _levels(owners, task)
-        found = cls._read(columns.as_table(levels), task_columns(None, list(levels)), None, [])
-        if len(found) != count:
+        tasks = cls._read(columns.as_table(levels), task_columns(None, list(levels)), None, [])
+        if len(tasks) != count:
             raise ValueError("task must give each row of coefficients a label of its own")
         values = dict(zip(names, known.values.T, strict=True))
-        return dataclasses.replace(found, _columns=values, _estimates=known)
+        return dataclasses.replace(tasks, _columns=values, _estimates=known)
 
     @classmethod
     def _read(
@@ -218,17 +218,17 @@ class Tasks:
     ) -> Self:
         """`categorical` names the columns of labels, and `classes` a softmax's, once a fit has."""
         table = functools.reduce(columns.with_distinct_labels, task, table)
-        frame, found = table.frame, dict[str, columns.Column]()
+        frame, values = table.frame, dict[str, columns.Column]()
         if not len(frame):
             raise ValueError(f"{table.name} has no rows")
         if task and target is not None:
             columns.refuse_outline(table, task[0])
         for name in features:
             read = columns.labels if name in (categorical or ()) else columns.numbers
-            found[name] = (columns.numbers_or_labels if categorical is None else read)(
+            values[name] = (columns.numbers_or_labels if categorical is None else read)(
                 table, table.column(name)
             )
-        gaps = {name: np.asarray(pd.isna(column)) for name, column in found.items()}
+        gaps = {name: np.asarray(pd.isna(column)) for name, column in values.items()}
         gaps |= {name: frame[name].isna().to_numpy() for name in task}
         if target is not None:
             gaps[target] = _missing_targets(table, target) & ~frame[target].isin(classes).to_numpy()
@@ -245,7 +245,7 @@ class Tasks:
         first = order[np.cumsum(lengths) - lengths]
         notes = (_missing_note(table, task, missing, empty),) if empty else ()
         labels = tuple(level[first] for level in levels)
-        tasks = cls(tuple(task), target, notes, table, found, labels, lengths, kept[order])
+        tasks = cls(tuple(task), target, notes, table, values, labels, lengths, kept[order])
         tasks = dataclasses.replace(tasks, _exposure=exposure)
         return tasks if target is None else tasks._with_doubts(fresh=categorical is None)
 

@@ -147,24 +147,24 @@ class Exact:
     def _by_rotation(self, stretch: float) -> Solution:
         (variances, root, residual), data = self._rotated, self.data
         spectrum = Spectrum(variances * stretch**2, residual.square(), data.leftover, data.rows)
-        found = integrate(spectrum, self.noise.level, self.noise.spread, not self.searching)
-        variance = (found.weights * found.variance).sum(-1)
+        integral = integrate(spectrum, self.noise.level, self.noise.spread, not self.searching)
+        variance = (integral.weights * integral.variance).sum(-1)
         if self.is_ill_conditioned and not self.searching:
-            mean, covariance = self._sharp_posterior(stretch, found)
+            mean, covariance = self._sharp_posterior(stretch, integral)
 
             def follows(moves: Tensor) -> Tensor:
                 precision = data.root.mT @ data.root / variance[:, None, None]
                 return transfer(covariance.dense(), precision, moves)
 
             return Solution(
-                found.loss, (Component(-found.loss, mean, covariance, variance, follows),)
+                integral.loss, (Component(-integral.loss, mean, covariance, variance, follows),)
             )
-        weighted = found.precision * found.weights.unsqueeze(-2)
+        weighted = integral.precision * integral.weights.unsqueeze(-2)
         precision, pulled = weighted.sum(-1), root * residual.unsqueeze(-1)
         information = root.mT @ (root * precision.unsqueeze(-1))
-        score, nodes = times(pulled.mT, precision), pulled.mT @ found.precision
-        excess = information - nodes @ (nodes * found.weights.unsqueeze(-2)).mT
-        arguments = found.loss, score, excess, information, found.gradient, variance
+        score, nodes = times(pulled.mT, precision), pulled.mT @ integral.precision
+        excess = information - nodes @ (nodes * integral.weights.unsqueeze(-2)).mT
+        arguments = integral.loss, score, excess, information, integral.gradient, variance
         return self._solution(stretch, *arguments)
 
     def _sharp_posterior(self, stretch: float, found: Integral) -> tuple[Tensor, Dense]:

@@ -127,7 +127,7 @@ class Learner:
         shapes = {"x's tasks": x.shape[:-1], "the learner's": self._tasks}
         tasks = broadcast_shape(shapes | ({} if offset is None else {"offset": offset.shape}))
         rows, offset = self._rows(x, offset)
-        model, found = self._model, []
+        model, summaries = self._model, []
         for part in self._parts:
             mean, root = part.gaussians.project(rows)
             likelihood = part.likelihood(model.likelihood, self._noise)
@@ -135,9 +135,11 @@ class Learner:
                 mean, root = mean.mT.unsqueeze(-1), root.transpose(-3, -2).unsqueeze(-2)
             mean = mean if offset is None else mean + offset[..., None, None]
             each = predictive.summary(likelihood, mean, root)
-            found.append(each.expand(*tasks, len(part.quadrature_error), -1))
+            summaries.append(each.expand(*tasks, len(part.quadrature_error), -1))
         shares = self._log_shares().unsqueeze(-2) if model.joins_tasks else self._log_shares()
-        return predictive.mixed(model.likelihood, shares.expand(*tasks, -1), torch.cat(found, -2))
+        return predictive.mixed(
+            model.likelihood, shares.expand(*tasks, -1), torch.cat(summaries, -2)
+        )
 
     @entry_point
     def update(

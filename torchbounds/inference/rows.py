@@ -89,9 +89,9 @@ class Rows:
     def first_sites(self, noise: Noise) -> tuple[Tensor, Tensor]:
         """The quadratic that matches the loss at a rough guess of each row's predictors."""
         guess = self.likelihood._guess(self.y).unsqueeze(-1).expand(-1, -1, self.predictors)
-        found = self.likelihood._expected_loss(self.y, guess, 0 * outer(guess, guess))
-        shifts = times(found.hessian, self._shifted(guess, -1)) - found.gradient
-        _, shift, precision = self._by_task(found._replace(gradient=shifts))
+        expected = self.likelihood._expected_loss(self.y, guess, 0 * outer(guess, guess))
+        shifts = times(expected.hessian, self._shifted(guess, -1)) - expected.gradient
+        _, shift, precision = self._by_task(expected._replace(gradient=shifts))
         if self.remembered is not None:
             more_precision, more_shift = self.remembered.first_sites(Noise())
             return precision + more_precision, shift + more_shift

@@ -38,12 +38,12 @@ def mix_scales(
         for node in itertools.count(min(side, 0), side):
             log_scale = node * spacing
             log_weight = constant - half * (math.expm1(log_scale) - log_scale)
-            found = solve(math.exp(-log_scale / 2), precision)
-            height = (log_weight - found.loss).detach()
+            solution = solve(math.exp(-log_scale / 2), precision)
+            height = (log_weight - solution.loss).detach()
             log_mass = log_mass.logaddexp(height)
             share = (height - log_mass).exp()
             if not (share < tolerance).all():
-                nodes[node] = log_weight, found._replace(sensitivity=None)
+                nodes[node] = log_weight, solution._replace(sensitivity=None)
             may_matter = log_weight.detach() - least_loss - log_mass > math.log(negligible)
             # Narrowing a prior raises a likelihood by at most λ^(size/2), which this outruns.
             if shape * math.expm1(log_scale) > size / 2:
@@ -57,6 +57,8 @@ def mix_scales(
     whole = mixed(*zip(*nodes.values(), strict=True))
     if not bound:
         return whole
-    even = torch.stack([w - found.loss for node, (w, found) in nodes.items() if node % 2 == 0])
+    even = torch.stack(
+        [w - solution.loss for node, (w, solution) in nodes.items() if node % 2 == 0]
+    )
     error = (even.logsumexp(0) + math.log(2) + whole.loss).abs()
     return whole._replace(loss=whole.loss + error, exact=whole.exact and is_complete)

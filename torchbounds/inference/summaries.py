@@ -133,11 +133,11 @@ class Summaries:
         width = (self.root @ covariance * self.root).sum((-2, -1)).clamp(min=0)
         squares, none = self.leftover + residual.square().sum(-1) + width, residual[:, :0]
         spectrum = Spectrum(none, none, squares, self.rows)
-        found = integrate(spectrum, noise.level, noise.spread, bound)
-        scaled = self.root.mT * (found.weights / found.variance).sum(-1)[:, None, None]
-        variance = (found.weights * found.variance).sum(-1)
+        integral = integrate(spectrum, noise.level, noise.spread, bound)
+        scaled = self.root.mT * (integral.weights / integral.variance).sum(-1)[:, None, None]
+        variance = (integral.weights * integral.variance).sum(-1)
         gradient = -times(scaled, residual)
-        return Expected(found.loss, gradient, scaled @ self.root, found.gradient, variance)
+        return Expected(integral.loss, gradient, scaled @ self.root, integral.gradient, variance)
 
 
 class Remembered(NamedTuple):

@@ -79,8 +79,10 @@ class Variational:
         self, mean: Tensor, covariance: Tensor, gaussian: bool = True
     ) -> tuple[Expected, Sites]:
         data, noise = self.problem.data, self.problem.noise
-        found = data.expected(self.center + mean, covariance, noise, not self.searching, gaussian)
-        return found, Sites(found.hessian, times(found.hessian, mean) - found.gradient)
+        expected = data.expected(
+            self.center + mean, covariance, noise, not self.searching, gaussian
+        )
+        return expected, Sites(expected.hessian, times(expected.hessian, mean) - expected.gradient)
 
     @torch.no_grad()
     def minimize(self, tolerance: Tensor | float, slot: int = 0) -> State:

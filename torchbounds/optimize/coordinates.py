@@ -123,25 +123,25 @@ class Coordinates:
         return Box(low, high, np.ones(self.size))
 
     def blocks(self) -> list[Block]:
-        found = []
+        blocks = []
         for name, axis in self._axes.items():
             constraint, first = axis.declared.constraint, axis.place.start
             limits = _LIMITS.get(constraint)
             if axis.declared.is_matrix and constraint is not matrix:
                 places = first + np.arange(axis.origin.numel()).reshape(axis.origin.shape)
                 below = places[..., *np.tril_indices(places.shape[-1], -1)].flatten()
-                found.append(
+                blocks.append(
                     Block(f"{name}.diagonal", places.diagonal(0, -2, -1).flatten(), ("0", "∞"))
                 )
-                found += [Block(f"{name}.below", below)] if len(below) else []
+                blocks += [Block(f"{name}.below", below)] if len(below) else []
             elif axis.declared.stacked:
                 width = axis.origin[0].numel()
                 for level in range(len(axis.origin)):
                     place = slice(first + level * width, first + (level + 1) * width)
-                    found.append(Block(f"{name}.{level}", place, limits))
+                    blocks.append(Block(f"{name}.{level}", place, limits))
             else:
-                found.append(Block(name, axis.place, limits))
-        return found
+                blocks.append(Block(name, axis.place, limits))
+        return blocks
 
 
 def _diagonal(value: Tensor, declared: Declaration) -> Tensor:

@@ -114,9 +114,9 @@ class Formula:
         """The features, with an intercept first even if the formula leaves it at 0."""
 
         def features(terms: Sequence[Term]) -> list[Product]:
-            found = list(itertools.islice(coded(terms, categories), 100 * MAX_WEIGHTS))
-            refuse_oversize(0, len(found), " or more")
-            return found
+            products = list(itertools.islice(coded(terms, categories), 100 * MAX_WEIGHTS))
+            refuse_oversize(0, len(products), " or more")
+            return products
 
         shared, levels = features(self.syntax.shared), list[list[list[Product]]]()
         for group in map(set, self.groups):
@@ -175,14 +175,14 @@ class Formula:
     def _joint_labels(self, table: Table) -> dict[str, Any]:
         if not self.groups:
             return {ROW: np.arange(1, len(table.frame) + 1)}
-        found = {}
+        joint = {}
         for name, outer, own in zip(self.task, [[], *self.groups], self.groups, strict=False):
             parts = [x for x in own if x not in outer]
             if len(parts) > 1 and all(_has(table, x) for x in parts):
                 quoted = (_labels(table, x).rename_categories(_quoted) for x in parts)
                 first, *others = (pd.Series(labels).astype(object) for labels in quoted)
-                found[name] = first.str.cat(others, sep=":").to_numpy()
-        return found
+                joint[name] = first.str.cat(others, sep=":").to_numpy()
+        return joint
 
     def _truth(self, table: Table, variable: Expression) -> pd.Categorical:
         values = self._numbers(table, variable)

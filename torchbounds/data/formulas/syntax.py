@@ -95,33 +95,33 @@ class _Reader:
     def hide(self, text: str) -> str:
         """The text with each variable as v0, v1, …, in order of first appearance."""
         depths, hidden, at = _depths(text), "", 0
-        while found := re.compile(rf"({NAME})(\s*\()?").search(text, at):
-            end = depths.index(depths[found.end() - 1] - 1, found.end()) + 1 if found[2] else 0
-            if found[1] == "offset" and end:
-                variable = Expression(text[found.end() : end - 1])
+        while match := re.compile(rf"({NAME})(\s*\()?").search(text, at):
+            end = depths.index(depths[match.end() - 1] - 1, match.end()) + 1 if match[2] else 0
+            if match[1] == "offset" and end:
+                variable = Expression(text[match.end() : end - 1])
                 name = f"offset({variable.name})"
                 self.offsets[name] = variable
             else:
-                variable = Expression(text[found.start() : end or found.end()])
+                variable = Expression(text[match.start() : end or match.end()])
                 name = variable.name
             self.variables.setdefault(name, variable)
-            hidden += f"{text[at : found.start()]}v{list(self.variables).index(name)}"
-            at = end or found.end()
+            hidden += f"{text[at : match.start()]}v{list(self.variables).index(name)}"
+            at = end or match.end()
         return hidden + text[at:]
 
     def varying(self, hidden: str) -> list[Varying]:
-        found = re.fullmatch(r"\(([^|]+)(\|\|?)([^|]+)\)", hidden)
-        if not found:
+        match = re.fullmatch(r"\(([^|]+)(\|\|?)([^|]+)\)", hidden)
+        if not match:
             raise ValueError(
                 f"a varying term looks like (1 + x | group); got {self._shown(hidden)!r:.200}"
             )
-        groups = [term for term in self.terms(found[3]) if term]
+        groups = [term for term in self.terms(match[3]) if term]
         variables = [self.variables[name] for group in groups for name in group]
         if not groups or not all(x.is_column for x in variables):
-            raise ValueError(f"a group must be a column; got {self._shown(found[3])!r:.200}")
-        terms = self.terms(found[1])
+            raise ValueError(f"a group must be a column; got {self._shown(match[3])!r:.200}")
+        terms = self.terms(match[1])
         columns = [tuple(self.variables[name].columns[0] for name in group) for group in groups]
-        return [Varying(group, terms, found[2] == "|") for group in columns]
+        return [Varying(group, terms, match[2] == "|") for group in columns]
 
     def terms(self, hidden: str) -> list[Term]:
         from formulaic import Formula
@@ -135,13 +135,13 @@ class _Reader:
         if _products(hidden) > _MOST_PRODUCTS:
             raise ValueError(f"{self._shown(hidden)!r:.200} multiplies out to too many terms")
         try:
-            found = [[x.expr for x in term.factors if x.expr != "1"] for term in Formula(hidden)]
+            products = [[x.expr for x in term.factors if x.expr != "1"] for term in Formula(hidden)]
         except (FormulaicError, SyntaxError):  # It reads a power such as 02 as Python.
             raise unreadable from None
-        if not all(re.fullmatch(_SLOT, slot) for term in found for slot in term):
+        if not all(re.fullmatch(_SLOT, slot) for term in products for slot in term):
             raise unreadable
         names = list(self.variables)
-        return [tuple(names[at] for at in sorted(int(x[1:]) for x in term)) for term in found]
+        return [tuple(names[at] for at in sorted(int(x[1:]) for x in term)) for term in products]
 
     def _require_small_powers(self, hidden: str) -> None:
         for power in re.findall(r"\^\s*(\d+(?!\d|\s*\^)|\(\s*\d+\s*\)(?!\s*\^))?", hidden):

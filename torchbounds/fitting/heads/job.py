@@ -169,7 +169,7 @@ def compare_heads(
         blends = {_FITTED: chosen(plain, shaped).blend, _ISOTROPIC: plain.blend}
         logits = {name: Heads(test)(blend) for name, blend in blends.items()}
         logits[_CENTROID] = centroid_logits(test, tuner.centroids().blend)
-        scores.append({name: Score.of(test, found) for name, found in logits.items()})
+        scores.append({name: Score.of(test, values) for name, values in logits.items()})
     totals = {
         name: Score(*map(np.concatenate, zip(*(fold[name] for fold in scores), strict=True)))
         for name in scores[0]

@@ -28,12 +28,12 @@ class _Solved(NamedTuple):
 def modes(scale_tril: Tensor, given: Episodes) -> Tensor:
     """Each task's most probable head, (tasks, K, 1 + n). A class that it lacks has intercept −∞."""
     shape = len(given.lengths), len(given.labels.categories), len(scale_tril)
-    found = scale_tril.new_zeros(shape)
-    found[..., 0] = -torch.inf
+    heads = scale_tril.new_zeros(shape)
+    heads[..., 0] = -torch.inf
     for solved in _solve(scale_tril, given, 0 * given.lengths):
-        tasks = torch.as_tensor(solved.tasks, device=found.device).unsqueeze(-1)
-        found[tasks, solved.columns] = solved.mode @ solved.basis.mT @ scale_tril.T
-    return found
+        tasks = torch.as_tensor(solved.tasks, device=heads.device).unsqueeze(-1)
+        heads[tasks, solved.columns] = solved.mode @ solved.basis.mT @ scale_tril.T
+    return heads
 
 
 def chances(
@@ -46,7 +46,9 @@ def chances(
     point = not temperature
     counts = np.bincount(task, minlength=len(given.lengths))
     spans = np.split(np.argsort(task, kind="stable"), np.cumsum(counts)[:-1])
-    found = scale_tril.new_zeros(len(x) + 1, len(given.labels.categories))  # The last is padding.
+    probabilities = scale_tril.new_zeros(
+        len(x) + 1, len(given.labels.categories)
+    )  # The last is padding.
     for solved in _solve(scale_tril, given, counts, averaged=not point):
         rows, (count, classes, seen) = (
             padded([spans[t] for t in solved.tasks]),
@@ -63,9 +65,9 @@ def chances(
             else:
                 covariance = temperature * spread(inside, mapped.square().sum(-1))
                 each = class_log_probs(logits, covariance).exp()
-            at = torch.as_tensor(part, device=found.device).unsqueeze(-1)
-            found[at, solved.columns.unsqueeze(1)] = each
-    return found[:-1]
+            at = torch.as_tensor(part, device=probabilities.device).unsqueeze(-1)
+            probabilities[at, solved.columns.unsqueeze(1)] = each
+    return probabilities[:-1]
 
 
 def _mapped(scale_tril: Tensor, x: np.ndarray, rows: np.ndarray) -> Tensor:

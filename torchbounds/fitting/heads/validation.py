@@ -84,7 +84,7 @@ def _splits(episodes: Episodes) -> list[_Split]:
     """As many episodes as are worth their time, spread evenly over those that can be tests."""
     group = episodes.group
     sizes, rank = np.bincount(group)[group], pd.Series(group).groupby(group).cumcount().to_numpy()
-    found = []
+    splits = []
     for rows in episodes.spans:
         number = group[rows] - group[rows[0]]
         classes = min(number.max() + 1, _MOST_GIVEN)
@@ -94,12 +94,12 @@ def _splits(episodes: Episodes) -> list[_Split]:
         given = (rank[rows] < shots) & (number < classes)
         asked = (rank[rows] < shots + most) & (number < classes) & ~given
         if classes > 1 and asked.any():
-            found.append(_Split(rows[given], rows[asked], number[given], number[asked]))
-    if len(found) < FEWEST_EPISODES:
+            splits.append(_Split(rows[given], rows[asked], number[given], number[asked]))
+    if len(splits) < FEWEST_EPISODES:
         raise ValueError(
             f"few-shot heads need at least {FEWEST_EPISODES} past tasks with two classes, "
-            f"and two rows of some class; got {len(found)} of {len(episodes.lengths):,}"
+            f"and two rows of some class; got {len(splits)} of {len(episodes.lengths):,}"
         )
-    given, asked = (max(len(split[side]) for split in found) for side in (0, 1))
-    count = min(len(found), _MOST_EPISODES, _MOST_ENTRIES // (given * (given + asked)))
-    return [found[at] for at in np.linspace(0, len(found) - 1, count).round().astype(int)]
+    given, asked = (max(len(split[side]) for split in splits) for side in (0, 1))
+    count = min(len(splits), _MOST_EPISODES, _MOST_ENTRIES // (given * (given + asked)))
+    return [splits[at] for at in np.linspace(0, len(splits) - 1, count).round().astype(int)]

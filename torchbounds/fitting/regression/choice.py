@@ -161,15 +161,15 @@ def paired(differences: np.ndarray, tasks: int) -> tuple[float, float]:
 
 
 def other_reasons(request: Request, dataset: Dataset) -> list[str]:
-    found, covariates = [], dataset.encoding.covariates
+    reasons, covariates = [], dataset.encoding.covariates
     if covariates:
-        found.append(
+        reasons.append(
             f"Constant within every task, so taken as a task covariate, with one effect for all "
             f"tasks: {listed(covariates, 20)}."
         )
     if request.reml:
-        found.append("The spreads and the noise are REML's, which do not minimise the log-loss.")
-    return found + _fallback_reasons(request, len(dataset.tasks))
+        reasons.append("The spreads and the noise are REML's, which do not minimise the log-loss.")
+    return reasons + _fallback_reasons(request, len(dataset.tasks))
 
 
 def _fallback_reasons(request: Request, tasks: int) -> list[str]:

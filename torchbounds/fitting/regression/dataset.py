@@ -190,21 +190,21 @@ class Dataset:
         self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
     ) -> np.ndarray:
         """Each group's log-loss, in the table's units."""
-        found = [
+        losses = [
             solution.loss
             for _, solution in self.solutions(population, fallback, purpose, tolerance)
         ]
-        return torch.cat(found).cpu().numpy() + self.offsets
+        return torch.cat(losses).cpu().numpy() + self.offsets
 
     def losses_and_means(
         self, population: Population, fallback: float, tolerance: float = 1e-10
     ) -> tuple[np.ndarray, np.ndarray]:
         """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
-        found = [
+        by_batch = [
             (solution.loss, batch.posterior_mean(solution.posterior))
             for batch, solution in self.solutions(population, fallback, "bound", tolerance)
         ]
-        losses, means = (torch.cat(part).cpu().numpy() for part in zip(*found, strict=True))
+        losses, means = (torch.cat(part).cpu().numpy() for part in zip(*by_batch, strict=True))
         return losses + self.offsets, means
 
     def forget(self) -> None:

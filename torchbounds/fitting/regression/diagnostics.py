@@ -45,13 +45,13 @@ def _about_classes(dataset: Dataset) -> list[str]:
 
 
 def _about_nesting(dataset: Dataset) -> list[str]:
-    tasks, encoding, found = dataset.tasks, dataset.encoding, []
+    tasks, encoding, doubts = dataset.tasks, dataset.encoding, []
     for depth in range(1, 0 if encoding.formula else len(tasks.task)):
         firsts = np.unique(tasks._nodes[depth], return_index=True)[1]
         labels = pd.Series(tasks._labels[depth][firsts])
         if labels.duplicated(keep=False).mean() > 0.5:
             outer, inner = tasks.task[depth - 1 : depth + 1]
-            found.append(
+            doubts.append(
                 f"{outer!r} and {inner!r} look crossed: the same labels of {inner!r} recur under "
                 f"several of {outer!r}. They are fitted as nested, so each pair is a task of its "
                 "own. For crossed factors, use lme4"
@@ -59,16 +59,16 @@ def _about_nesting(dataset: Dataset) -> list[str]:
     varying = {name for at in encoding.effects.varying for name, _ in encoding.products[at]}
     open_to_doubt = encoding.target and not encoding.formula and dataset.lengths.max() > 1
     if open_to_doubt and (constant := [x for x in constant_within_tasks(tasks) if x in varying]):
-        found.append(
+        doubts.append(
             f"constant within every task, yet given a slope for each: {listed(constant)}. No "
             "task can tell that from its intercept; a formula can make the effect shared"
         )
-    return found
+    return doubts
 
 
 def _about_labels(dataset: Dataset) -> list[str]:
     """Labels are kept as typed, so a slip of case or a leading zero makes a new one."""
-    tasks, encoding, found = dataset.tasks, dataset.encoding, []
+    tasks, encoding, doubts = dataset.tasks, dataset.encoding, []
     labelled = {**encoding.categories, encoding.target or "": encoding.classes}
     if any(level.dtype.kind in "OU" for level in tasks._labels):
         labelled["/".join(tasks.task)] = tasks.names
@@ -77,18 +77,18 @@ def _about_labels(dataset: Dataset) -> list[str]:
         for label in labels or ():
             spellings[loosely(label)].append(label)
         if alike := [label for same in spellings.values() if len(same) > 1 for label in same]:
-            found.append(f"{column!r} has labels that look alike but count apart: {listed(alike)}")
-    return found
+            doubts.append(f"{column!r} has labels that look alike but count apart: {listed(alike)}")
+    return doubts
 
 
 def _about_features(dataset: Dataset) -> list[str]:
-    encoding, gram, found = dataset.encoding, dataset.gram, []
+    encoding, gram, doubts = dataset.encoding, dataset.gram, []
     if encoding.target is None:
         return []
     names, varies = np.array(encoding.features, dtype=object), gram.diagonal() > 0
     single = [name for name, levels in encoding.categories.items() if levels and len(levels) == 1]
     if constant := [*names[~varies], *single]:
-        found.append(
+        doubts.append(
             f"constant in every row: {listed(constant)}. The intercept covers that already, so "
             "the tasks say nothing of its weight"
         )
@@ -96,16 +96,16 @@ def _about_features(dataset: Dataset) -> list[str]:
     values, vectors = np.linalg.eigh(gram[varies][:, varies])
     tied = np.abs(vectors[:, values < 1e-12 * values.max(initial=0)]).max(1, initial=0) > 1e-4
     if tied.any():
-        found.append(
+        doubts.append(
             f"collinear: {listed(list(names[varies][tied]))}. Only their combined effect is learned"
         )
-    return found
+    return doubts
 
 
 def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[str]:
     """`means` holds the chosen tasks' encoded posterior means."""
     (loc, covariances), noise = model.moments, model.population.noise
-    encoding, found = dataset.encoding, []
+    encoding, doubts = dataset.encoding, []
     gram = np.kron(np.eye(encoding.predictors), dataset.gram)
     names = encoding.weight_names
     precision = gram.diagonal() * dataset.lengths.mean() / noise.level**2
@@ -120,7 +120,7 @@ def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[st
         collapsed = (variances * precision < _COLLAPSED**2) & (precision > 0) & varies
         varied |= bool((~collapsed & (precision > 0) & varies).any())
         if collapsed.any():
-            found.append(
+            doubts.append(
                 f"the scale collapsed to 0 for {listed([names[i] for i in collapsed.nonzero()[0]])}"
                 f": the weight does not seem to vary by {level!r}, and a new task cannot move it"
             )
@@ -132,7 +132,7 @@ def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[st
         amounts["spread between tasks, so they decide the prior's scale"] = squares, 1.0
     unidentified = _about_spreads(dataset) if model.is_whitened else []
     if encoding.has_noise and dataset.lengths.max() == 1 and not unidentified:
-        found.append("every task has one row, so the noise cannot be told from the tasks' spread")
+        doubts.append("every task has one row, so the noise cannot be told from the tasks' spread")
     if encoding.has_noise:
         leftover, spare = dataset.leftovers, dataset.lengths - encoding.size
         if not noise.spread:
@@ -142,14 +142,14 @@ def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[st
             noise.spread > 1
         ):
             fitted = listed(dataset.tasks._names(dataset.chosen[exact]))
-            found.append(f"the tasks {fitted} are fitted exactly, which inflates noise_spread")
+            doubts.append(f"the tasks {fitted} are fitted exactly, which inflates noise_spread")
     for what, (amount, freedom) in amounts.items():
         if len(few := _dominant(amount, freedom)):
-            found.append(
+            doubts.append(
                 f"a few tasks dominate: {listed(dataset.tasks._names(dataset.chosen[few]))} hold "
                 f"{amount[few].sum() / amount.sum():.0%} of the {what}"
             )
-    return found + unidentified
+    return doubts + unidentified
 
 
 def _dominant(amounts: np.ndarray, freedom: float) -> np.ndarray:

@@ -36,10 +36,10 @@ def task_intervals(dataset: Dataset, model: MixedModel, draws: Draws) -> dict[st
     one_class[0] += (encoding.center - center) / scale
     matrix = np.kron(np.eye(encoding.predictors), one_class * encoding.target_scale)[shown]
     along = torch.as_tensor(matrix, device=dataset.device)
-    found = quantiles_along(along, model, sample, draws, [0.025, 0.5, 0.975], departures=True)
+    quantiles = quantiles_along(along, model, sample, draws, [0.025, 0.5, 0.975], departures=True)
     weights = {
         encoding.weight_names[at]: dict(zip(("low", "median", "high"), own.tolist(), strict=True))
-        for at, own in zip(shown, found.cpu().unbind(-1), strict=True)
+        for at, own in zip(shown, quantiles.cpu().unbind(-1), strict=True)
         if own.isfinite().all()
     }
     names = dataset.tasks._names(np.sort(sample.chosen))

@@ -97,11 +97,11 @@ class MixedModel:
         matrix, covariances = self.encoding.to_table()[0], self.moments[1]
         if self.is_whitened:  # Tidying leaves a trace of spread in every direction.
             covariances = covariances * self.encoding.pattern.numpy()
-        found = matrix @ np.nan_to_num(covariances, posinf=0.0) @ matrix.T
+        in_table = matrix @ np.nan_to_num(covariances, posinf=0.0) @ matrix.T
         unlimited = np.isinf(covariances.diagonal(axis1=1, axis2=2)) @ (matrix != 0).T
-        found = torch.from_numpy((found + found.swapaxes(1, 2)) / 2)
-        diagonal(found)[torch.from_numpy(unlimited)] = math.inf
-        return dict(zip(self.encoding.levels, found, strict=True))
+        in_table = torch.from_numpy((in_table + in_table.swapaxes(1, 2)) / 2)
+        diagonal(in_table)[torch.from_numpy(unlimited)] = math.inf
+        return dict(zip(self.encoding.levels, in_table, strict=True))
 
     def prior(self, groups: tuple[Any, ...] = ()) -> Prior:
         """The prior in `units`. A hierarchical one covers the tasks that `groups` labels."""

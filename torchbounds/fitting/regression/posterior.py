@@ -26,12 +26,14 @@ def posterior(
     """`mean_root` is a root (D, p) of the covariance of the shared effects."""
     device, tasks, parts = dataset.device, dataset.tasks, []
     matrix, offset = (torch.as_tensor(a, device=device) for a in model.encoding.to_table())
-    for batch, found in dataset.solutions(model.population, model.fallback, "bound"):
+    for batch, solution in dataset.solutions(model.population, model.fallback, "bound"):
         shared = sum(
             share[:, None] * (matrix @ part.transfer(mean_root.to(device))).square().sum(-1)
-            for share, part in zip(batch.shares(found.posterior), found.posterior, strict=True)
+            for share, part in zip(
+                batch.shares(solution.posterior), solution.posterior, strict=True
+            )
         )
-        parts.append((*batch.posterior_moments(found.posterior), shared))
+        parts.append((*batch.posterior_moments(solution.posterior), shared))
     order = torch.as_tensor(np.argsort(dataset.chosen), device=device)
     mean, covariance, shared = (torch.cat(x)[order] for x in zip(*parts, strict=True))
     encoding = model.encoding
@@ -49,8 +51,8 @@ def weight_quantiles(
 ) -> Tensor:
     """(levels, tasks, …) in the table's units, with the dataset's tasks in the table's order."""
     matrix, offset = (torch.as_tensor(a, device=dataset.device) for a in model.encoding.to_table())
-    found = quantiles_along(matrix, model, dataset, draws, levels)
-    return (found + offset).unflatten(-1, model.encoding.shape)
+    shifted = quantiles_along(matrix, model, dataset, draws, levels)
+    return (shifted + offset).unflatten(-1, model.encoding.shape)
 
 
 def quantiles_along(
@@ -65,14 +67,14 @@ def quantiles_along(
 
     With `departures`, they are of matrix · (w − the prior's mean).
     """
-    found = []
+    by_batch = []
     for batch in dataset.batches:
         drawn = parts_under_draws(dataset, batch, model, draws)
         parts = [_mixture_along(matrix, one, departures) for one in drawn]
         mixture = Marginals(*map(torch.cat, zip(*parts, strict=True)))
-        found.append(torch.stack([quantiles.of_gaussians(*mixture, x) for x in levels]))
+        by_batch.append(torch.stack([quantiles.of_gaussians(*mixture, x) for x in levels]))
     order = torch.as_tensor(np.argsort(dataset.chosen), device=dataset.device)
-    return torch.cat(found, 1)[:, order]
+    return torch.cat(by_batch, 1)[:, order]
 
 
 def _mixture_along(matrix: Tensor, drawn: DrawnPart, departures: bool) -> Marginals:

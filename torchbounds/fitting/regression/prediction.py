@@ -107,13 +107,15 @@ class Predictor:
         return Prediction(self._in_table_units(mean), deviation, classes, labels, later)
 
     def quantiles(self, draws: Draws, levels: list[float]) -> Tensor:
-        found = self._blank(len(levels))
+        targets = self._blank(len(levels))
         for to, shares, mean, covariance, shared_doubt, likelihood, _ in self._mixtures(
             None, draws
         ):
             for at, level in enumerate(levels):
-                found[at, to] = likelihood._quantile(shares, mean, covariance + shared_doubt, level)
-        return self._in_table_units(found)
+                targets[at, to] = likelihood._quantile(
+                    shares, mean, covariance + shared_doubt, level
+                )
+        return self._in_table_units(targets)
 
     def _blank(self, count: int) -> Tensor:
         shape = count, len(self.rows), self.model.encoding.predictors
@@ -167,8 +169,8 @@ def _parts(
 ) -> Iterator[_Part]:
     if draws is None:
         assert mean_root is not None
-        found = batch.solve(dataset.placed(model.population, model.fallback), "bound").posterior
-        for share, part in zip(batch.shares(found), found, strict=True):
+        posterior = batch.solve(dataset.placed(model.population, model.fallback), "bound").posterior
+        for share, part in zip(batch.shares(posterior), posterior, strict=True):
             doubt = Factored(part.transfer(mean_root))
             yield _Part(share, part.mean, part.covariance, doubt, part.noise_variance)
         return

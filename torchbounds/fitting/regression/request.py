@@ -131,9 +131,10 @@ class Request:
         effects, count = encoding.effects, len(encoding.scale)
         if not whitened and min(len(effects.shared), len(effects.varying)) < count:
             raise ValueError(
-                f"under a {self.prior} prior every weight has a mean and varies by task, so the "
-                "formula must give the same terms twice, as in y ~ x + (1 + x || group). Shared "
-                f"effects need a prior named {', '.join(WHITENED[:3])}"
+                f"under a {self.prior} prior every weight varies by task, so the formula must "
+                "give the same terms twice, as in y ~ x + (1 + x || group). Only the gaussian, "
+                "student-t, laplace and hierarchical priors allow a fixed effect without a "
+                "random effect"
             )
         tied = any(len(block) > 1 for level in effects.blocks for block in level)
         if encoding.formula and tied and self.prior != "gaussian" and self.start is None:

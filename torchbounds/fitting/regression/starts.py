@@ -161,12 +161,12 @@ def _profiles(scores: Tensor, information: Tensor, changes: Tensor) -> tuple[Ten
 
 def _other_dips(profile: Tensor, here: Tensor) -> list[tuple[int, int]]:
     """The lowest points that a rise separates from the present one, as (rung, direction)."""
-    found = []
+    dips = []
     for column, (losses, at) in enumerate(zip(profile.T.numpy(), here.tolist(), strict=False)):
         for side in np.arange(at, _RUNGS), np.arange(at - 1, -1, -1):
             rise = losses[side] - np.minimum.accumulate(losses[side]).clip(max=0)
             beyond = side[np.maximum.accumulate(rise) > rise + 0.01]
             beyond = beyond[losses[beyond] < _WORTH_TRYING]
             if len(beyond):
-                found.append((losses[beyond].min(), beyond[losses[beyond].argmin()], column))
-    return [(int(rung), column) for _, rung, column in sorted(found)[:_MOST_BASINS]]
+                dips.append((losses[beyond].min(), beyond[losses[beyond].argmin()], column))
+    return [(int(rung), column) for _, rung, column in sorted(dips)[:_MOST_BASINS]]

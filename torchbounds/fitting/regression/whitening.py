@@ -77,9 +77,9 @@ def sensitivities(
     gaussian = dataset.placed(population._replace(prior=as_gaussian(population.prior)))
     parts = []
     for batch in dataset.batches:
-        found = batch.solve(gaussian, "total" if summed else "search", tolerance).sensitivity
-        assert found is not None
-        parts.append([x.sum(0, keepdim=True) if summed else x for x in found()])
+        sensitivity = batch.solve(gaussian, "total" if summed else "search", tolerance).sensitivity
+        assert sensitivity is not None
+        parts.append([x.sum(0, keepdim=True) if summed else x for x in sensitivity()])
     columns = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
     return Sensitivity(*(x.sum(0) if summed else x for x in columns))
 

@@ -45,11 +45,11 @@ def coefficient_rows(result: Estimate) -> list[list[str]]:
 def calibration_in_words(calibration: Estimate) -> list[str]:
     bins, coverage = calibration["bins"], calibration["coverage"]
     pairs = "; ".join(f"{x['predicted']:.3g} → {x['observed']:.3g}" for x in bins)
-    found = [f"On {calibration['rows']:,} held-out rows, mean predicted → observed: {pairs}."]
+    sentences = [f"On {calibration['rows']:,} held-out rows, mean predicted → observed: {pairs}."]
     if coverage:
         held = ", ".join(f"{x['level']:.0%} intervals held {x['covered']:.0%}" for x in coverage)
-        found.append(f"The {held}.")
-    return found
+        sentences.append(f"The {held}.")
+    return sentences
 
 
 def correlation_lines(model: MixedModel) -> list[tuple[str, str]]:

@@ -167,11 +167,14 @@ class Model:
 
     def tensors(self) -> dict[str, Tensor]:
         """Enough to tell this model from another."""
-        found = {f"prior.{name}": value for name, value, _ in self.prior._hyperparameters()}
+        tensors = {f"prior.{name}": value for name, value, _ in self.prior._hyperparameters()}
         kinds = f"{self.prior.family} {self.likelihood.name} {self.features} {self.classes}"
-        found |= {"noise": self.noise, "noise_spread": as_tensor(self.noise_spread, "noise_spread")}
-        found |= {} if self.units is None else {"units": self.units}
-        return {name: widened(x.detach(), HOST) for name, x in found.items()} | {
+        tensors |= {
+            "noise": self.noise,
+            "noise_spread": as_tensor(self.noise_spread, "noise_spread"),
+        }
+        tensors |= {} if self.units is None else {"units": self.units}
+        return {name: widened(x.detach(), HOST) for name, x in tensors.items()} | {
             "kinds": _bytes(kinds)
         }
 

@@ -71,8 +71,8 @@ def integrand(
         high = (-2 * heights(0 * mean)).clamp(0, 1e10).sqrt() + math.sqrt(2 * _NEGLIGIBLE)
         z = high * (2 * steps - 1)
         for taken in range(_ZOOMS):
-            found = heights(z)
-            matters = (found >= found.amax(-1, keepdim=True) - _NEGLIGIBLE).byte()
+            log_heights = heights(z)
+            matters = (log_heights >= log_heights.amax(-1, keepdim=True) - _NEGLIGIBLE).byte()
             first = (matters.argmax(-1, keepdim=True) - 1).clamp(min=0)
             last = (_NODES - matters.flip(-1).argmax(-1, keepdim=True)).clamp(max=_NODES - 1)
             coarse = last - first < 0.7 * _NODES

@@ -56,11 +56,11 @@ class Part:
         if where is not None:
             log_prob, where = log_prob.where(where, 0.0), where.unsqueeze(-1)
             step, shrink = step.where(where, 0.0), shrink.where(where, 0.0)
-        found, sites = self.gaussians.observed(axes, step, shrink), self.sites
-        found = dataclasses.replace(found, log_weights=found.log_weights + log_prob)
+        gaussians, sites = self.gaussians.observed(axes, step, shrink), self.sites
+        gaussians = dataclasses.replace(gaussians, log_weights=gaussians.log_weights + log_prob)
         if sites is not None:
-            sites, found = sites.refitted(self.prior, found, where)
-        return dataclasses.replace(self, gaussians=found, sites=sites)
+            sites, gaussians = sites.refitted(self.prior, gaussians, where)
+        return dataclasses.replace(self, gaussians=gaussians, sites=sites)
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that rows change."""
@@ -115,8 +115,8 @@ def first_parts(
     if noise_spread:
         resolution = resolution._replace(most=resolution.most // ROUGH_NOISE_NODES)
     zero, sites = torch.zeros(1, dtype=torch.float64), None
-    if found := as_gaussians(prior, shape, resolution):
-        gaussians, quadrature_error = found
+    if components := as_gaussians(prior, shape, resolution):
+        gaussians, quadrature_error = components
     elif len(shape) > 1:
         raise ValueError(f"a learner cannot share weights between tasks as {prior!r:.80} does")
     else:

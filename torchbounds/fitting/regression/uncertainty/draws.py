@@ -139,8 +139,8 @@ def drawn(
     random, levels = np.random.default_rng(0), (np.arange(count) + 0.5) / count
     spreads = fitted.repeat(count, 1)
     for at, axis in enumerate(axes):
-        found = _quantiles(functools.partial(energy, at), axis, random.permutation(levels))
-        spreads[:, at] = torch.from_numpy(found)
+        quantiles = _quantiles(functools.partial(energy, at), axis, random.permutation(levels))
+        spreads[:, at] = torch.from_numpy(quantiles)
     noise = _noise(model, evidence, axes, torch.from_numpy(random.permutation(levels)))
     shifts, roots = frame.shifts.repeat(count, 1), frame.roots.repeat(count, 1, 1)
     is_gaussian = isinstance(model.population.prior, NestedGaussian)
@@ -153,7 +153,7 @@ def drawn(
 
 
 def _axes(model: MixedModel, form: Form, evidence: Evidence) -> tuple[Draws, list[_Axis]]:
-    frame, found, encoding = only_the_fitted(model), list[_Axis](), model.encoding
+    frame, axes, encoding = only_the_fitted(model), list[_Axis](), model.encoding
     factors, directions = frame.directions, torch.zeros_like(frame.directions)
     information = (
         evidence.held.information / factors.new_tensor(evidence.node_counts)[:, None, None]
@@ -167,8 +167,8 @@ def _axes(model: MixedModel, form: Form, evidence: Evidence) -> tuple[Draws, lis
         directions[level, :, columns] = along
         mean = float((along * (information[level] @ along)).sum()) / len(columns)
         if mean > 1e-10 * float(information[level].diagonal().max() * along.square().sum()):
-            frame.axes[level, columns] = len(found)
-            found.append(_Axis(spread, mean**-0.5, evidence.node_counts[level] * len(columns)))
+            frame.axes[level, columns] = len(axes)
+            axes.append(_Axis(spread, mean**-0.5, evidence.node_counts[level] * len(columns)))
         else:  # The rows say nothing of this direction.
             directions[level, :, columns] *= spread
 
@@ -186,7 +186,7 @@ def _axes(model: MixedModel, form: Form, evidence: Evidence) -> tuple[Draws, lis
             turn, spreads, _ = torch.linalg.svd((vectors * scales).T @ factor[own])
             for at, along, spread in zip(own, (vectors / scales @ turn).T, spreads, strict=True):
                 add(level, [at], identity[:, own] @ along[:, None], float(spread))
-    return frame._replace(directions=directions), found
+    return frame._replace(directions=directions), axes
 
 
 def _quantiles(energy: Callable[[float], float], axis: _Axis, levels: np.ndarray) -> np.ndarray:
@@ -237,9 +237,9 @@ def parts_under_draws(
     """The parts of each task's posterior under every drawn prior. Their shares add up to 1."""
     shifts = draws.shifts * model.is_whitened
     for (population, root), shift in zip(draws.populations(model), shifts, strict=True):
-        found = batch.solve(dataset.placed(population, model.fallback), "bound", 1e-8).posterior
+        posterior = batch.solve(dataset.placed(population, model.fallback), "bound", 1e-8).posterior
         loc = (torch.from_numpy(model.moments[0]) + shift).to(dataset.device)
-        for share, part in zip(batch.shares(found), found, strict=True):
+        for share, part in zip(batch.shares(posterior), posterior, strict=True):
             if share.max() > _NEGLIGIBLE_SHARE:
                 yield DrawnPart(share / len(draws.noise), part, loc, root.to(dataset.device))
 

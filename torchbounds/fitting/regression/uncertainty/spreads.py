@@ -41,15 +41,15 @@ def estimated_spreads(model: MixedModel) -> Spreads:
 
 def profiled(sample: Dataset, groups: int, model: MixedModel, form: Form) -> Spreads:
     """95% intervals. Those of a sample of the groups are narrowed by the root of its share."""
-    found, varies = estimated_spreads(model), model.varies
+    spreads, varies = estimated_spreads(model), model.varies
     if not isinstance(model.population.prior, NestedGaussian) or varies.sum() > _MOST_SPREADS:
-        return found
+        return spreads
     best, share = model.population, len(sample.groups) / groups
     if share < 1:
         best = fit_in_stages(sample, off_zero(best, sample, form), form, Controls(ROUGH / 10))[0]
     profile, matrix = _Profile(sample, best, form), torch.from_numpy(model.encoding.to_table()[0])
     for level, at in np.argwhere(varies):
-        entry = found[model.encoding.levels[level]][model.encoding.weight_names[at]]
+        entry = spreads[model.encoding.levels[level]][model.encoding.weight_names[at]]
         unit = float(matrix[at].norm())
         low, middle, high = (unit * x for x in profile.interval(level, matrix[at] / unit))
         if share < 1 and low > middle / 2:  # Far from 0, a spread's error is in proportion to it.
@@ -61,7 +61,7 @@ def profiled(sample: Dataset, groups: int, model: MixedModel, form: Form) -> Spr
             low, high = (math.sqrt(max(square + x * math.sqrt(share), 0)) for x in (-below, above))
         if math.isfinite(low + high):
             entry["low"], entry["high"] = low, high
-    return found
+    return spreads
 
 
 class _Profile:
@@ -103,13 +103,13 @@ class _Profile:
             return 0.0
         for _ in range(_ROUNDS):
             stiffness = _STIFFNESS / (target - fitted) ** 2
-            x, found, deviance = self._held(spread, target, stiffness, x)
-            root, slope = math.sqrt(max(deviance, 1e-6)), stiffness * (target - found)
+            x, reached, deviance = self._held(spread, target, stiffness, x)
+            root, slope = math.sqrt(max(deviance, 1e-6)), stiffness * (target - reached)
             if target == 0 and root < _Z:
                 return 0.0
-            reach = abs(found - fitted)
+            reach = abs(reached - fitted)
             step = (_Z - root) * root / max(side * slope, 1e-300)
-            target = max(found + side * float(np.clip(step, -0.7 * reach, 2 * reach)), 0.0)
+            target = max(reached + side * float(np.clip(step, -0.7 * reach, 2 * reach)), 0.0)
             if abs(root - _Z) < _CLOSE:
                 return target
         return math.nan
