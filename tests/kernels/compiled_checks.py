@@ -3,6 +3,7 @@
 python -m tests.kernels.compiled_checks costs | sample | others | tuning [FAMILY ...]
 """
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -127,8 +128,15 @@ def _layer_step(prior, *inputs):
 
 def tuning(*names):
     """`tune` reaches the CPU's prior on some of the packaged weights."""
+
+    @contextlib.contextmanager
+    def on_the_emulated_card():
+        with emulating() as launches:
+            yield
+        assert launches
+
     for name in names or ["student-t"]:
-        print(name, tunes_alike(name, "cpu", rows=24, route=emulating), flush=True)
+        print(name, tunes_alike(name, "cpu", rows=24, route=on_the_emulated_card), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ vary in a loop is computed before it, and sums that are ready together share one
 """
 
 import contextlib
-from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from torchbounds.kernels.tracing import graph
@@ -18,7 +17,7 @@ from torchbounds.kernels.tracing.stages import Stage
 class Emitter(Instructions):
     def __init__(self, stage: Stage, formats: Mapping[str, Format], narrow: bool) -> None:
         self.stage, self.formats, self.narrow = stage, formats, narrow
-        self.values: ChainMap[Node, Value] = ChainMap()
+        self.values: dict[Node, Value] = {}
         self.open: Axes = frozenset({ROW})
         self.pending = list(stage.effects)
         self.in_memory = dict(stage.kept)
@@ -40,9 +39,10 @@ class Emitter(Instructions):
     def value(self, root: Node, bits: int | None = None) -> Value:
         if root.op == "constant":
             return self.constant(root.detail, bits or 64)
-        for found in graph.ordered([root], lambda x: self._is_known(x) or x.op in graph.LOOPS):
-            if found not in self.values and found.op != "constant":
-                self._compute(found)
+        if root not in self.values:
+            for found in graph.ordered([root], lambda x: self._is_known(x) or x.op in graph.LOOPS):
+                if found not in self.values and found.op != "constant":
+                    self._compute(found)
         value = self.values[root]
         return value if value.bits == 1 else self.cast(value, bits or value.bits)
 
@@ -105,7 +105,7 @@ class Emitter(Instructions):
     @contextlib.contextmanager
     def _inside(self, axis: Hashable) -> Iterator[None]:
         outside = self.values, self.open
-        self.values, self.open = self.values.new_child(), self.open | {axis}
+        self.values, self.open = dict(self.values), self.open | {axis}
         yield
         self.values, self.open = outside
 
