@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
@@ -10,12 +9,12 @@ from torchbounds.data.tasks import Tasks
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.fitting.fitted import Fitted
 from torchbounds.fitting.heads.job import checked_episodes, heads_job
-from torchbounds.fitting.interface import Model, require_whole, warn_of
+from torchbounds.fitting.interface import require_whole, warn_of
 from torchbounds.fitting.regression.job import regression_job
 from torchbounds.fitting.regression.request import Request
 from torchbounds.likelihoods import Likelihood
 from torchbounds.priors import Prior
-from torchbounds.runs.job import Job, run_job
+from torchbounds.runs.job import run_job
 
 
 @entry_point
@@ -86,14 +85,13 @@ def fit(
     require_whole(max_steps, "max_steps", 1)
     place, say = resolve_device(device), progress or (lambda _: None)
     options = prior, freeze, covariance, noise, fallback, seed, reml
-    job: Job[Any]
     if exchangeable:
         episodes = checked_episodes(tasks, likelihood, *options)
-        job = heads_job(tasks, episodes, int(max_steps), place, say)
+        heads = run_job(heads_job(tasks, episodes, int(max_steps), place, say), run, resume)
+        result = Fitted._of(heads)
     else:
         request = Request.checked(tasks, likelihood, *options)
-        job = regression_job(tasks, request, int(max_steps), place, say)
-    model: Model = run_job(job, run, resume)
-    result = Fitted._of(model)
+        model = run_job(regression_job(tasks, request, int(max_steps), place, say), run, resume)
+        result = Fitted._of(model)
     warn_of(result.warnings)
     return result
