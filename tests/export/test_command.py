@@ -15,7 +15,7 @@ from tests.tasks import samples
 from torchbounds.cli import main
 from torchbounds.data.tasks import Tasks
 from torchbounds.export.targets import TARGETS, export
-from torchbounds.fitting.regression.job import fit
+from torchbounds.fitting.fit import fit
 from torchbounds.runs.stored import Stored
 
 
