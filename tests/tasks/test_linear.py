@@ -7,6 +7,7 @@ from scipy import integrate, optimize, stats
 import torchbounds as tb
 from tests.tasks.oracles import designs, gaussian_loss, linear_loss
 from tests.tasks.samples import COLUMNS, fitted, moments, standardizer, table
+from torchbounds.fitting.regression.model import RegressionModel
 from torchbounds.inference import exact
 
 
@@ -201,7 +202,7 @@ def test_posterior_and_prediction_are_the_conjugate_ones():
 
 def test_a_mixtures_prediction_has_the_moments_of_its_certified_density(monkeypatch):
     # That density takes the shared effects as known.
-    monkeypatch.setattr(tb.Fitted, "_mean_root", lambda self: None)
+    monkeypatch.setattr(RegressionModel, "_mean_root", lambda self: None)
     frame = table(tasks=12, rows=(8, 14), spread=0.3)
     result = fitted(frame, noise="per-task", fallback=0.3)
     seen, asked = table(tasks=1, rows=(3, 4), seed=4), {"a": [60.0], "b": [0.2]}
