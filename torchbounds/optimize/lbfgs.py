@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 _LONGEST_STEP = 4.0
+_FIRST_SHARE = 0.03  # of Newton's step, while the curvature is only a guess
 _TRIALS = 30
 
 
@@ -110,7 +111,8 @@ def descend(
             )
         else:
             direction = downhill * box.inverse_curvature
-            length = min(0.5, 3 * np.abs(direction).max() / max(box.unit(point), 1e-300))
+            share = 3 / max(abs(point.value), 1e-300) if box.relative else _FIRST_SHARE
+            length = min(0.5, share * np.abs(direction).max())
             direction = direction * (length / np.abs(direction).max())
         following = _line_search(function, point, direction, box)
         if following is None:
