@@ -31,6 +31,7 @@ LEAST_SHARES = {
     "closed gaussian 133×4194304": (0.85, 0.85),
     "exact laplace 8388608×256": (0.6, 0.85),
     "exact laplace 67108864×16": (0.45, 0.5),
+    "exact laplace 1048576×1000": (0.28, 0.85),
     "exact laplace 16384×50257": (0.2, 0.24),
     "exact laplace 8×100000000": (0.24, 0.24),
     "layer student-t 4096×4096": (0.7, 0.7),

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     warps: int = _THREADS // _WARP
     resident: bool = False  # whether that is all of the columns
     splits: int = 1  # programs that share each row
-    needs_registers: bool = False
+    needs_registers: bool = False  # all that a thread can have, which suits only a small program
 
 
 class Needs(NamedTuple):
@@ -71,4 +71,5 @@ def _resident(each: int, side: int, columns: int) -> Tile:
     # Threads that share a longer row load whole 32-byte sectors between them.
     chunks = min(each // side, width // (side if width == SHORT_ROW else 8))
     threads = max(_THREADS, width // each)
-    return Tile(chunks, threads * chunks * side // width, width // chunks, threads // _WARP, True)
+    tile = Tile(chunks, threads * chunks * side // width, width // chunks, threads // _WARP, True)
+    return tile._replace(needs_registers=threads == _THREADS and tile.lanes > _WARP)
