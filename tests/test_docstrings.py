@@ -25,3 +25,14 @@ def test_the_examples_run(name):
     outcome = doctest.testmod(importlib.import_module(name), extraglobs=imported, verbose=False)
     assert outcome.attempted > 0
     assert outcome.failed == 0
+
+
+@pytest.mark.parametrize("module", [tb, tb.paper, tb.nn, tb.testing], ids=lambda m: m.__name__)
+def test_every_public_function_and_class_has_an_example(module):
+    def shows_a_value(member):
+        examples = doctest.DocTestParser().get_examples(member.__doc__ or "")
+        return any(example.want for example in examples)
+
+    public = {name: getattr(module, name) for name in module.__all__}
+    lacking = [name for name, item in public.items() if callable(item) and not shows_a_value(item)]
+    assert lacking == []

@@ -23,6 +23,14 @@ class Bound:
         value: The bound, of shape (…).
         kl: The part of it that pays for KL(Q‖P). The rest pays for Q's variance.
         phi: Q's standard deviation, which broadcasts against θ, or None if no φ describes Q.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> bound = tb.regret_bound(tb.Gaussian(1.0), [1.0], design)
+        >>> round(bound.value.item(), 4)  # ½ + ½ ln 4
+        1.1931
+        >>> round(bound.phi.item(), 4)  # φ² = 1/(1 + 3)
+        0.5
     """
 
     value: Tensor

@@ -25,6 +25,12 @@ class Design:
 
     Build one with `ball`, `standardized` or `from_inputs`. The horizon broadcasts against θ, so
     it is a number, (B, 1) for each row, or (K, 1) for each task.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear(), radius=2.0)
+        >>> bound = tb.regret_bound(tb.Gaussian(1.0), [0.0], design)
+        >>> round(bound.value.item(), 4)  # ½ ln(1 + 3 × 2²)
+        1.2825
     """
 
     kind: Literal["ball", "standardized", "inputs"]

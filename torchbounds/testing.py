@@ -36,6 +36,10 @@ def check_prior(prior: Prior, shape: tuple[int, ...] | None = None) -> None:
         prior: One prior, not a batch of them.
         shape: The shape of one θ, (n,) or (K, n). By default the smallest that fits the prior
             with at least 3 features.
+
+    Example:
+        >>> tb.testing.check_prior(tb.Gaussian(1.0)) is None  # it breaks no rule
+        True
     """
     prior = prior._map(lambda name, value, _: value.detach().cpu().double())
     shape = tuple(shape or _smallest_shape(prior))

@@ -55,6 +55,12 @@ def regret_bound(
 
     Raises:
         ValueError: For a bad shape or value. Under torch.compile a bad value gives NaN instead.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> bound = tb.regret_bound(tb.Gaussian(1.0), [1.0, 2.0], design)
+        >>> round(bound.value.item(), 4)  # ‖θ‖²/2 + (2/2) ln(1 + 3/2)
+        3.4163
     """
     if not isinstance(design, Design):
         raise ValueError(f"design must be a Design, such as Design.ball(…); got {design!r:.80}")
@@ -69,6 +75,10 @@ def kl_divergence(
     θ is (…, n), or (…, K, n) for a hierarchical prior, φ broadcasts against it, and the result is
     (…). For a spike and slab, Q is a point mass wherever θᵢ = 0. On a network's layer the result
     may be up to 1e-4 nats a weight high. `check` is as for `regret_bound`.
+
+    Example:
+        >>> round(tb.kl_divergence(tb.Gaussian(1.0), [3.0], 1.0).item(), 4)  # 3²/2
+        4.5
     """
     if phi is None:
         raise ValueError("phi must be Q's standard deviation; got None")

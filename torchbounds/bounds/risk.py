@@ -22,6 +22,10 @@ def kl_inverse(q: TensorLike, epsilon: TensorLike) -> Tensor:
     q in [0, 1] and ε ≥ 0 broadcast together, and the result follows their device and dtype. It is
     1 − e^(−ε) at q = 0, 1 at q = 1 and q at ε = 0. It is differentiable in both arguments, and
     where a true slope is infinite (in q at 0, in ε at 0) the gradient is finite.
+
+    Example:
+        >>> round(tb.kl_inverse(0.0, 1.0).item(), 4)  # 1 − e⁻¹
+        0.6321
     """
     dtype, device = _common(q, epsilon)
     unlimited = as_tensor(epsilon, "epsilon")
@@ -48,6 +52,11 @@ def risk_bound(
     If the empirical risk was estimated, pass `samples`: the number N of independent draws from Q
     whose mean r it is. A draw that examples shared counts once. Then kl⁻¹(r, ln(1/δ₁)/N) stands
     for the empirical risk and δ − δ₁ for δ. δ₁/δ is T/(100 N), kept between 1/100 and 1/2.
+
+    Example:
+        >>> bound = tb.risk_bound(empirical_risk=0.0, kl=2.0, sample_size=100)
+        >>> round(bound.item(), 4)  # 1 − exp(−(2 + ln(2 √100/0.05))/100)
+        0.0768
     """
     dtype, device = _common(empirical_risk, kl)
     given = {

@@ -45,6 +45,12 @@ class Evaluation(Readable):
         worst: Up to ten (row, bound) pairs, the highest first. Empty with a grid.
         best: With a grid, the `parameters` and `mean` of the setting with the lowest mean.
         assumptions: What must hold for the bounds to, as in `prior.json`.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> result = tb.evaluate(tb.Gaussian(1.0), torch.tensor([[0.0], [2.0]]), design)
+        >>> round(result.mean.item(), 4)  # the mean of θ²/2 + ½ ln 4
+        1.6931
     """
 
     rows: int

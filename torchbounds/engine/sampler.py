@@ -21,6 +21,13 @@ class Sampler(Rows):
     `shape` is (rows, n) or (rows, K, n), where a flat prior draws each of the K apart. Rows are
     drawn on the device that uses them. They depend on the seed and the kind of device, and not
     on the chunk size or the number of ranks.
+
+    Example:
+        >>> prior = tb.Gaussian(1.0)
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> mean = tb.evaluate(prior, tb.Sampler(prior, (100_000, 1)), design).mean
+        >>> round(mean.item(), 1)  # E θ²/2 + ½ ln 4 = 1.193
+        1.2
     """
 
     def __init__(

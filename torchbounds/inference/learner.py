@@ -54,6 +54,12 @@ class Learner:
         likelihood: `Linear`, `Logistic`, `Poisson` or `Softmax`, or the name of one.
         features: n. No intercept is added.
         classes: A softmax's K, unless the prior's shape shows it.
+
+    Example:
+        >>> learner = tb.Learner(tb.Gaussian(1.0), tb.Linear(noise=1.0), features=1)
+        >>> learner.update([1.0], 2.0)
+        >>> round(learner.predict([1.0]).mean.item(), 4)  # halfway from the prior's 0 to 2
+        1.0
     """
 
     @entry_point

@@ -18,6 +18,11 @@ class Linear(Likelihood):
     """Linear regression, y ~ N(θ·x, noise²), with c = 1/noise².
 
     `noise` is a standard deviation. Like the horizon, it may differ between rows or tasks.
+
+    Example:
+        >>> y, eta = torch.tensor(1.0), torch.tensor([1.0])
+        >>> round(tb.Linear(noise=2.0).log_prob(y, eta).exp().item(), 4)  # 1/(2 √(2π))
+        0.1995
     """
 
     name = "linear"

@@ -32,7 +32,13 @@ _QUARTER = torch.tensor(0.25, dtype=torch.float64, device="cpu")
 @likelihood()
 @dataclass(frozen=True)
 class Logistic(Likelihood):
-    """Logistic regression, P(y = 1) = sigmoid(θ·x), with c = 1/4."""
+    """Logistic regression, P(y = 1) = sigmoid(θ·x), with c = 1/4.
+
+    Example:
+        >>> y, eta = torch.tensor(1.0), torch.tensor([2.0])
+        >>> round(tb.Logistic().log_prob(y, eta).exp().item(), 4)  # 1/(1 + e⁻²)
+        0.8808
+    """
 
     name = "logistic"
     _is_one_choice = True

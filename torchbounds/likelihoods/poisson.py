@@ -17,7 +17,13 @@ _HIGHEST_LOG_RATE = 300.0  # No count is likely there, and its loss is still fin
 @likelihood()
 @dataclass(frozen=True)
 class Poisson(Likelihood):
-    """Poisson regression, y ~ Poisson(exp(θ·x)). Its curvature is unbounded, so it needs rows."""
+    """Poisson regression, y ~ Poisson(exp(θ·x)). Its curvature is unbounded, so it needs rows.
+
+    Example:
+        >>> y, eta = torch.tensor(2.0), torch.tensor([0.0])
+        >>> round(tb.Poisson().log_prob(y, eta).exp().item(), 4)  # e⁻¹/2!
+        0.1839
+    """
 
     name = "poisson"
     _support = constraints.nonnegative_integer

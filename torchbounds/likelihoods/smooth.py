@@ -17,6 +17,12 @@ class Smooth(Likelihood):
 
     θ is one flat vector: each of the `predictors` weight vectors in turn, then the `extras`,
     which are parameters that multiply no input.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Smooth(curvature=2.0))
+        >>> bound = tb.regret_bound(tb.Gaussian(1.0), [0.0], design)
+        >>> round(bound.value.item(), 4)  # ½ ln(1 + 3 × 2)
+        0.973
     """
 
     name = "smooth"

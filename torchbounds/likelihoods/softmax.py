@@ -20,6 +20,11 @@ class Softmax(Likelihood):
     """Multi-class regression, P(y = k) ∝ exp(θₖ·x), with c = 1/2.
 
     θ has shape (…, K, n). A flat prior covers all K·n weights as one vector.
+
+    Example:
+        >>> y, eta = torch.tensor(0), torch.tensor([1.0, 0.0, 0.0])
+        >>> round(tb.Softmax().log_prob(y, eta).exp().item(), 4)  # e/(e + 2)
+        0.5761
     """
 
     name = "softmax"

@@ -95,6 +95,15 @@ def certify_risk(
 
     Raises:
         ValueError: Also if anything that no KL pays for has changed since the first wrapping.
+
+    Example:
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.ones_(layer.weight)  # always right, as every x is positive
+        >>> model = tb.nn.Stochastic(layer, tb.Gaussian(0.01))
+        >>> x, y = torch.linspace(1, 2, 100)[:, None], torch.ones(100)
+        >>> certificate = tb.nn.certify_risk(model, (x, y))
+        >>> round(certificate.risk, 2)  # no errors, no KL: about 1 − (0.05/(2 √100))^(1/100)
+        0.06
     """
     network = _unwrapped(model)
     if not (isinstance(delta, numbers.Real) and 0 < delta < 1):

@@ -38,6 +38,11 @@ class Stochastic(nn.Module):
         width: Where the widths start, or a dictionary as for `prior`. None is the prior's scale.
         recenter: Forget any earlier wrapping of the module or of a `Tunable`, so that the origins
             are today's weights. That is valid only if they have not seen the rows to be certified.
+
+    Example:
+        >>> model = tb.nn.Stochastic(torch.nn.Linear(2, 1), tb.Gaussian(1.0), width=0.5)
+        >>> round(model.kl().item(), 3)  # 3 weights × (ln 2 + 0.5²/2 − ½)
+        0.954
     """
 
     module: nn.Module

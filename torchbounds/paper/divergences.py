@@ -19,6 +19,11 @@ def gaussian_kl(
     """C.1: KL(N(μ₁, Σ₁) ‖ N(μ₂, Σ₂)) = ½ [ln |Σ₂|/|Σ₁| − n + tr(Σ₂⁻¹Σ₁) + δᵀΣ₂⁻¹δ], δ = μ₁ − μ₂.
 
     Means are (…, n) and covariances (…, n, n). The result is (…).
+
+    Example:
+        >>> kl = tb.paper.gaussian_kl([3.0], [[1.0]], [0.0], [[1.0]])
+        >>> round(kl.item(), 4)  # 3²/2
+        4.5
     """
     given = Arguments(mean, "mean")
     offset, factor = _whitened(given, covariance, loc, prior_covariance, "prior_covariance")
@@ -41,6 +46,11 @@ def student_t_kl(
     "exact" is ln Λ + ½ ln |Σ₂|/|Σ₁| − (k/2) ln 2e + ((ν+k)/2) E ln(1 + (x − μ₂)ᵀΣ₂⁻¹(x − μ₂)/ν),
     with ln Λ = lnΓ(ν/2) + (k/2) ln ν − lnΓ((ν+k)/2). "closed" is the paper's upper bound, with
     ln(1 + δᵀΣ₂⁻¹δ/ν) + tr(Σ₂⁻¹Σ₁)/ν for the expectation. The printed Λ is too small.
+
+    Example:
+        >>> kl = tb.paper.student_t_kl([0.0], [[1.0]], 1.0, [0.0], [[1.0]], method="closed")
+        >>> round(kl.item(), 4)  # ½ ln π − ½ ln 2e + 1
+        0.7258
     """
     given = Arguments(mean, "mean")
     offset, factor = _whitened(given, covariance, loc, shape, "shape")
@@ -75,6 +85,11 @@ def laplace_kl(
 
     It is ln 2β − ½ ln(2πeσ²) + [μ erf(μ/(√2 σ)) + σ √(2/π) exp(−μ²/(2σ²))]/β. "closed" is the
     upper bound with |μ| √(1 − exp(−2μ²/(πσ²))) for the erf term, which the paper halves in both.
+
+    Example:
+        >>> kl = tb.paper.laplace_kl(mean=0.0, deviation=1.0, scale=1.0)
+        >>> round(kl.item(), 4)  # ln 2 − ½ ln 2πe + √(2/π)
+        0.0721
     """
     given = Arguments(mean, "mean", axes=0)
     sigma, beta = given.take(deviation, "deviation"), given.take(scale, "scale")

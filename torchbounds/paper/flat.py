@@ -28,6 +28,11 @@ def general_regret(
     """Theorems 2.2 and 2.4: T c (n′ + n″) φ²/2 + KL(Q‖P), for any Q whose covariance is ≼ φ²I.
 
     The arguments broadcast together, one element a bound. n′ = predictors and n″ = extras.
+
+    Example:
+        >>> bound = tb.paper.general_regret(kl=1.0, phi=0.5, horizon=8, curvature=1)
+        >>> round(bound.value.item(), 4)  # 8 × 0.5²/2 + 1
+        2.0
     """
     likelihood = Smooth(curvature, predictors, extras)
     given = Arguments(kl, "kl", axes=0)
@@ -41,14 +46,26 @@ def general_regret(
 def gaussian_regret(
     theta: TensorLike, horizon: TensorLike, curvature: TensorLike, scale: TensorLike
 ) -> Bound:
-    """The Gaussian prior: ‖θ‖²/(2σ²) + (n/2) ln(1 + Hσ²/n), at φ² = nσ²/(n + Hσ²)."""
+    """The Gaussian prior: ‖θ‖²/(2σ²) + (n/2) ln(1 + Hσ²/n), at φ² = nσ²/(n + Hσ²).
+
+    Example:
+        >>> bound = tb.paper.gaussian_regret([1.0], horizon=3, curvature=1, scale=1)
+        >>> round(bound.value.item(), 4)  # ½ + ½ ln 4
+        1.1931
+    """
     return regret_bound(
         Gaussian(as_tensor(scale, "scale")), theta, Design.ball(horizon, Smooth(curvature))
     )
 
 
 def softmax_regret(theta: TensorLike, horizon: TensorLike, scale: TensorLike) -> Bound:
-    """Theorem 2.5, for θ of shape (…, K, n): ‖θ‖²/(2σ²) + (nK/2) ln(1 + Tσ²/(2n))."""
+    """Theorem 2.5, for θ of shape (…, K, n): ‖θ‖²/(2σ²) + (nK/2) ln(1 + Tσ²/(2n)).
+
+    Example:
+        >>> bound = tb.paper.softmax_regret([[1.0], [-1.0]], horizon=6, scale=1)
+        >>> round(bound.value.item(), 4)  # 1 + ln 4
+        2.3863
+    """
     return regret_bound(Gaussian(as_tensor(scale, "scale")), theta, Design.ball(horizon, Softmax()))
 
 
@@ -58,6 +75,11 @@ def student_t_regret(
     """Theorem 4.1: ((ν+n)/2) ln(1 + ‖θ‖²/(νσ²)) + (n/2) ln[((ν+1)/ν)((ν+n)/ν + Hσ²/n)].
 
     Its φ² is νσ²n/(Hνσ² + (ν+n)n). Valid but loose: `StudentT` is never higher.
+
+    Example:
+        >>> bound = tb.paper.student_t_regret([1.0], horizon=3, curvature=1, df=1, scale=1)
+        >>> round(bound.value.item(), 4)  # ln 2 + ½ ln(2 × 5)
+        1.8444
     """
     given = Arguments(theta)
     budget, n = given.budget(horizon, curvature), given.first.shape[-1]
@@ -79,6 +101,11 @@ def spike_and_slab_regret(
     """Theorem 4.3 (14), with m non-zeros and p = spike.
 
     m ln(1/(1−p)) + (n−m) ln(1/p) + ‖θ‖²/(2σ²) + (m/2) ln(1 + Hσ²/m).
+
+    Example:
+        >>> bound = tb.paper.spike_and_slab_regret([1.0, 0.0], 3, 1, spike=0.5, scale=1)
+        >>> round(bound.value.item(), 4)  # 2 ln 2 + ½ + ½ ln 4
+        2.5794
     """
     prior = SpikeAndSlab(as_tensor(spike, "spike"), as_tensor(scale, "scale"))
     return regret_bound(prior, theta, Design.ball(horizon, Smooth(curvature)))
@@ -94,6 +121,11 @@ def sparse_regret(
     """Theorem 4.3 (15), for the spike p = q^(1/n), where q = all_zero is the chance that θ = 0.
 
     m ln(n/(1−q)) + ln(1/q) + ‖θ‖²/(2σ²) + (m/2) ln(1 + Hσ²/m).
+
+    Example:
+        >>> bound = tb.paper.sparse_regret([1.0, 0.0], 3, 1, all_zero=0.5, scale=1)
+        >>> round(bound.value.item(), 4)  # ln 4 + ln 2 + ½ + ½ ln 4
+        3.2726
     """
     given = Arguments(theta)
     budget, n = given.budget(horizon, curvature), given.first.shape[-1]
@@ -118,6 +150,11 @@ def lasso_regret(
 
     Its φ² is πβ²/(√(2 + πHβ²/n) + √2)², which is not the minimiser. The paper prints 1/(2β) for
     1/β, and that falls below the true regret.
+
+    Example:
+        >>> bound = tb.paper.lasso_regret([5.0], horizon=10, curvature=1, scale=1)
+        >>> round(bound.value.item(), 4)  # 5 + ½ ln(2/(πφ²)) at φ² = 0.06069
+        6.1752
     """
     given = Arguments(theta)
     budget, n = given.budget(horizon, curvature), given.first.shape[-1]

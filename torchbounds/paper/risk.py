@@ -18,6 +18,11 @@ def risk_gap(
 
     κ′ = 2κ/(2κ − 1). The prior and κ > ½ must be fixed before the T examples are seen. The
     arguments broadcast together, one element a bound.
+
+    Example:
+        >>> gap = tb.paper.risk_gap(kl=2.0, sample_size=100)
+        >>> round(gap.item(), 4)  # √((2 + ln(2/0.05))/100)
+        0.2385
     """
     given = Arguments(kl, "kl", axes=0)
     divergence = given.take(kl, "kl", constraints.nonnegative)
@@ -41,6 +46,11 @@ def risk_gap_from_regret(
 
     The regret bound must be taken at the weights that minimise the log-loss on the T examples.
     At any other θ it need not exceed the posterior's KL.
+
+    Example:
+        >>> gap = tb.paper.risk_gap_from_regret(regret=2.0, sample_size=100)
+        >>> round(gap.item(), 4)  # √((2 + ln(2/0.05))/100)
+        0.2385
     """
     value = regret.value if isinstance(regret, Bound) else regret
     return risk_gap(value, sample_size, delta=delta, kappa=kappa)

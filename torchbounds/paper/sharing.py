@@ -21,6 +21,11 @@ def hierarchical_regret(
     With σ₀ = root_scale, γ² = Kσ₀² + σ² and D = Σ_{k<l} ‖θₖ − θₗ‖², it is
     ‖θ‖²/(2γ²) + σ₀²D/(σ²γ²) + (n/2) ln(1 + Kσ₀²/σ²) + (n/2) Σₖ ln(1 − σ₀²/γ² + Hₖσ²/n).
     Valid but loose: the KL needs only half of the term in D.
+
+    Example:
+        >>> bound = tb.paper.hierarchical_regret([[1.0], [1.0]], 3, 1, root_scale=1, scale=1)
+        >>> round(bound.value.item(), 4)  # ⅓ + ½ ln 3 + ln(11/3)
+        2.1819
     """
     given = Arguments(theta, axes=2)
     return given.bound(
@@ -31,7 +36,13 @@ def hierarchical_regret(
 def hierarchical_softmax_regret(
     theta: TensorLike, horizon: TensorLike, root_scale: TensorLike, scale: TensorLike
 ) -> Bound:
-    """Theorem A.2: `hierarchical_regret` over the K classes of a softmax, with c = 1/2."""
+    """Theorem A.2: `hierarchical_regret` over the K classes of a softmax, with c = 1/2.
+
+    Example:
+        >>> bound = tb.paper.hierarchical_softmax_regret([[1.0], [1.0]], 6, root_scale=1, scale=1)
+        >>> round(bound.value.item(), 4)  # ⅓ + ½ ln 3 + ln(11/3)
+        2.1819
+    """
     given = Arguments(theta, axes=2)
     budget = given.budget(horizon, 0.5, shared=2)
     return given.bound(*_one_level(given, budget, *_variances(given, root_scale, scale)))
@@ -47,6 +58,11 @@ def hierarchical_advantage(
     """Δ(θ) of E.1: K separate Gaussian bounds at variance σ₀² + σ², less `hierarchical_regret`.
 
     It has shape (…), and is positive where sharing gives the lower bound.
+
+    Example:
+        >>> advantage = tb.paper.hierarchical_advantage([[1.0], [1.0]], 3, 1, root_scale=1, scale=1)
+        >>> round(advantage.item(), 4)  # (½ + ln 7) − (⅓ + ½ ln 3 + ln(11/3))
+        0.264
     """
     given = Arguments(theta, axes=2)
     budget, (root, leaf) = given.budget(horizon, curvature), _variances(given, root_scale, scale)
@@ -63,6 +79,11 @@ def two_level_kl(
     Each feature costs ½ [ln(|Σ|/Πₖφₖ²) − K + Σₖ (Σ⁻¹)ₖₖφₖ² + θᵢᵀΣ⁻¹θᵢ], with φ of shape (K, 1).
     The paper prints − tr(Σ⁻¹) Σₖφₖ² for the third term. Its two-level prior has
     Σₖₗ = σ₀² + σ₁² [k and l share a group] + σ₂² [k = l].
+
+    Example:
+        >>> kl = tb.paper.two_level_kl([[0.0], [0.0]], 1.0, [[3.0, 2.0], [2.0, 3.0]])
+        >>> round(kl.item(), 4)  # ½ (ln 5 − 2 + 6/5)
+        0.4047
     """
     given = Arguments(theta, axes=2)
     quadratic, diagonal, log_det = _from_covariance(given, covariance)
@@ -80,6 +101,11 @@ def two_level_regret(
     """E.13: Σᵢ θᵢᵀΣ⁻¹θᵢ + (n/2) Σₖ ln(2 tr Σ⁻¹ + Hₖ/n) + (n/2) ln |Σ|, with Σ as in `two_level_kl`.
 
     Valid but loose: half the first term, and (Σ⁻¹)ₖₖ for 2 tr Σ⁻¹, would do.
+
+    Example:
+        >>> bound = tb.paper.two_level_regret([[1.0], [-1.0]], 10, 1, [[3.0, 2.0], [2.0, 3.0]])
+        >>> round(bound.value.item(), 4)  # 2 + ln(12/5 + 10) + ½ ln 5
+        5.3224
     """
     given = Arguments(theta, axes=2)
     quadratic, diagonal, log_det = _from_covariance(given, covariance)

@@ -28,6 +28,19 @@ class Prior:
 
     A new family declares its fields with `hyperparameter` and defines `kl`. Every bound, its
     best φ and tuning follow from that. `log_prob` and `sample` add audits, plots and samplers.
+
+    Example:
+        >>> from torch.distributions.constraints import positive
+        >>> class Normal(tb.Prior):
+        ...     scale: torch.Tensor = tb.hyperparameter(positive)
+        ...
+        ...     def kl(self, theta, phi):
+        ...         squares = (theta**2 + phi**2) / self.scale**2
+        ...         return (squares / 2 - 0.5 + (self.scale / phi).log()).sum(-1)
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> bound = tb.regret_bound(Normal(1.0), [1.0], design)
+        >>> round(bound.value.item(), 4)  # ½ + ½ ln 4
+        1.1931
     """
 
     family: ClassVar[str]

@@ -45,6 +45,16 @@ def hyperparameter(
         start: Where tuning and the command line start a field that has no units.
         stacked: Whether its first axis lists levels or components. The other axes broadcast.
         default: None makes the field optional.
+
+    Example:
+        >>> from torch.distributions.constraints import positive
+        >>> class Ridge(tb.Prior):
+        ...     width: torch.Tensor = tb.hyperparameter(positive, units="scale")
+        ...
+        ...     def kl(self, theta, phi):
+        ...         return tb.Gaussian(self.width).kl(theta, phi)
+        >>> Ridge(width=2.0).width.item()
+        2.0
     """
     declaration = Declaration(constraint, units, per_feature, start, stacked)
     return dataclasses.field(default=default, metadata={"declaration": declaration})

@@ -24,6 +24,13 @@ class Gaussian(Prior):
     φ² = nσ²/(n + Hσ²). The `closed` and `exact` methods agree. `tight` is
     ½ ln det(I + cΣXᵀX) in the second term with known inputs, and for a softmax
     Σₖ ‖θₖ − θ̄‖²/(2σ²) + (n(K−1)/2) ln(1 + T r²σ²/(nK)).
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> prior = tb.Gaussian(scale=2.0)
+        >>> bound = tb.regret_bound(prior, [2.0], design)
+        >>> round(bound.value.item(), 4)  # 2²/(2 × 2²) + ½ ln(1 + 3 × 2²)
+        1.7825
     """
 
     family = "gaussian"

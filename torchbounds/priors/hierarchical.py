@@ -34,6 +34,11 @@ class HierarchicalGaussian(Prior):
     and l share. Under the ball, with φₖ⁻² = (Σ⁻¹)ₖₖ + Hₖ/n, the bound is
     ½ Σᵢ θᵢᵀΣ⁻¹θᵢ + (n/2) Σₖ ln φₖ⁻² + (n/2) ln det Σ, in O(Kn). `closed` and `exact` agree.
     `tight` replaces the last two terms with (n/2) ln det(I + Σ diag(Hₖ)/n).
+
+    Example:
+        >>> prior = tb.HierarchicalGaussian(scales=[1.0, 1.0])  # Σ = [[2, 1], [1, 2]]
+        >>> round(prior.log_prob(torch.tensor([[0.0], [0.0]])).exp().item(), 4)  # 1/(2π √3)
+        0.0919
     """
 
     family = "hierarchical"

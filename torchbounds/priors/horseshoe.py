@@ -33,6 +33,11 @@ class Horseshoe(Prior):
     """θᵢ ~ N(0, (scale × λᵢ)²) with λᵢ half-Cauchy, independently, for θ of shape (…, n).
 
     Every method gives the tight bound, unless φ is given.
+
+    Example:
+        >>> prior = tb.Horseshoe(scale=1.0)
+        >>> round(prior.log_prob(torch.tensor([1.0])).exp().item(), 4)  # √e E₁(½)/√(2π³)
+        0.1172
     """
 
     family = "horseshoe"

@@ -28,6 +28,11 @@ class Laplace(Prior):
 
     KL = Σᵢ [ln 2β + E|wᵢ|/β − ½ ln(2πeφ²)] for w ~ N(θ − loc, φ²). `exact` computes E|w|, and
     `closed` uses E|w| ≤ |θ − loc| + φ √(2/π). `tight` uses the best Q of any shape.
+
+    Example:
+        >>> prior = tb.Laplace(scale=1.0)
+        >>> round(prior.log_prob(torch.tensor([1.0])).exp().item(), 4)  # 1/(2e)
+        0.1839
     """
 
     family = "laplace"

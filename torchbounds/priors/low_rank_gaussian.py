@@ -13,6 +13,12 @@ class LowRankGaussian(CorrelatedGaussian):
 
     The bounds are those of `MultivariateGaussian`, in O(n · rank²). With a scale for each
     feature, `tight` under the ball keeps a diagonal Q. For a softmax, F covers all K·n weights.
+
+    Example:
+        >>> prior = tb.LowRankGaussian(factor=[[1.0], [1.0]], scale=1.0)
+        >>> # The covariance is [[2, 1], [1, 2]].
+        >>> round(prior.log_prob(torch.tensor([0.0, 0.0])).exp().item(), 4)  # 1/(2π √3)
+        0.0919
     """
 
     family = "low-rank-gaussian"

@@ -19,6 +19,13 @@ class Mixture(Prior):
     The bound is −ln Σⱼ wⱼ exp(−boundⱼ), so it is never more than ln(1/wⱼ) above component j's.
     Each component has its own Q, so `Bound.phi` is None unless one was given, and
     `kl_divergence` is an upper bound. Its Q has point masses only if every component has a spike.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> prior = tb.Mixture([0.5, 0.5], [tb.Gaussian(1.0), tb.Gaussian(4.0)])
+        >>> bound = tb.regret_bound(prior, [0.0], design)
+        >>> round(bound.value.item(), 4)  # −ln(½/√4 + ½/√49)
+        1.135
     """
 
     family = "mixture"

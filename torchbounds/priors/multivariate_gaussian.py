@@ -14,6 +14,11 @@ class MultivariateGaussian(CorrelatedGaussian):
     The bound is ½ (θ − loc)ᵀΣ⁻¹(θ − loc) plus the cost of Q's width. `closed` and `exact` use a
     diagonal Q. `tight` uses a full one: with known inputs, ½ ln det(I + cΣXᵀX). For a softmax, L
     covers all K·n weights, class by class.
+
+    Example:
+        >>> prior = tb.MultivariateGaussian(scale_tril=[[1.0, 0.0], [1.0, 2.0]])
+        >>> round(prior.log_prob(torch.tensor([0.0, 0.0])).exp().item(), 4)  # 1/(2π det L)
+        0.0796
     """
 
     family = "multivariate-gaussian"

@@ -26,6 +26,11 @@ class ScaleMixture(Prior):
 
     Tuning both lists lets the data choose the prior's shape, from Gaussian to sparse or heavy
     tailed. Every method gives the tight bound, unless φ is given.
+
+    Example:
+        >>> prior = tb.ScaleMixture(weights=[0.5, 0.5], scales=[1.0, 2.0])
+        >>> round(prior.log_prob(torch.tensor([0.0])).exp().item(), 4)  # (½ + ¼)/√(2π)
+        0.2992
     """
 
     family = "scale-mixture"

@@ -26,6 +26,13 @@ class SpikeAndSlab(Prior):
     Q is a point mass where θᵢ is exactly 0, and φ is unused there. With m non-zeros the bound is
     m ln(1/(1−p)) + (n−m) ln(1/p) plus the Gaussian bound on those m. `closed` and `exact` agree.
     `tight` uses the best Q of any shape, and so gains from weights that are only near zero.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> prior = tb.SpikeAndSlab(spike=0.5, scale=1.0)
+        >>> bound = tb.regret_bound(prior, [1.0, 0.0], design)
+        >>> round(bound.value.item(), 4)  # 2 ln 2 + ½ + ½ ln 4
+        2.5794
     """
 
     family = "spike-and-slab"

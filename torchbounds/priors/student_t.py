@@ -37,6 +37,11 @@ class StudentT(Prior):
     `exact` integrates the expectation, and `closed` moves it inside the logarithm. The weights
     are dependent, so all share one φ under every design. `tight` is the lower of `exact` and the
     bound of the t as a mixture of Gaussians.
+
+    Example:
+        >>> prior = tb.StudentT(df=1.0, scale=1.0)
+        >>> round(prior.log_prob(torch.tensor([1.0])).exp().item(), 4)  # Cauchy's 1/(2π)
+        0.1592
     """
 
     family = "student-t"

@@ -33,6 +33,11 @@ class Wrapped(Prior):
     density which is smooth except perhaps at its `loc`, or its components' or base's, or at 0 if
     it has none. A bound is refused where a scan finds that it is not positive everywhere, has a
     mass above 1, or has a narrow dip elsewhere. Every method gives the exact bound.
+
+    Example:
+        >>> prior = tb.Wrapped(torch.distributions.Cauchy(0.0, 1.0), scale=2.0)
+        >>> round(prior.log_prob(torch.tensor([0.0])).exp().item(), 4)  # 1/(2π)
+        0.1592
     """
 
     family = "wrapped"

@@ -67,6 +67,12 @@ def certify(
             table's own units, intercept first.
         tasks: A `Tasks`. For a result of `fit`, also a frame or a path with the columns fitted.
         likelihood: Needed with a `Prior`. A `Linear` one gives the noise.
+
+    Example:
+        >>> tasks = tb.Tasks.from_coefficients([[2.0]], standard_errors=[[1.0]])
+        >>> certificate = tb.certify(tb.Gaussian(1.0), tasks, tb.Linear())
+        >>> round(float(certificate.log_loss), 4)  # −ln N(2; 0, 1 + 1)
+        2.2655
     """
     if isinstance(fitted, Prior):
         model, new = _never_fitted(fitted, tasks, likelihood), tasks

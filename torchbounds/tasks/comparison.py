@@ -91,6 +91,14 @@ def compare(
 
     Args:
         folds: How many, or one a task if there are fewer tasks. The rest are as for `fit`.
+
+    Example:
+        >>> random, task = np.random.default_rng(0), np.arange(400) // 10
+        >>> x = random.normal(size=(400, 3))
+        >>> y = x.sum(1) + task % 2 + random.normal(0, 0.1, 400)  # only intercepts differ
+        >>> tasks = tb.Tasks.from_arrays(x, y, task)
+        >>> tb.compare(tasks, "linear", folds=2).helped
+        True
     """
     if exchangeable:
         from torchbounds.heads.fitting import compare_heads

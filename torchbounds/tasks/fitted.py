@@ -75,6 +75,14 @@ class Fitted(Readable):
         run: The run folder, if there is one.
         coefficients: Each shared effect's `estimate` and `standard_error`, which is None if the
             effect was not fitted or the rows cannot tell it from another.
+
+    Example:
+        >>> table = pd.DataFrame({"school": list("aabbcc"), "score": [1, 3, 4, 6, 7, 9]})
+        >>> fitted = tb.fit(tb.Tasks.from_formula("score ~ (1 | school)", table), "linear")
+        >>> round(fitted.coefficients["intercept"]["estimate"], 3)  # the grand mean
+        5.0
+        >>> round(fitted.covariance.item(), 2)  # ANOVA's (18 − 2)/2
+        8.0
     """
 
     prior: Prior

@@ -32,6 +32,12 @@ class Tasks:
         task: The columns that name a task, outermost first.
         target: The column to predict.
         warnings: What was left out on reading, and what may have been misread.
+
+    Example:
+        >>> table = {"school": ["a", "a", "b"], "hours": [1.0, 2.5, 4.0], "score": [3, 5, 8]}
+        >>> tasks = tb.Tasks.from_frame(table, task="school", target="score")
+        >>> len(tasks), tasks.rows
+        (2, 3)
     """
 
     task: tuple[str, ...]

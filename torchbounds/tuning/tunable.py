@@ -34,6 +34,13 @@ class Tunable(nn.Module):
 
     Each is stored unconstrained (a scale as its logarithm), so any optimiser keeps it valid.
     Those named in `freeze` are buffers.
+
+    Example:
+        >>> tunable = tb.Tunable(tb.Gaussian(2.0))
+        >>> round(tunable().scale.item(), 4)
+        2.0
+        >>> round(next(tunable.parameters()).item(), 4)  # ln 2
+        0.6931
     """
 
     def __init__(self, prior: Prior, freeze: str | Iterable[str] = ()) -> None:

@@ -50,6 +50,12 @@ class Tuned(Readable):
         assumptions: What must hold for the bounds to, as in `prior.json`.
         run: The run folder, if there is one.
         phi: With phi="learned", the φ that was reached.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=12, likelihood=tb.Linear(noise=3.0))
+        >>> tuned = tb.tune(tb.Gaussian(1.0), torch.tensor([[1.0], [-1.0]]), design)
+        >>> round(tuned.prior.scale.item() ** 2, 2)  # minimises 1/(2σ²) + ½ ln(1 + 4σ²/3)
+        1.5
     """
 
     prior: Prior
