@@ -60,6 +60,14 @@ class Fitted(Readable):
         exchangeable: Whether this is a prior for few-shot heads.
         temperature: For few-shot heads, what multiplies the covariance of Laplace's approximation
             when predictions average over it. Otherwise None.
+
+    Example:
+        >>> table = pd.DataFrame({"school": list("aabbcc"), "score": [1, 3, 4, 6, 7, 9]})
+        >>> fitted = tb.fit(tb.Tasks.from_formula("score ~ (1 | school)", table), "linear")
+        >>> round(fitted.coefficients["intercept"]["estimate"], 3)  # the grand mean
+        5.0
+        >>> round(fitted.covariance.item(), 2)  # ANOVA's (18 − 2)/2
+        8.0
     """
 
     prior: Prior
