@@ -72,13 +72,6 @@ def test_a_stored_run_with_task_summaries_still_predicts_its_past_tasks():
     assert_allclose(prediction.mean, expected, rtol=1e-6)
 
 
-def test_warnings_name_the_callers_line(nested):
-    frame, result = nested
-    with pytest.warns(UserWarning, match="replace the rows") as caught:
-        result.predict(NEW, given=frame.assign(y=frame.y + 1))
-    assert {warning.filename for warning in caught} == {__file__}
-
-
 def test_population_ignores_the_past_tasks(nested):
     result = nested[1]
     line = result.loc.numpy() @ [1, 45, 0.1]

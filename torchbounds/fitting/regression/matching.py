@@ -1,13 +1,13 @@
 """Matching the tasks that are asked about to given rows, and to the past tasks of a fit."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
 from torchbounds.data import columns
 from torchbounds.data.tasks import Tasks, number_nodes
+from torchbounds.fitting.interface import warn_of
 from torchbounds.fitting.regression.memory import Memory, has_labels
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.inference.summaries import Remembered
@@ -28,11 +28,11 @@ def sources(
     """
     everyone = np.arange(len(asked))
     if given is not None and model.encoding.formula and not model.encoding.formula.groups:
-        warnings.warn(
+        message = (
             "the formula names no group, so each row is a new study, and the given rows say "
-            "nothing of it; for the past studies' own effects, use posterior",
-            stacklevel=5,
+            "nothing of it; for the past studies' own effects, use posterior"
         )
+        warn_of([message])
         given = None
     if given is not None and not (asked.task and given.task):
         if len(given) > 1 or len(asked) > 1:
@@ -76,11 +76,11 @@ def _places_among_given(asked: Tasks, given: Tasks) -> np.ndarray:
             "or leave those rows out if they are of other tasks"
         )
     if not np.isin(nodes[0, len(given) :], nodes[0, : len(given)]).any():
-        warnings.warn(
+        message = (
             f"the given rows are of {listed(given.names)}, so they say nothing of "
-            f"{listed(asked.names)}",
-            stacklevel=6,
+            f"{listed(asked.names)}"
         )
+        warn_of([message])
     return np.where(is_new, -1, places)
 
 
