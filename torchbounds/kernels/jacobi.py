@@ -63,7 +63,9 @@ def _rotated(pairs: Tensor, counted: Tensor) -> Tensor:
     xx, yy, xy = ((a * b * counted).sum(-1, keepdim=True) for a, b in ((x, x), (y, y), (x, y)))
     half = (yy - xx) / 2
     radius = (half.square() + xy.square()).sqrt()
-    tangent = torch.where(radius > 0, xy / (half + torch.where(half < 0, -radius, radius)), 0.0)
+    # Neither choice may turn on rounding, or a kernel and its reference would part ways.
+    root = torch.where(half < -1e-6 * radius, -radius, radius)
+    tangent = torch.where(xy.square() > 1e-28 * xx * yy, xy / (half + root), 0.0)
     cosine = (1 + tangent.square()).rsqrt()
     return torch.stack([cosine * (x - tangent * y), cosine * (y + tangent * x)])
 

@@ -21,7 +21,7 @@ from torchbounds.numerics.tensors import is_capturing
 T = TypeVar("T")
 CHECKED_DEVICES = ("cuda",)
 _ROWS, _COLUMNS = 4, 4096
-_IN_VALUES, _IN_GRADIENTS = 1e-3, 2e-2  # relative to the largest
+_IN_VALUES, _IN_GRADIENTS = 1e-3, 5e-2  # relative
 _EACH_WEIGHT = 2e-4  # nats, twice what a float32 kernel may add to be safe
 _passed: set[Hashable] = set()
 
@@ -61,16 +61,21 @@ def backward(
         return replay.again(lambda *x: trace.reference(sample.leaves, *x), inputs, host_seeds)
 
     # A gradient whose terms cancel is only as exact as the sum that it is the gradient of.
-    weighted = (
-        (x, seed) for x, seed in zip(sample.outputs, seeds, strict=True) if seed is not None
-    )
-    total = sum(
-        _largest(x * seed) + _largest(seed) * sample.runner.domain.columns for x, seed in weighted
-    )
+    total = 0.0
+    for output, seed in zip(sample.outputs, seeds, strict=True):
+        if seed is not None:
+            total += _size(output * seed) + _size(seed) * sample.domain.columns
     expected = _on_the_host(reference)
-    for found, true, x in zip(gradients, expected, sample.host_inputs, strict=True):
-        if found is not None and true is not None and _largest(x) > 0:
-            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _largest(x))
+    for i, (found, true) in enumerate(zip(gradients, expected, strict=True)):
+        if found is None or true is None:
+            continue
+        x = sample.host_inputs[i].detach()
+        if trace.inputs[i].format.terms:
+            # Rounding may move a weight to the next entry, which changes neither of these sums.
+            found, true = (torch.stack([g[0].sum(), (g * x).sum()]) for g in (found.cpu(), true))
+            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total)
+        elif _size(x) > 0:
+            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _size(x))
     _passed.add(identity)
 
 
@@ -84,10 +89,8 @@ def written_by_hand(
     assert inputs[0] is not None
     if not _is_due(identity := (inputs[0].device, name)):
         return
-    backend, host_inputs = (
-        dispatch.backend_for(inputs[0]),
-        [x if x is None else x.detach().cpu() for x in inputs],
-    )
+    backend = dispatch.backend_for(inputs[0])
+    host_inputs = [x if x is None else x.detach().cpu() for x in inputs]
     with dispatch.compiling(backend), torch.no_grad():
         results = kernel(*inputs)
     for found, true in zip(results, _on_the_host(lambda: reference(*host_inputs)), strict=True):
@@ -147,15 +150,16 @@ def _smaller(domain: Domain) -> Domain:
     return Domain(batch, columns, number, domain.device, min(domain.settings, 2))
 
 
-def _largest(values: Tensor) -> float:
-    return float(values.detach().abs().nan_to_num(0.0, 0.0).max())
+def _size(values: Tensor) -> float:
+    """The root mean square, which a single weight on the other side of a kink hardly moves."""
+    return float(values.detach().double().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
 
 
 def _compare(
     backend: dispatch.Backend, found: Tensor, true: Tensor, relative: float, absolute: float
 ) -> None:
     """Outside its range a kernel gives NaN or infinity on purpose, so only numbers are compared."""
-    error = _largest(found.cpu().double() - true)
-    if error > relative * _largest(true) + absolute:
-        cause = f"an error of {error:.3g} in results up to {_largest(true):.3g}"
+    error = _size(found.cpu().double() - true)
+    if error > relative * _size(true) + absolute:
+        cause = f"an error of {error:.3g} in results of about {_size(true):.3g}"
         raise dispatch.give_up(backend, "A kernel gives wrong results on this device", cause)

@@ -92,7 +92,7 @@ def coordinate_table(
 
 
 def _origin(resolution: Callable[[Any, Tensor], Tensor], prior: Prior, h: Tensor) -> Tensor:
-    return origin_below(resolution(prior, h))
+    return origin_below(0.99 * resolution(prior, h))  # so that rounding cannot decide a round one
 
 
 def _at_points(
