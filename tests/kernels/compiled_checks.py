@@ -137,7 +137,8 @@ def tuning(*names):
         assert launches
 
     for name in names or ["student-t"]:
-        print(name, tunes_alike(name, "cpu", rows=24, route=on_the_emulated_card), flush=True)
+        rows = 64 if name == "wrapped" else 24  # which has kernels only from 4,096 weights up
+        print(name, tunes_alike(name, "cpu", rows=rows, route=on_the_emulated_card), flush=True)
 
 
 if __name__ == "__main__":
