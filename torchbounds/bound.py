@@ -13,6 +13,7 @@ from torchbounds.numerics.primitives import rounding, sum_up
 from torchbounds.numerics.tensors import sum_features
 
 Method = Literal["closed", "exact", "tight"]
+SPEC_TENSORS = "curvature", "phi", "inputs", "rank", "examples"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,8 @@ class Bound:
 
     Attributes:
         value: The bound, of shape (…).
-        kl: The part of it that pays for KL(Q‖P). The rest pays for Q's variance.
+        kl: The part of it that pays for KL(Q‖P). The rest pays for Q's variance, and
+            for moving its mean.
         phi: Q's standard deviation, which broadcasts against θ, or None if no φ describes Q.
     """
 
@@ -74,10 +76,25 @@ class BoundSpec:
     by_class: tuple[str, ...] = ()  # for any other softmax, the hyperparameters that do not
     predictors: int = 1  # weight vectors on the last axis that share the inputs
     inputs: Tensor | None = None  # √c x, (…, T, n), when the inputs are known and can be used
+    rank: Tensor | None = None  # the most directions that inputs in a ball can span, if it matters
+    # With a `loss`, the bound goes by way of `priors/tight/`, and `inputs` are x itself.
+    loss: str = ""  # the likelihood's name, if `tight` gains from the shape of its loss
+    loss_classes: int = 0  # K, if that is a softmax
+    examples: Tensor | None = None  # how many a classifier sees in all, if Q's mean may shrink
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "BoundSpec":
-        tensors = {"curvature": self.curvature, "phi": self.phi, "inputs": self.inputs}
-        return self.using(**{k: function(v) for k, v in tensors.items() if v is not None})
+        return self.using(**{name: function(value) for name, value in self.tensors().items()})
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name in SPEC_TENSORS if (x := getattr(self, name)) is not None}
+
+    def plain(self) -> "BoundSpec":
+        """What a family is asked, which knows of the loss only its highest curvature."""
+        return self.using(loss="", loss_classes=0, examples=None)
+
+    def within_rank(self) -> "BoundSpec":
+        """For a prior that is the same in every direction, only those that the inputs span."""
+        return self if self.rank is None else self.using(features=self.rank, rank=None)
 
     def using(self, **changes: Any) -> "BoundSpec":
         return records.changed(self, **changes)
@@ -114,6 +131,4 @@ class BoundSpec:
         return Bound(kl + self.variance_cost(phi.square()), kl, phi)
 
 
-records.register(
-    BoundSpec, ["curvature", "phi", "inputs"], features=records.Count, inputs=records.Carried
-)
+records.register(BoundSpec, SPEC_TENSORS, features=records.Count, inputs=records.Carried)

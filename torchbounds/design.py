@@ -36,7 +36,7 @@ class Design:
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Likelihood):
             raise ValueError(
-                "likelihood must be Linear(), Logistic(), Softmax() or Smooth(curvature); "
+                "likelihood must be Linear(), Logistic(), Softmax(), Poisson() or Smooth(c); "
                 f"got {self.likelihood!r}"
             )
         for name, value in self._row_values().items():
@@ -51,13 +51,13 @@ class Design:
     def ball(
         cls, horizon: TensorLike, likelihood: Likelihood, radius: TensorLike = 1.0
     ) -> "Design":
-        """Every input has ‖x‖ ≤ radius. Q's variance costs (T c radius²/2) maxᵢ φᵢ²."""
+        """At most T inputs, with ‖x‖ ≤ radius. Q's variance costs (T c radius²/2) maxᵢ φᵢ²."""
         radius = checked(radius, "radius", constraints.nonnegative)
         return cls("ball", checked(horizon, "horizon", constraints.nonnegative), likelihood, radius)
 
     @classmethod
     def standardized(cls, horizon: TensorLike, likelihood: Likelihood) -> "Design":
-        """Each feature's mean square is at most 1. Q's variance costs (T c/2) Σᵢ φᵢ²."""
+        """T inputs, where each feature's mean square is at most 1. Q costs (T c/2) Σᵢ φᵢ²."""
         return cls("standardized", checked(horizon, "horizon", constraints.nonnegative), likelihood)
 
     @classmethod
@@ -65,6 +65,7 @@ class Design:
         """The inputs are the rows of x, (…, T, n). Q's variance costs (c/2) Σᵢ (XᵀX)ᵢᵢ φᵢ².
 
         Leading axes give each row of θ, or each task, its own inputs. Pad with rows of zeros.
+        For a logistic, softmax or Poisson loss, `tight` uses its curvature at θ in place of c.
         """
         inputs = checked(x, "x", constraints.real)
         if inputs.ndim < 2:
@@ -73,7 +74,9 @@ class Design:
         return cls("inputs", horizon, likelihood, inputs=inputs)
 
     def _row_values(self) -> dict[str, Tensor]:
-        values = {"horizon": self.horizon, "noise or curvature": self.likelihood._curvature()}
+        values = {"horizon": self.horizon}
+        if self.likelihood._is_smooth or self.inputs is None:
+            values["noise or curvature"] = self.likelihood._curvature()
         return values if self.radius is None else values | {"radius": self.radius}
 
 
@@ -96,13 +99,25 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor 
         return horizon * c * (predictors * reach + extras if predictors + extras > 1 else reach)
     if design.inputs is None:
         return horizon * c
-    if design.inputs.shape[-1] != width:
-        raise ValueError(
-            f"x has {design.inputs.shape[-1]} features, but θ has {width} for each predictor"
-        )
+    _require_width(design.inputs, width)
     energy = widened(design.inputs, device).square().sum(-2)
     energy = torch.cat([energy] * predictors + [horizon.expand(*energy.shape[:-1], extras)], -1)
     return c * (energy.unsqueeze(-2) if isinstance(likelihood, Softmax) else energy)
+
+
+def examples_in(design: Design, features: int, device: torch.device) -> Tensor:
+    """How many of the known inputs are not padding, in a shape that broadcasts against θ."""
+    assert design.inputs is not None
+    _require_width(design.inputs, features)
+    inputs = design.inputs.detach()
+    is_real = (inputs.amax(-1) != 0) | (inputs.amin(-1) != 0)
+    counts = widened(is_real.sum(-1, keepdim=True).double(), device)
+    return counts.unsqueeze(-1) if design.likelihood._has_classes else counts
+
+
+def _require_width(inputs: Tensor, width: int) -> None:
+    if inputs.shape[-1] != width:
+        raise ValueError(f"x has {inputs.shape[-1]} features, but θ has {width} for each predictor")
 
 
 def _factors(design: Design, device: torch.device) -> list[Any]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import torch
 from torch import Tensor
 
-from torchbounds.bound import BoundSpec, Method
-from torchbounds.design import Design, curvature_of, layout_of
+from torchbounds.bound import SPEC_TENSORS, BoundSpec, Method
+from torchbounds.design import Design, curvature_of, examples_in, layout_of
 from torchbounds.devices import HOST
 from torchbounds.likelihoods import Logistic, Softmax
 from torchbounds.numerics.tensors import (
@@ -136,7 +136,13 @@ def plan(
         wanted = "(…, n)" if axes == 1 else "(…, K, n), a weight vector for each task or class,"
         raise ValueError(f"theta must have shape {wanted} with n ≥ 1; got {tuple(shape)}")
     design = design or _NO_INPUTS
-    curvature = curvature_of(design, shape[-1], device)
+    if not design.likelihood._is_smooth:
+        if phi is not None:
+            raise ValueError(f"a {design.likelihood.name} bound chooses Q itself; leave out phi")
+        method = "tight"  # The other methods need a ceiling on the curvature.
+    uses_inputs = _uses_the_loss(design, method, shape) and design.inputs is not None
+    # With known inputs the curvature depends on θ, and the plan needs only the design's shape.
+    curvature = (examples_in if uses_inputs else curvature_of)(design, shape[-1], device)
     arguments = prior, shape, design, method, phi, dtype, device, curvature
     if torch.compiler.is_compiling():
         return _new_plan(*arguments)
@@ -146,6 +152,7 @@ def plan(
         *(
             design is _NO_INPUTS,
             design.kind,
+            _uses_the_loss(design, method, shape),
             axes,
             type(design.likelihood),
             layout_of(design.likelihood),
@@ -160,10 +167,18 @@ def plan(
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         new = _new_plan(*arguments)
-        _plans[signature] = new._replace(spec=new.spec.using(curvature=None, phi=None, inputs=None))
+        _plans[signature] = new._replace(spec=new.spec.using(**dict.fromkeys(SPEC_TENSORS)))
         return new
     tensors = _spec_tensors(known.layout, prior, design, method, phi, curvature)
     return Plan(known.layout, known.spec.using(**tensors), known.route)
+
+
+def _uses_the_loss(design: Design, method: str, shape: Sequence[int]) -> bool:
+    """Whether the bound gains from the loss's shape. With one class there is no loss."""
+    likelihood = design.likelihood
+    if method != "tight" or not likelihood._has_width_cost:
+        return False
+    return not likelihood._has_classes or shape[-2] > 1
 
 
 def _new_plan(
@@ -194,6 +209,7 @@ def _new_plan(
     }
     if merged:
         _check_shared_by_classes(prior, varies)
+    uses_the_loss = _uses_the_loss(design, method, shape)
     spec = BoundSpec(
         method,
         features=row[-1] * (classes if merged else 1),
@@ -204,6 +220,8 @@ def _new_plan(
         classes=0 if any(varies.values()) else classes,
         by_class=tuple(name for name in varies if varies[name] and merged),
         predictors=classes if merged else layout_of(design.likelihood)[0],
+        loss=design.likelihood.name if uses_the_loss else "",
+        loss_classes=classes if uses_the_loss else 0,
         **_spec_tensors(layout, prior, design, method, phi, curvature),
     )
     rows = (*(1,) * (len(common) - len(shape)), *shape[:-axes])
@@ -225,12 +243,51 @@ def _spec_tensors(
         "curvature": layout.wide(curvature),
         "phi": None if phi is None else layout.width(phi),
     }
-    if method == "tight" and design.inputs is not None and prior._event_axes == 1:
+    if method == "tight" and design.kind == "ball":
+        tensors["rank"] = _rank(layout, design)
+    if _uses_the_loss(design, method, layout.row):
+        if design.likelihood._is_classifier:
+            counts = design.horizon if design.inputs is None else curvature
+            tensors["examples"] = _over_tasks(layout, design, layout.wide(counts))
+        if design.inputs is not None:
+            tensors["inputs"] = _inputs_as_given(layout, prior, design)
+    elif method == "tight" and design.inputs is not None and prior._event_axes == 1:
         root = widened(design.likelihood._curvature(), layout.device).sqrt()
         tensors["inputs"] = layout.matrices(
             widened(design.inputs, layout.device) * root.unsqueeze(-1)
         )
     return tensors
+
+
+def _over_tasks(layout: Layout, design: Design, counts: Tensor) -> Tensor:
+    """Each task has examples of its own, while a softmax's classes share theirs."""
+    if len(layout.row) == 1 or design.likelihood._has_classes:
+        return counts
+    return counts * layout.row[0] if counts.shape[-2] == 1 else counts.sum(-2, keepdim=True)
+
+
+def _rank(layout: Layout, design: Design) -> Tensor | None:
+    """How many directions of the weights T inputs can span, or None if it is known to be all."""
+    (predictors, extras), features = layout_of(design.likelihood), layout.row[-1]
+    horizon = None if is_transforming() else number_in(design.horizon)
+    if horizon is not None and horizon * predictors + extras >= features:
+        return None
+    examples = _over_tasks(layout, design, layout.wide(design.horizon.detach()).ceil())
+    rank = (examples * predictors + extras).clamp(1, features)
+    return rank * layout.row[0] if layout.merged else rank
+
+
+def _inputs_as_given(layout: Layout, prior: Prior, design: Design) -> Tensor:
+    """x with θ's batch axes, and any task axis. It keeps its dtype, as it may be far larger than θ."""
+    assert design.inputs is not None
+    inputs = design.inputs
+    if inputs.device != layout.device:
+        inputs = widened(inputs, layout.device)
+    if not inputs.shape[-2]:
+        inputs = torch.nn.functional.pad(inputs, (0, 0, 0, 1))
+    if prior._event_axes == 2 and design.likelihood._has_classes:
+        inputs = inputs.unsqueeze(-3)
+    return inputs[(None,) * (len(layout.batch) + prior._event_axes + 1 - inputs.ndim)]
 
 
 def flattened(prior: P, row: Sequence[int], device: torch.device = HOST) -> P:

@@ -12,6 +12,7 @@ from torchbounds.engine.sources import READ_AHEAD, Source
 from torchbounds.priors.base import Prior
 from torchbounds.priors.blocks import batch_shape
 from torchbounds.priors.routes import summarize, summary_reads
+from torchbounds.priors.tight.known_inputs import bounds_at_once
 
 _WORKING_BYTES = 96  # for each bound in a chunk: its summary, its results and their temporaries
 _FEWEST_CONDENSED = 2**12  # Fewer rows would need as many points.
@@ -59,6 +60,14 @@ def rows_per_chunk(
     return max(
         1, int(memory // (held + _WORKING_BYTES * bounds_per_row(source, layout) + extra_bytes))
     )
+
+
+def within_working_room(rows: int, source: Source, layout: Layout, prior: Prior, spec: BoundSpec, memory: float) -> int:
+    """No more of these rows than fit the budget, where each bound solves a system of its own."""
+    if not spec.loss or spec.inputs is None:
+        return rows
+    at_once = bounds_at_once(prior, spec, memory) // bounds_per_row(source, layout)
+    return max(1, min(rows, at_once))
 
 
 def bounds_per_row(source: Source, layout: Layout) -> int:

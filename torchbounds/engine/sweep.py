@@ -68,6 +68,7 @@ class Sweep:
         kept = self.grid.size * job.bounds_per_row(source, layout) * bool(self.outputs.writers)
         extra = 24 * kept + 32 * self.phi_size
         size = job.rows_per_chunk(source, layout, memory, extra)
+        size = job.within_working_room(size, source, layout, self.prior, self.spec, memory)
         on_host = source.device.type == "cpu" and not source.resident and not needs_weights
         if on_host and isinstance(source, Ranges) and not source.data.sequential:
             self.reduced = self._summary(source.row(0), 0) is not None
@@ -164,6 +165,8 @@ class Sweep:
         copy the data for each, or lose the table that each has by itself.
         """
         step, size = max(1, _SHARED_CALL // data.numel()), self.grid.size
+        if spec.loss and spec.inputs is not None:
+            step = 1  # The chunk was sized for one setting's systems.
         shared = min(size, self._shared_bounds // math.prod(data.shape[: len(self.layout.batch)]))
         if shared > step:
             some, asked = select_rows(prior, spec, 0, slice(shared))

@@ -3,6 +3,7 @@
 Targets have shape (…), predictors (…, K) and their covariances (…, K, K). K is 1 but for a softmax.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
@@ -35,6 +36,9 @@ class Likelihood:
     _refusal: ClassVar[str] = "is not a possible target"
     _has_classes: ClassVar[bool] = False
     _is_smooth: ClassVar[bool] = True  # whether `_curvature` exists
+    _has_width_cost: ClassVar[bool] = False  # whether `_width_cost` does
+    _is_classifier: ClassVar[bool] = False  # whether it is a softmax, of two classes or more
+    _steepest_slope: ClassVar[float] = math.inf  # of the loss in any one predictor
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """ln p(y | η), for targets (…) and linear predictors (…, K)."""
@@ -46,6 +50,22 @@ class Likelihood:
 
     def _curvature(self) -> Tensor:
         """c, a ceiling on the log-loss's second derivative in η, in float64."""
+        raise NotImplementedError
+
+    def _curvature_about(self, eta: Tensor) -> Tensor:
+        """The curvature of a parabola that touches the loss at η and lies above it, shaped as η."""
+        return torch.full_like(eta, float(self._curvature()))
+
+    def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """How much independent Gaussian noise on η (…, K) can add to the loss, for any target.
+
+        Returns:
+            An upper bound (…), and twice its derivative in each variance (…, K).
+        """
+        raise NotImplementedError
+
+    def _margin_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_width_cost`, for correlated noise, from the variance of each ηₖ less the largest."""
         raise NotImplementedError
 
     def _typical_curvature(self, y: Tensor) -> float:

@@ -35,6 +35,8 @@ class Logistic(Likelihood):
 
     name = "logistic"
     _support = constraints.boolean
+    _has_width_cost = _is_classifier = True
+    _steepest_slope = 1.0
     _refusal = (
         "is not binary; a logistic target is 0/1, yes/no or true/false, and the softmax "
         "likelihood takes any classes"
@@ -50,6 +52,19 @@ class Logistic(Likelihood):
 
     def _curvature(self) -> Tensor:
         return _QUARTER
+
+    def _curvature_about(self, eta: Tensor) -> Tensor:
+        """Jaakkola and Jordan's tanh(η/2)/(2η)."""
+        is_small = eta.abs() < 1e-4
+        size = torch.where(is_small, 1.0, eta)
+        return torch.where(is_small, 0.25, (size / 2).tanh() / (2 * size))
+
+    def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        below = -eta.abs()  # The cost is even in η, and on this side nothing cancels.
+        expected = self._expected_loss(torch.zeros_like(below[..., 0]), below, variance[..., None])
+        cost = expected.value - below[..., 0].exp().log1p()
+        # The second holds for any noise, and is exact where the first has only its margin left.
+        return cost.minimum(variance[..., 0] / 8), expected.hessian[..., 0]
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         arguments = y, mean[..., 0], covariance[..., 0, 0], *_probits(y.ndim, y.device)

@@ -16,12 +16,13 @@ _LARGEST = 1e15  # count, beyond which a float skips some
 @likelihood()
 @dataclass(frozen=True)
 class Poisson(Likelihood):
-    """Poisson regression, y ~ Poisson(exp(θ·x)). Its curvature is unbounded, so it needs rows."""
+    """Poisson regression, y ~ Poisson(exp(θ·x)). Its curvature is unbounded, so it needs inputs."""
 
     name = "poisson"
     _support = constraints.nonnegative_integer
     _refusal = "is not a count: 0, 1, 2, …"
     _is_smooth = False
+    _has_width_cost = True
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """Measured from η = ln y, so that large counts cancel no digits."""
@@ -34,9 +35,13 @@ class Poisson(Likelihood):
 
     def _curvature(self) -> Tensor:
         raise ValueError(
-            "the Poisson log-loss has unbounded curvature, so no regret bound holds for it; "
-            "use fit and certify, which read the rows themselves"
+            "the Poisson log-loss has unbounded curvature, so a regret bound needs the inputs: "
+            "use Design.from_inputs, or --inputs. Or use fit and certify, which read the rows"
         )
+
+    def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        rate = (eta + variance / 2).exp()
+        return (rate * -(-variance / 2).expm1())[..., 0], rate
 
     def _typical_curvature(self, y: Tensor) -> float:
         return float(y.nanmean()) + 1e-3

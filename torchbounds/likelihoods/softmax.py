@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchbounds.devices import is_time_to_look
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood, likelihood
+from torchbounds.likelihoods.logistic import Logistic
 from torchbounds.numerics.algebra import gaussian_draws, identity_like, outer, times
 
 _HALF = torch.tensor(0.5, dtype=torch.float64, device="cpu")
@@ -23,7 +24,8 @@ class Softmax(Likelihood):
     """
 
     name = "softmax"
-    _has_classes = True
+    _has_classes = _has_width_cost = _is_classifier = True
+    _steepest_slope = 1.0
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """y holds class numbers."""
@@ -35,6 +37,29 @@ class Softmax(Likelihood):
 
     def _curvature(self) -> Tensor:
         return _HALF
+
+    def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The least of the bounds from the margins, from Jensen's inequality and from the trace."""
+        likeliest, classes = _one_hot(eta.argmax(-1), eta), eta.shape[-1]
+        margins = (variance + (likeliest * variance).sum(-1, keepdim=True)) * (1 - likeliest)
+        cost, curvature = self._margin_cost(eta, margins)
+        by_margins = cost, curvature + likeliest * curvature.sum(-1, keepdim=True)
+        chance = eta.softmax(-1)
+        centered = variance * (1 - 2 * chance) + (chance.square() * variance).sum(-1, keepdim=True)
+        cost, shares = _by_jensen(eta, centered)
+        by_jensen = cost, shares * (1 - 2 * chance) + chance.square()
+        trace = 1 - 1 / classes
+        by_trace = trace / 2 * variance.amax(-1), torch.full_like(variance, trace / classes)
+        return _cheaper(by_trace, _cheaper(by_jensen, by_margins))
+
+    def _margin_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """ln(1 + Σₖ e^dₖ) ≤ Σₖ ln(1 + e^dₖ), which is exact for two classes; or else Jensen."""
+        others, margins = 1 - _one_hot(eta.argmax(-1), eta), eta - eta.amax(-1, keepdim=True)
+        costs, curvature = Logistic()._width_cost(margins.unsqueeze(-1), variance.unsqueeze(-1))
+        odds = others * margins.exp()
+        pairs = (others * costs + odds.log1p()).sum(-1) - odds.sum(-1).log1p()
+        cost, shares = _by_jensen(eta, others * variance)
+        return _cheaper((pairs, others * curvature[..., 0]), (cost, others * shares))
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         """E ln Σₖ e^ηₖ ≤ ln Σₖ exp(E ηₖ + Var(ηₖ − a·η)/2) for any tilt a, by Jensen."""
@@ -53,6 +78,18 @@ class Softmax(Likelihood):
 
     def _outcome(self, eta: Tensor) -> Tensor:
         return eta.softmax(-1)
+
+
+def _by_jensen(eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """ln Σₖ pₖ exp(varianceₖ/2) for p = softmax(η), and each term's share of the sum."""
+    terms = eta.log_softmax(-1) + variance / 2
+    return terms.logsumexp(-1).clamp(min=0), terms.softmax(-1)
+
+
+def _cheaper(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The lower of two costs, each with its curvature. The first wins a tie."""
+    is_first = first[0] <= second[0]
+    return first[0].where(is_first, second[0]), first[1].where(is_first.unsqueeze(-1), second[1])
 
 
 def _best_tilt(raised: Tensor, covariance: Tensor, tilt: Tensor) -> tuple[Tensor, Tensor, Tensor]:

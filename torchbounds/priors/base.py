@@ -13,7 +13,7 @@ from torchbounds.devices import without_autocast
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.tensors import centered, checked
-from torchbounds.priors.covariance import Covariance
+from torchbounds.priors.covariance import Covariance, Diagonal, Invertible
 from torchbounds.priors.fields import Declaration, hyperparameter
 from torchbounds.priors.tilted import Tilt
 
@@ -40,6 +40,9 @@ class Prior:
     _traceable: ClassVar[bool] = False  # whether its formulas may become kernels
     _carried: ClassVar[tuple[str, ...]] = ()  # fields that those formulas never read
     _keeps_ratios: ClassVar[bool] = False  # for components, which equal scales would merge
+    _is_gaussian: ClassVar[bool] = False  # If so, it defines `_covariance_of`.
+    _has_contrast_form: ClassVar[bool] = False  # whether `tight` reads `spec.classes`
+    _exact_q_is_gaussian: ClassVar[bool] = True  # even where no φ is given
     _nested: ClassVar[tuple[str, ...]] = ()  # fields that hold tuples of priors
 
     def __init_subclass__(cls, listed: bool = True) -> None:
@@ -153,7 +156,8 @@ class Prior:
     def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, ...] | None:
         """A few numbers a row that are enough for `_from_summary`, or None if θ is needed.
 
-        They may depend on a location and on per-feature fields, and on nothing else.
+        They may depend on a location and on per-feature fields, and on nothing else. Under `tight`
+        and with no location, they must be quadratic in θ.
         """
         return None
 
@@ -167,6 +171,19 @@ class Prior:
     def _bound(self, theta: Tensor, spec: BoundSpec) -> Bound | None:
         """The bound from θ itself, or None to have φ searched for through `kl`."""
         return None
+
+    def _covariance_of(self, spec: BoundSpec) -> Invertible | Diagonal:
+        """For a Gaussian or a Student-t, Σ over all the weights of a row."""
+        raise NotImplementedError
+
+    @property
+    def _degrees_of_freedom(self) -> Tensor | None:
+        """ν, if this is a Student-t."""
+        return None
+
+    def _without_point_masses(self, theta: Tensor, variance: Tensor) -> Tensor:
+        """The variances of the Q that `kl` pays for, given φ²."""
+        return variance
 
     # With either of these, inference is exact where the likelihood allows.
 

@@ -44,7 +44,7 @@ def select(tensor: Tensor, axis: int, index: slice | Tensor) -> Tensor:
 def select_rows(prior: P, spec: BoundSpec, axis: int, index: slice | Tensor) -> tuple[P, BoundSpec]:
     if any(v.shape[axis + d.stacked] > 1 for _, v, d in prior._hyperparameters()):
         prior = prior._map(lambda _, value, declared: select(value, axis + declared.stacked, index))
-    if any(x is not None and x.shape[axis] > 1 for x in (spec.curvature, spec.phi, spec.inputs)):
+    if any(x.shape[axis] > 1 for x in spec.tensors().values()):
         spec = spec.map(lambda value: select(value, axis, index))
     return prior, spec
 

@@ -20,10 +20,15 @@ from torchbounds.priors.routes import kl_by_route
 class CorrelatedGaussian(Prior, listed=False):
     """A subclass has a `loc`, a matrix with a row for each weight, and `_covariance`."""
 
+    _is_gaussian = True
+
     kl = kl_by_route
 
     def _covariance(self) -> Invertible:
         raise NotImplementedError
+
+    def _covariance_of(self, spec: BoundSpec) -> Invertible:
+        return self._covariance()
 
     @property
     def _loc(self) -> Any:

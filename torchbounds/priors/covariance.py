@@ -44,6 +44,12 @@ class Diagonal(Covariance):
     def variances(self) -> Tensor:
         return self.scale.square()
 
+    def distance(self, offset: Tensor) -> Tensor:
+        return _squared_norm(offset / self.scale)
+
+    def colored(self, inputs: Tensor) -> Tensor:
+        return inputs * self.scale.unsqueeze(-2)
+
     def of_predictors(self, x: Tensor, at: Tensor, predictors: int) -> Tensor:
         scaled = self.scale[at].unflatten(1, (predictors, -1)) * x[:, None]
         return torch.diag_embed(scaled.square().sum(-1))

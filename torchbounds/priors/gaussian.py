@@ -30,6 +30,7 @@ class Gaussian(Prior):
     factorized = True
     _traceable = True
     _summary_is_norm = True
+    _is_gaussian = _has_contrast_form = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
@@ -44,6 +45,9 @@ class Gaussian(Prior):
 
     def _gaussian_levels(self, size: int) -> list[Covariance]:
         return [Diagonal(self.scale.expand(size))]
+
+    def _covariance_of(self, spec: BoundSpec) -> Diagonal:
+        return Diagonal(self.scale)
 
     def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor]:
         return (squared_distance(theta, self.scale, self.loc, spec),)

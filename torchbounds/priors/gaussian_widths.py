@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
-from torchbounds.numerics.special import summed_ratio_gaps
+from torchbounds.numerics.special import ratio_gap, summed_ratio_gaps
 
 
 def width_cost(precision: Tensor, spec: BoundSpec) -> Bound:
@@ -23,6 +23,8 @@ def tight_width_cost(precision: Tensor, spec: BoundSpec) -> Bound:
         return Bound(copies * width.value, copies * width.kl, None)
     if spec.inputs is not None:
         return _with_known_inputs(precision, spec)
+    if spec.rank is not None:
+        return _with_few_inputs(precision, spec)
     if spec.ball and precision.shape[-1] > 1:
         return width_cost(precision, spec.using(phi=capped_deviations(precision, spec.curvature)))
     return width_cost(precision, spec)
@@ -40,6 +42,7 @@ def one_contrast(spec: BoundSpec) -> BoundSpec:
         features=features,
         curvature=curvature / merged if spec.ball else curvature[..., :features],
         inputs=None if spec.inputs is None else spec.inputs * (2 / classes) ** 0.5,
+        rank=None if spec.rank is None else spec.rank / merged,
         classes=0,
         predictors=1,
     )
@@ -50,6 +53,22 @@ def capped_deviations(precision: Tensor, budget: Tensor) -> Tensor:
     counts = torch.arange(1, precision.shape[-1] + 1, device=precision.device)
     level = ((budget + precision.sort(-1).values.cumsum(-1)) / counts).amin(-1, keepdim=True)
     return torch.maximum(precision, level).rsqrt()
+
+
+def _with_few_inputs(precision: Tensor, spec: BoundSpec) -> Bound:
+    """Inputs in a ball that span few directions do their worst along the prior's widest.
+
+    Q is shaped to the inputs, so no φ describes it.
+    """
+    if precision.shape[-1] == 1:
+        width = width_cost(precision, spec.within_rank())
+        return Bound(width.value, width.kl, None)
+    counts = torch.arange(1, precision.shape[-1] + 1, device=precision.device)
+    ordered, is_spanned = precision.sort(-1).values, counts <= spec.rank
+    levels = torch.where(is_spanned, (spec.curvature + ordered.cumsum(-1)) / counts, torch.inf)
+    level = levels.amin(-1, keepdim=True)
+    kl = (ratio_gap((ordered / level).clamp(max=1)) * is_spanned).sum(-1, keepdim=True) / 2
+    return Bound(kl + spec.curvature / (2 * level), kl, None)
 
 
 def log_det_cost(whitened: Tensor) -> Bound:

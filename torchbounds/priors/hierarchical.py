@@ -18,7 +18,7 @@ from torchbounds.priors.blocks import at_valid_phi, over_rows
 from torchbounds.priors.covariance import Covariance, Diagonal
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import kl_by_route
-from torchbounds.priors.tree_widths import tree_width_cost, with_root
+from torchbounds.priors.tree_widths import TreeCovariance, tree_width_cost, with_root
 
 MAX_DEPTH = 64
 
@@ -39,6 +39,7 @@ class HierarchicalGaussian(Prior):
     family = "hierarchical"
     _event_axes = 2
     _traceable = True
+    _is_gaussian = _has_contrast_form = True
     scales: Tensor = hyperparameter(constraints.positive, units="scale", stacked=True)
     groups: tuple[tuple[Any, ...], ...] = ()
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -81,6 +82,9 @@ class HierarchicalGaussian(Prior):
 
     def _gaussian_levels(self, size: int) -> list[Covariance]:
         return [Diagonal(scale.flatten().expand(size)) for scale in self.scales]
+
+    def _covariance_of(self, spec: BoundSpec) -> TreeCovariance:
+        return TreeCovariance(self._tree(spec.tasks), self.scales)
 
     def _variances(self) -> Tensor:
         scales = self.scales.double()

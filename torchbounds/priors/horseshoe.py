@@ -38,6 +38,7 @@ class Horseshoe(Prior):
     family = "horseshoe"
     factorized = True
     _traceable = True
+    _exact_q_is_gaussian = False
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
     def log_prob(self, theta: Tensor) -> Tensor:

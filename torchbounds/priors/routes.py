@@ -25,6 +25,8 @@ from torchbounds.priors.blocks import (
     needs_copies,
     select_rows,
 )
+from torchbounds.priors.tight.known_inputs import known_inputs_bound
+from torchbounds.priors.tight.unknown_inputs import classifier_bound
 
 P = TypeVar("P", bound=Prior)
 _SEARCH_WIDTH = 60.0  # ln φ is sought this far on each side of the first guess.
@@ -48,6 +50,9 @@ class Route:
         self, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False
     ) -> Bound:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
+        if spec.loss:
+            bound = _by_the_loss(prior, theta, spec)
+            return _marked(bound, prior, theta, spec) if rounded else bound
         backend = dispatch.backend_for(theta, self.weights)
         in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
         if not self.tries_one_formula:
@@ -68,6 +73,17 @@ def compute_bound(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = 
         return _by_family(prior, theta, spec)
     route = choose_route(prior, theta.shape, batch_shape(prior, theta.shape, spec))
     return route(prior, theta, spec, rounded)
+
+
+def _by_the_loss(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+    """The tight bound of a logistic, softmax or Poisson loss, which builds on the family's own."""
+    if prior._nested:  # Each component chooses its own Q.
+        return _by_family(prior, theta, spec)
+    if spec.inputs is not None:
+        return known_inputs_bound(compute_bound, prior, theta, spec)
+    if (summary := summarize(prior, theta, spec)) is not None:
+        return from_summary(prior, summary, spec)
+    return classifier_bound(compute_bound, prior, theta, spec, is_summary=False)
 
 
 def _as_one_formula(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool) -> Bound:
@@ -95,6 +111,11 @@ def _in_steps(
             arguments = bound.value, bound.kl, spec.dtype, spec.only_kl
             result = fused(_rounded, *arguments, **fusing(prior, theta, spec))
             return Bound(result.value, result.kl, bound.phi)
+    return _marked(bound, prior, theta, spec)
+
+
+def _marked(bound: Bound, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+    """In the caller's precision, with NaN for each row whose θ or φ is bad."""
     bad = _bad_rows(theta, spec.phi, prior._event_axes)
     kl = torch.where(bad, math.nan, bound.kl).to(spec.dtype)
     value = kl if spec.only_kl else torch.where(bad, math.nan, bound.value).to(spec.dtype)
@@ -201,14 +222,19 @@ def _from_summary(
 
 def summarize(prior: Prior, theta: Tensor, spec: BoundSpec) -> Tensor | None:
     """The prior's summary of θ, if it has one, with its few numbers along the last axis."""
+    has_loc = getattr(prior, "loc", None) is not None
+    if spec.loss and (spec.inputs is not None or has_loc):
+        return None  # It would not tell the predictors, or what shrinking θ gains.
     with dispatch.using(dispatch.backend_for(theta)):
         # It will serve other hyperparameters, for which float32 might not do.
-        parts = _summary(prior, theta, spec.using(dtype=torch.float64))
+        parts = _summary(prior, theta, spec.plain().using(dtype=torch.float64))
     return None if parts is None else parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def from_summary(prior: Prior, summary: Tensor, spec: BoundSpec) -> Bound:
     """The bound from what `summarize` gave."""
+    if spec.loss:
+        return classifier_bound(from_summary, prior, summary, spec, is_summary=True)
     parts = (summary,) if summary.shape[-1] == 1 else summary.split(1, -1)
     size = spec.features * summary.numel()
     if size < dispatch.SMALLEST_FUSED:
@@ -218,7 +244,7 @@ def from_summary(prior: Prior, summary: Tensor, spec: BoundSpec) -> Bound:
 
 def is_one_formula(prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> bool:
     """Whether the bound from θ or its summary takes no step but a fused formula, such as a table."""
-    if not prior._is_traceable:
+    if not prior._is_traceable or spec.loss:
         return False
     if not is_summary:
         return is_fused(_as_one_formula, prior, data, spec, False, **fusing(prior, data, spec))

@@ -31,6 +31,7 @@ class ScaleMixture(Prior):
     family = "scale-mixture"
     factorized = True
     _traceable = True
+    _exact_q_is_gaussian = False
     _keeps_ratios = True
     weights: Tensor = hyperparameter(shares, stacked=True)
     scales: Tensor = hyperparameter(constraints.positive, units="scale", stacked=True)

@@ -71,6 +71,9 @@ class SpikeAndSlab(Prior):
         slab = self.scale.square()
         return slab, listed, self.spike, torch.zeros_like(slab), 1 - self.spike, slab
 
+    def _without_point_masses(self, theta: Tensor, variance: Tensor) -> Tensor:
+        return variance * (theta != 0)
+
     def _sums_over_sizes(self, spec: BoundSpec) -> bool:
         return not spec.ball and spec.method == "tight"
 

@@ -18,6 +18,7 @@ from torchbounds.numerics.tensors import centered, sum_features
 from torchbounds.priors.base import Prior, normal_like, one_draw_shape, shared_part, shifted
 from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.coordinatewise import rows_are_alike
+from torchbounds.priors.covariance import Diagonal
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian import squared_distance
 from torchbounds.priors.routes import compute_bound, kl_by_route
@@ -42,6 +43,7 @@ class StudentT(Prior):
     family = "student-t"
     _summary_is_norm = True
     _traceable = True
+    _has_contrast_form = True
     df: Tensor = hyperparameter(constraints.positive, per_feature=False, start=4.0)
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
@@ -60,6 +62,13 @@ class StudentT(Prior):
         half = half.expand(torch.broadcast_shapes(half.shape, one_draw_shape(self, shape)))
         stretch = (half / torch._standard_gamma(half, generator)).sqrt().to(self.scale.dtype)
         return shifted(normal_like(self.scale, shape, generator) * (stretch * self.scale), self.loc)
+
+    def _covariance_of(self, spec: BoundSpec) -> Diagonal:
+        return Diagonal(self.scale)
+
+    @property
+    def _degrees_of_freedom(self) -> Tensor:
+        return self.df
 
     def _summarize(self, theta: Tensor, spec: BoundSpec) -> tuple[Tensor] | None:
         isotropic = self.scale.shape[-1] == 1 and (spec.phi is None or spec.phi.shape[-1] == 1)

@@ -34,6 +34,7 @@ def spectrum(scale: Tensor, spec: BoundSpec) -> Spectrum:
         values, copies, constant = spectrum(scale[..., : single.features], single)
         return Spectrum(values, copies * contrasts, constant * contrasts)
     if spec.ball:
+        spec = spec.within_rank() if scale.shape[-1] == 1 else spec
         precision = (scale**-2).mean(-1, keepdim=True)
         uneven = spec.sum(ratio_gap(scale**-2 / precision)) / 2
         return Spectrum(spec.per_coordinate / precision, spec.features, uneven)

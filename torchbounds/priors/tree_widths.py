@@ -1,13 +1,35 @@
 """What a hierarchical prior costs at its own mean, for each way of choosing Q's covariance."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.numerics.tree import Tree
+from torchbounds.priors.covariance import Invertible
 from torchbounds.priors.gaussian_widths import one_contrast, width_cost
+
+
+@dataclass(frozen=True, eq=False)
+class TreeCovariance(Invertible):
+    """The covariance of all K·n weights, task by task, as far as known inputs need it."""
+
+    tree: Tree
+    scales: Tensor  # (levels, …, 1, n or 1)
+
+    def distance(self, offset: Tensor) -> Tensor:
+        variances, tasks = self.scales.square(), offset.unflatten(-1, (self.tree.sizes[-1], -1))
+        return self.tree.quadratic(tasks, self.tree.upward(variances, 1 / variances[-1])).sum(-1)
+
+    def colored(self, inputs: Tensor) -> Tensor:
+        """Each node's own noise reaches the inputs of all the tasks below it."""
+        sums = [inputs.unflatten(-1, (self.tree.sizes[-1], -1))]
+        for level in reversed(range(len(self.scales) - 1)):
+            sums.insert(0, self.tree.gather(sums[0], level))
+        pairs = zip(sums, self.scales, strict=True)
+        return torch.cat([(total * scale.unsqueeze(-3)).flatten(-2) for total, scale in pairs], -1)
 
 
 def tree_width_cost(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
@@ -16,6 +38,8 @@ def tree_width_cost(tree: Tree, variances: Tensor, spec: BoundSpec) -> Bound:
     if spec.classes:
         # The learner's predictions do not depend on the root's scale, so take the best one.
         variances = with_root(variances, 1e-40)
+    if variances.shape[-1] == 1:
+        spec = spec.within_rank()
     best = _correlated(tree, variances, spec)
     if spec.ball and variances.shape[-1] > 1:
         best = lower_of(_independent(tree, variances, spec), best)

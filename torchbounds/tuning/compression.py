@@ -43,6 +43,8 @@ def compression_for(
     """
     if job.differs_by_row(prior, spec, 0) or not prior._is_traceable or prior._event_axes > 1:
         return None
+    if spec.loss and spec.inputs is not None:
+        return None
     if summary is not None and job.can_condense(prior, summary.expand(rows, -1), spec, 0):
         return Norms(prior, spec)
     if isinstance(prior, Gaussian):

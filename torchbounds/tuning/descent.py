@@ -44,6 +44,9 @@ class Descent:
         self.objective = Objective(work, work.spec, self.coordinates, criterion, batches)
         self.on_sample = dataclasses.replace(self.objective, batches=lambda: work.sample)
         self.on_weights = dataclasses.replace(self.objective, batches=work.batches)
+        if work.compression and criterion.tail is None:
+            # It stands for the family's own bound. Confirming shows if the loss's shape matters.
+            self.objective = dataclasses.replace(self.objective, spec=work.spec.plain())
         reads_weights = not (work.summarized or work.compression)
         self.sample_helps = criterion.tail is None and reads_weights and work.stride >= _WARM_STRIDE
         self.tolerance, self.phi_matters = 1e-8, torch.ones((), dtype=torch.bool)
@@ -100,6 +103,8 @@ class Descent:
             self.tolerance,
             on_step=lambda p: self._log(checkpoint, p),
         )
+        if self.objective.spec.examples is not None:
+            x = self._without_shrinking(checkpoint, x)
         if self.sample_helps:
             x = self._warm_start(checkpoint, search, x)
         point = self._minimize(checkpoint, search, x)
@@ -119,6 +124,8 @@ class Descent:
 
     def _as_given(self, x: np.ndarray) -> Point:
         """The given prior may have detail too fine for the compression. Then θ itself is read."""
+        if self.work.compression and self.work.spec.loss:
+            return self.on_weights(x, gradient=False)
         point = dataclasses.replace(self.objective, first_phi=None)(x, gradient=False)
         error = self.work.compression_error(self._prior(x))
         if error <= _AGREEMENT / 10 * point.value:
@@ -137,12 +144,29 @@ class Descent:
         true = checkpoint.remembered(value_only, self._stage("confirm"))(point.x)
         if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
             return true
+        if self.work.spec.loss:
+            self.objective = self.on_weights  # for the curves
         search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
         search.function, search.tolerance = (
             checkpoint.remembered(self.on_weights, self._stage("weights")),
             1e-7,
         )
         return search.run(search.function(point.x))
+
+    def _without_shrinking(self, checkpoint: SearchCheckpoint, x: np.ndarray) -> np.ndarray:
+        """Tune on the sample with Q's mean held at θ.
+
+        A prior that is far too narrow is best left to guess, and is then drawn narrower still.
+        """
+        held = dataclasses.replace(
+            self.on_sample,
+            spec=self.work.spec.using(examples=None),
+            criterion=Criterion.parse("mean"),
+        )
+        function = checkpoint.remembered(held, self._stage("mean held"))
+        if not (start := function(x)).usable:
+            return x
+        return Search(function, self.box, self.blocks, max_steps=30, tolerance=1e-4).settle(start).x
 
     def _warm_start(
         self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray

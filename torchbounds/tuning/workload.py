@@ -72,6 +72,8 @@ class Workload:
         self.layout, spec, self.route = job.plan_job(prior, design, source, method, torch.float64)
         job.require_budget(memory)
         self.chunk = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16)
+        working = source, self.layout, prior, spec, memory * _CHUNKS
+        self.chunk = job.within_working_room(self.chunk, *working)
         self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
@@ -96,7 +98,8 @@ class Workload:
         if for_the_mean and len(self.layout.batch) == 1 and not (keep_theta or self.summarized):
             compression = compression_for(aligned, self.spec, moving, self.count, summary)
         at_once = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16, holds_weights=False)
-        self._first_pass(aligned, compression, at_once, fingerprint)
+        self.sample_at_once = job.within_working_room(self.count, *working)
+        self._first_pass(aligned, compression, min(at_once, self.sample_at_once), fingerprint)
 
     def _first_pass(
         self, prior: Prior, compression: Compression | None, at_once: int, fingerprint: bool
@@ -150,7 +153,7 @@ class Workload:
                 self.compression = compression
         small = self.summarized or self.compression
         self.for_mean = (lambda: condensed) if small else self.batches
-        self.sample = self._normalized(sample.batches(sample.capacity))
+        self.sample = self._normalized(sample.batches(self.sample_at_once))
         self.few = min(_FEW_ROWS, self.count // 20)
         largest = torch.cat([report[2] for report in reports]).sort(descending=True).values
         self.share_of_few = float(largest[: self.few].sum()) / (sum(r[1] for r in reports) or 1.0)
@@ -189,8 +192,8 @@ class Workload:
         """How far this prior's mean bound on `for_mean` may be from that on all the rows."""
         if (compression := self.compression) is None:
             return 0.0
-        aligned = self.layout.prior(prior)
-        return float(self.total(compression.error(b, aligned, self.spec) for b in self.for_mean()))
+        aligned, spec = self.layout.prior(prior), self.spec.plain()
+        return float(self.total(compression.error(b, aligned, spec) for b in self.for_mean()))
 
     def moments(self) -> Moments:
         row, size = self.layout.row, math.prod(self.layout.row)

@@ -1,0 +1,115 @@
+"""The best Q with a full covariance, for a Gaussian prior or a Student-t and known inputs."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchbounds.bound import Bound
+from torchbounds.devices import is_time_to_look
+from torchbounds.numerics.special import ratio_gap, stirling_remainder
+from torchbounds.numerics.tensors import everywhere
+from torchbounds.priors.tight.seen import Space
+
+Cost = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Maps predictors and their variances (…, T) to the extra loss (…, 1), and each row's curvature."""
+
+_MOST_STEPS, _TOLERANCE = 30, 1e-5
+_LONGEST_STEP = 3.0  # in ln W
+_NUDGE = 0.02  # in ln of the variance, to see how fast the curvature follows it
+# A Student-t's bound is solved at scales this many standard deviations from the likeliest.
+_NODES = (-6.0, -3.6, -2.2, -1.2, -0.4, 0.4, 1.2, 2.2, 3.4, 5.5)
+_SUBDIVISIONS, _STEPS_TO_THE_PEAK = 48, 5
+STUDENT_T_COPIES = len(_NODES)
+
+
+def width_bound(space: Space, cost: Cost, predictors: Tensor, copies: int) -> Bound:
+    """The least of Σₜ [E A(zₜ) − A(z*ₜ)] + KL over Q's covariance, as (…, 1).
+
+    The best weights W are the rows' expected curvatures. They need no gradient, and any others
+    would be valid too. The KL stands `copies` times, once for each of a softmax's contrasts.
+    """
+    with torch.no_grad():
+        weights = _best_weights(space, cost, predictors.detach(), copies).detach()
+    kl, variance = space.width(weights)
+    kl = copies * (kl - kl.detach().clamp(max=0))
+    return Bound(kl + cost(predictors, variance)[0], kl, None)
+
+
+def _first_weights(space: Space, cost: Cost, predictors: Tensor) -> Tensor:
+    """The loss's highest curvature, if it has one, so that no result is above that bound."""
+    least = space.least_weights()
+    at_zero = cost(torch.zeros_like(predictors), torch.zeros_like(least))[1]
+    return at_zero.maximum(cost(predictors, torch.zeros_like(least))[1]).maximum(least)
+
+
+def _best_weights(space: Space, cost: Cost, predictors: Tensor, copies: int) -> Tensor:
+    """Newton's method on each ln Wₜ by itself. It returns the best weights that it has seen."""
+    least = space.least_weights()
+    best = weights = _first_weights(space, cost, predictors)
+    lowest = torch.full_like(weights[..., :1], math.inf)
+    for taken in range(_MOST_STEPS):
+        kl, variance = space.width(weights)
+        loss, curvature = cost(predictors, variance)
+        value = copies * kl + loss
+        is_best = value <= lowest * (1 + 1e-12)
+        best, lowest = torch.where(is_best, weights, best), torch.where(is_best, value, lowest)
+        wanted, leverage = curvature.maximum(least), weights * variance
+        error = (wanted - weights).abs() * variance
+        if is_time_to_look(taken, value.device) and everywhere(~(error > _TOLERANCE)):
+            break
+        nudged = cost(predictors, variance * math.exp(_NUDGE))[1].maximum(least)
+        response = ((nudged / wanted).log() / _NUDGE).nan_to_num(0.0).clamp(-0.5, 100)
+        # A row's variance falls with its own weight by its leverage, and a little with the others.
+        step = (wanted / weights).log() / (1 + response * (0.1 + 0.9 * leverage))
+        weights = weights * step.clamp(-_LONGEST_STEP, _LONGEST_STEP).exp()
+    return best
+
+
+def student_t_bound(
+    space: Space, cost: Cost, predictors: Tensor, copies: int, distance: Tensor, df: Tensor
+) -> Bound:
+    """−ln E exp(−s · distance − width(s)) for a precision s ~ Gamma(ν/2, rate ν/2), as (…, 1).
+
+    The least width is convex in ln s, so chords between a few solved values lie above it. The
+    integrand's logarithm is then concave, so its own chords lie below it. Both err upward.
+    """
+    half = df / 2
+    log_s = _nodes(space, cost, predictors, copies, distance, half)
+    each = predictors.unsqueeze(log_s.ndim - 1)
+    widths = width_bound(space.widened((-log_s).exp()), cost, each, copies)
+    shares = torch.linspace(0, 1, _SUBDIVISIONS + 1, dtype=log_s.dtype, device=log_s.device)[:-1]
+
+    def subdivided(values: Tensor) -> Tensor:
+        between = values[..., :-1, None] + values.diff().unsqueeze(-1) * shares
+        return torch.cat([between.flatten(-2), values[..., -1:]], -1)
+
+    fine, width = subdivided(log_s), subdivided(widths.value.squeeze(-1).clamp(max=1e100))
+    logs = -half * ratio_gap(fine.exp()) - fine.exp() * distance - width
+    drop = logs.diff().abs().clamp(min=1e-12)
+    panels = logs[..., 1:].maximum(logs[..., :-1]) + (fine.diff() * -(-drop).expm1() / drop).log()
+    density = (half / (2 * math.pi)).log() / 2 - stirling_remainder(half)
+    value = -density - panels.logsumexp(-1, keepdim=True)
+    losses = subdivided((widths.value - widths.kl).squeeze(-1).nan_to_num(0.0, 0.0))[..., 1:]
+    kl = value - (panels.softmax(-1) * losses).sum(-1, keepdim=True)
+    return Bound(value - value.detach().clamp(max=0), kl - kl.detach().clamp(max=0), None)
+
+
+def _nodes(
+    space: Space, cost: Cost, predictors: Tensor, copies: int, distance: Tensor, half: Tensor
+) -> Tensor:
+    """Rising values of ln s that span the integrand, which is close to a Gamma's density."""
+    each = predictors.unsqueeze(distance.ndim - 1)
+    precision = (half + 0.5) / (half + distance)
+    weights = _first_weights(space.widened(1 / precision), cost, each)
+    for _ in range(_STEPS_TO_THE_PEAK):
+        scaled = space.widened(1 / precision)
+        variance = scaled.width(weights)[1]
+        shape = half + copies * (weights * variance).sum(-1) / 2
+        precision = shape / (half + distance)
+        curvature = cost(each, variance)[1].clamp(weights / 20, weights * 20)
+        weights = (weights * curvature).sqrt().maximum(scaled.least_weights())
+    reaches = torch.cat([node * shape.clamp(min=0.2).rsqrt() for node in _NODES], -1)
+    left, right = reaches.clamp(max=0), reaches.clamp(min=0)
+    return precision.log() + left - left.square() / 6 + (right + right.square() / 3).log1p()
