@@ -11,8 +11,10 @@ from torchbounds.likelihoods import Likelihood, Smooth, Softmax
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import (
     TensorLike,
+    as_tensor,
     broadcast_shape,
     checked,
+    everywhere,
     is_transforming,
     number_in,
     widened,
@@ -67,7 +69,9 @@ class Design:
         Leading axes give each row of θ, or each task, its own inputs. Pad with rows of zeros.
         For a logistic, softmax or Poisson loss, `tight` uses its curvature at θ in place of c.
         """
-        inputs = checked(x, "x", constraints.real)
+        inputs = as_tensor(x, "x")
+        if not everywhere(inputs.sum().isfinite()):  # The full check takes many passes.
+            inputs = checked(inputs, "x", constraints.real)
         if inputs.ndim < 2:
             raise ValueError(f"x must have shape (…, T, n); got {tuple(inputs.shape)}")
         horizon = torch.tensor(inputs.shape[-2], dtype=torch.float64)

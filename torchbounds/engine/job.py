@@ -62,7 +62,9 @@ def rows_per_chunk(
     )
 
 
-def within_working_room(rows: int, source: Source, layout: Layout, prior: Prior, spec: BoundSpec, memory: float) -> int:
+def within_working_room(
+    rows: int, source: Source, layout: Layout, prior: Prior, spec: BoundSpec, memory: float
+) -> int:
     """No more of these rows than fit the budget, where each bound solves a system of its own."""
     if not spec.loss or spec.inputs is None:
         return rows

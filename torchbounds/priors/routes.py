@@ -50,10 +50,11 @@ class Route:
         self, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False
     ) -> Bound:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
-        if spec.loss:
-            bound = _by_the_loss(prior, theta, spec)
-            return _marked(bound, prior, theta, spec) if rounded else bound
         backend = dispatch.backend_for(theta, self.weights)
+        if spec.loss:
+            with dispatch.using(backend):
+                bound = _by_the_loss(prior, theta, spec)
+            return _marked(bound, prior, theta, spec) if rounded else bound
         in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
         if not self.tries_one_formula:
             return in_steps()

@@ -205,7 +205,9 @@ def _closed_phi(squares: Tensor, precision: Tensor, df: Tensor, budget: Tensor, 
     return (2 * n / (middle + (middle.square() + 4 * budget * total * n / reach).sqrt())).sqrt()
 
 
-def _exact_phi(closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, spec: BoundSpec) -> Tensor:
+def _exact_phi(
+    closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, spec: BoundSpec
+) -> Tensor:
     """An error in φ enters the value squared, so a search for the value alone may be coarse."""
     n, budget, coarse = spec.features, spec.budget, spec.envelope and is_narrow(squares)
 
@@ -215,7 +217,9 @@ def _exact_phi(closed: Tensor, squares: Tensor, precision: Tensor, df: Tensor, s
         variance, reach = (2 * log_phi).exp(), df + squares.sum(-1, keepdim=True)
         ratio = variance * precision.mean(-1, keepdim=True)
         total = reach + n * ratio
-        first, second = jensen_gap_slopes(*_per_freedom(squares, variance * precision, df), n, coarse)
+        first, second = jensen_gap_slopes(
+            *_per_freedom(squares, variance * precision, df), n, coarse
+        )
         residual = budget * variance + n * (df * ratio - reach) / total - (df + n) / 2 * first
         rise = 2 * budget * variance + (df + n) * (
             2 * n * ratio / total * reach / total - second / 2

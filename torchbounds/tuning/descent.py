@@ -22,6 +22,7 @@ _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative 
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _FLOAT32_NOISE, _NARROW_NOISE = 2e-8, 2e-7  # of a table alone, and of all the arithmetic
 _AGREEMENT = 2e-6
+_FEW_ROWS, _FURTHEST_HELD = 200, 8  # Further out, so few rows have probably misled the search.
 _MANY_WEIGHTS = 2**16
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
 
@@ -104,7 +105,7 @@ class Descent:
             on_step=lambda p: self._log(checkpoint, p),
         )
         if self.objective.spec.examples is not None:
-            x = self._without_shrinking(checkpoint, x)
+            x = self._without_shrinking(checkpoint, search, x)
         if self.sample_helps:
             x = self._warm_start(checkpoint, search, x)
         point = self._minimize(checkpoint, search, x)
@@ -153,20 +154,29 @@ class Descent:
         )
         return search.run(search.function(point.x))
 
-    def _without_shrinking(self, checkpoint: SearchCheckpoint, x: np.ndarray) -> np.ndarray:
-        """Tune on the sample with Q's mean held at θ.
+    def _without_shrinking(
+        self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
+    ) -> np.ndarray:
+        """Tune on a few rows with Q's mean held at θ.
 
         A prior that is far too narrow is best left to guess, and is then drawn narrower still.
         """
+        few = self.work.thinned_sample(_FEW_ROWS)
         held = dataclasses.replace(
-            self.on_sample,
+            self.objective,
+            batches=lambda: few,
             spec=self.work.spec.using(examples=None),
             criterion=Criterion.parse("mean"),
         )
         function = checkpoint.remembered(held, self._stage("mean held"))
         if not (start := function(x)).usable:
             return x
-        return Search(function, self.box, self.blocks, max_steps=30, tolerance=1e-4).settle(start).x
+        warm = Search(function, self.box, self.blocks, max_steps=30, tolerance=1e-4)
+        reached = warm.settle(start).x
+        if np.abs(reached).max(initial=0) > _FURTHEST_HELD:
+            return x
+        search.memory = warm.memory
+        return reached
 
     def _warm_start(
         self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray

@@ -181,6 +181,14 @@ class Workload:
             return self._normalized([dataclasses.replace(b, shares=b.shares + 1) for b in batches])
         return [dataclasses.replace(batch, shares=batch.shares / total) for batch in batches]
 
+    def thinned_sample(self, rows: int) -> list[Batch]:
+        """About this many of the sample's rows, whose shares sum to 1."""
+        step = (self.count // (self.stride * rows)) | 1
+        taken = [
+            b.take(torch.arange(0, len(b.data), step, device=b.data.device)) for b in self.sample
+        ]
+        return self._normalized(taken)
+
     def total(self, terms: Iterable[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
         """The sum over every rank's terms. A rank may have none."""
         if (first := next(terms := iter(terms), None)) is None:

@@ -14,12 +14,18 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
-from torchbounds.numerics.tensors import centered
+from torchbounds.numerics.tensors import centered, everywhere, is_eager, readable
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import block_size, in_blocks
+from torchbounds.priors.blocks import block_size, in_blocks, select_rows
 from torchbounds.priors.covariance import Diagonal, Invertible
 from torchbounds.priors.tight import full_q
-from torchbounds.priors.tight.seen import Rows, Space, seen_distance, smaller_space
+from torchbounds.priors.tight.seen import (
+    SAME_PREDICTOR,
+    Space,
+    seen_distance,
+    shortest_solution,
+    smaller_space,
+)
 from torchbounds.priors.tight.shrinking import shrunk
 from torchbounds.priors.tight.unknown_inputs import Plain, rough_variance
 
@@ -27,6 +33,7 @@ _BLOCKS = 8  # A block of rows is this many times the usual size, since each tak
 _COPIES = 12  # of a bound's largest array, that it and its gradient hold at once
 _LARGEST_JOINT = 2**22  # entries of the inputs of all tasks or classes, written as one matrix
 _DIAGONAL_STEPS = 10
+_TOLERANCES = {torch.float32: 3e-4, torch.float64: 1e-5}  # whose square is the error in a value
 
 
 def known_inputs_bound(plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
@@ -73,16 +80,38 @@ def _with_shrinking(prior: Prior, theta: Tensor, spec: BoundSpec, plain: Plain) 
     assert spec.inputs is not None
     theta, spec = theta.double(), spec.using(inputs=spec.inputs.double())
 
-    def bound_at(factor: Tensor | float) -> Bound:
-        return _at_mean(plain, prior, theta * factor, spec)
-
-    whole = bound_at(1.0)
+    whole = _at_mean(plain, prior, theta, spec)
     if spec.examples is None:
         return whole
     # Each α costs a whole solve, so only a bound that comes near to guessing tries another.
     classes = spec.loss_classes or 2
     rise = whole.value - spec.examples * (math.log(classes) / 2)
-    return shrunk(bound_at, whole, lambda: bound_at(0.0), spec.examples, classes, rise, (2,))
+    is_vacuous = whole.value > spec.examples * math.log(classes)
+
+    def bound_at(factor: Tensor) -> Bound:
+        return _where_needed(factor < 1, plain, prior, theta * factor, spec)
+
+    def at_zero() -> Bound:
+        return _where_needed(is_vacuous, plain, prior, theta * ~is_vacuous, spec)
+
+    return shrunk(bound_at, whole, at_zero, spec.examples, classes, rise, (2,))
+
+
+def _where_needed(
+    is_needed: Tensor, plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec
+) -> Bound:
+    """`_at_mean`, which may be infinite in the rows that do not need it."""
+    if not is_eager(is_needed) or readable(is_needed) is None or is_needed.numel() == 1:
+        return _at_mean(plain, prior, theta, spec)
+    axis = max(range(is_needed.ndim), key=is_needed.size)
+    rows = is_needed.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0]
+    skipped = torch.full_like(is_needed, math.inf, dtype=torch.float64)
+    if not len(rows):
+        return Bound(skipped, skipped, None)
+    some, asked = select_rows(prior, spec, axis, rows)
+    bound = _at_mean(plain, some, theta.index_select(axis, rows), asked)
+    value, kl = (skipped.index_copy(axis, rows, part.double()) for part in (bound.value, bound.kl))
+    return Bound(value, kl, None)
 
 
 def _at_mean(plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
@@ -116,13 +145,21 @@ def _predictors(inputs: Tensor, values: Tensor, prior: Prior, spec: BoundSpec) -
     vectors = _vectors(values, prior, spec)
     if prior._event_axes == 2:
         vectors = vectors.unsqueeze(-3 if spec.loss_classes else -2)
-    return torch.einsum("...ti,...ki->...tk", inputs, vectors)
+    return _dotted(inputs, vectors)
+
+
+def _dotted(inputs: Tensor, vectors: Tensor) -> Tensor:
+    """Each input (…, T, n) with each vector (…, K, n), as (…, T, K). Shared inputs are not copied."""
+    return torch.einsum("...ki,...ti->...kt", vectors, inputs).mT
 
 
 def _summed_over_rows(inputs: Tensor, weights: Tensor, prior: Prior) -> Tensor:
     """The transpose of `_predictors`: Σₜ weightsₜ inputsₜ, shaped as θ."""
-    sums = torch.einsum("...ti,...tk->...ki", inputs, weights)
-    return sums.flatten(-3, -2) if prior._event_axes == 2 else sums.flatten(-2)
+    return _as_weights(torch.einsum("...ti,...tk->...ki", inputs, weights), prior)
+
+
+def _as_weights(vectors: Tensor, prior: Prior) -> Tensor:
+    return vectors.flatten(-3, -2) if prior._event_axes == 2 else vectors.flatten(-2)
 
 
 def _with_full_q(prior: Prior, theta: Tensor, spec: BoundSpec, likelihood: Likelihood) -> Bound:
@@ -143,14 +180,15 @@ def _with_full_q(prior: Prior, theta: Tensor, spec: BoundSpec, likelihood: Likel
         covariance = Diagonal(covariance.scale[..., : inputs.shape[-1]])
     else:
         offset = offset.unsqueeze(-2)
-    space, shifts = _space(covariance, inputs), torch.einsum("...ti,...ki->...tk", inputs, offset)
+    space, shifts = _space(covariance, inputs), _dotted(inputs, offset)
     whole = sum(covariance.distance(vector) for vector in offset.unbind(-2))
     distance, errors = seen_distance(space, shifts, whole, likelihood._steepest_slope)
+    loss = full_q.Loss(cost, predictors, copies, _TOLERANCES[spec.dtype])
     if (df := prior._degrees_of_freedom) is None:
-        width = full_q.width_bound(space, cost, predictors, copies)
+        width = full_q.width_bound(space, loss)
         value, kl = width.value + distance, width.kl + distance
     else:
-        mixture = full_q.student_t_bound(space, cost, predictors, copies, distance, df)
+        mixture = full_q.student_t_bound(space, loss, distance, df)
         value, kl = mixture.value, mixture.kl
     tasks = (1,) * (prior._event_axes - 1)
     return Bound((value + errors).view(*value.shape, *tasks), kl.view(*kl.shape, *tasks), None)
@@ -192,22 +230,21 @@ def _joint_inputs(
 
 
 def _nearest_means(prior: Prior, theta: Tensor, spec: BoundSpec) -> list[Tensor]:
-    """θ without the part that the inputs cannot see, if they are few enough to miss one.
+    """θ without the part that the inputs cannot see, if it has one.
 
     A sparse prior may prefer θ itself, so both are tried.
     """
     assert spec.inputs is not None
-    inputs, (rows, width) = spec.inputs, spec.inputs.shape[-2:]
-    if not 0 < rows < width:
-        return []
-    loc = getattr(prior, "loc", None)
+    inputs, loc, axes = spec.inputs, getattr(prior, "loc", None), prior._event_axes
     offset = centered(theta, loc)
-    kernel, shifts = inputs @ inputs.mT, _predictors(inputs, offset, prior, spec)
-    seen = _summed_over_rows(inputs, Rows(kernel, 0.0).solve(shifts), prior)
+    shifts = _predictors(inputs, offset, prior, spec)
+    seen = _as_weights(shortest_solution(inputs, shifts).mT, prior)
+    size = seen.flatten(-axes).norm(dim=-1).view(*seen.shape[:-axes], *(1,) * axes)
     misses = (shifts - _predictors(inputs, seen, prior, spec)).abs()
-    allowed = 1e-12 * _predictors(inputs.abs(), offset.abs(), prior, spec)
-    is_same = (misses <= allowed).flatten(-1 - prior._event_axes).all(-1)
-    is_same = is_same.view(*is_same.shape, *(1,) * prior._event_axes)
+    allowed = SAME_PREDICTOR * size.unsqueeze(-1) * inputs.norm(dim=-1, keepdim=True)
+    is_same = (misses <= allowed).flatten(-1 - axes).all(-1).view_as(size)
+    if everywhere(~is_same | ((seen - offset).abs() <= SAME_PREDICTOR * size)):
+        return []
     return [torch.where(is_same, seen if loc is None else seen + loc, theta)]
 
 
@@ -244,8 +281,9 @@ def _with_any_q(
     """The family's own tight bound, under the narrowest parabola that lies above each row's loss."""
     assert spec.inputs is not None
     weights = likelihood._curvature_about(_predictors(spec.inputs, theta, prior, spec))
-    curvature, inputs = _summed_over_rows(spec.inputs.square(), weights, prior), None
-    if prior._event_axes == 1:
-        inputs = spec.inputs * weights.amax(-1, keepdim=True).sqrt()
-    asked = spec.plain().using(curvature=curvature, inputs=inputs, wants_phi=False)
+    inputs = spec.inputs * weights.amax(-1, keepdim=True).sqrt()
+    curvature = inputs.square().sum(-2).tile(spec.predictors)
+    asked = spec.plain().using(
+        curvature=curvature, inputs=inputs if prior._event_axes == 1 else None, wants_phi=False
+    )
     return plain(prior, theta, asked)

@@ -14,7 +14,7 @@ from torchbounds.numerics.algebra import diagonal, identity_like
 
 _EPSILON = 2.0**-52
 _RIDGE, _REFINEMENTS = 1e-11, 3
-_SAME_PREDICTOR = 1e-10  # of ‖Aₜ‖ ‖u‖, within which two means give a row the same predictor
+SAME_PREDICTOR = 1e-10  # of ‖Aₜ‖ ‖u‖, within which two means give a row the same predictor
 _LEAST_LEVERAGE = 1e-7  # Below this Wₜ Kₜₜ, a row's variance would be lost to rounding.
 
 
@@ -45,23 +45,13 @@ class Rows:
         """For the shortest u with A u ≈ shifts (…, T, m): ‖u‖², the errors' sizes, and each ‖Aₜ‖."""
         kernel = self.kernel.detach()
         lengths = diagonal(kernel).sqrt().unsqueeze(-1)
-        dual = Rows(kernel, self.rounding).solve(shifts.detach())
+        dual = _dual(kernel, shifts.detach())
         fitted, size = kernel @ dual, _total(lengths * dual.abs())
         error = self.rounding * size.unsqueeze(-1)
         squared = _total(dual * fitted) + self.rounding * size.square()
         slope = _total(dual * (2 * shifts - self.kernel @ dual))
         misses = (shifts.detach() - fitted).abs() + error * lengths
         return squared + (slope - slope.detach()), misses, lengths
-
-    def solve(self, shifts: Tensor) -> Tensor:
-        """About K⁺ shifts."""
-        kernel = self.kernel
-        ridge = torch.where(diagonal(kernel) > 0, _RIDGE * diagonal(kernel), 1.0)
-        root = torch.linalg.cholesky_ex(kernel + ridge.diag_embed())[0]
-        dual = _solve(root, shifts)
-        for _ in range(_REFINEMENTS - 1):
-            dual = dual + _solve(root, shifts - kernel @ dual)
-        return dual
 
 
 @dataclass(frozen=True)
@@ -85,12 +75,7 @@ class Features:
 
     def nearest(self, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         colored, wanted = self.colored.detach(), shifts.detach()
-        gram = colored.mT @ colored
-        ridge = _RIDGE * diagonal(gram).amax(-1)[..., None, None].clamp(min=1e-200)
-        root = torch.linalg.cholesky_ex(gram + ridge * identity_like(gram))[0]
-        mean = _solve(root, colored.mT @ wanted)
-        for _ in range(_REFINEMENTS - 1):
-            mean = mean + _solve(root, colored.mT @ (wanted - colored @ mean))
+        mean, root = _least_squares(colored, wanted)
         dual = colored @ _solve(root, mean)
         slope = 2 * _total(dual * (shifts - self.colored @ mean))
         misses, lengths = (wanted - colored @ mean).abs(), colored.norm(dim=-1, keepdim=True)
@@ -110,7 +95,9 @@ def smaller_space(colored: Tensor, scale: Tensor | None = None) -> Space:
     return Rows(kernel if scale is None else kernel * scale.square().unsqueeze(-1), rounding)
 
 
-def seen_distance(space: Space, shifts: Tensor, whole: Tensor, slope: float) -> tuple[Tensor, Tensor]:
+def seen_distance(
+    space: Space, shifts: Tensor, whole: Tensor, slope: float
+) -> tuple[Tensor, Tensor]:
     """Half the squared distance to the nearest mean with θ's predictors, and what its errors cost.
 
     Nearly dependent inputs leave the solve short, which alone would be too low. So each
@@ -125,10 +112,38 @@ def seen_distance(space: Space, shifts: Tensor, whole: Tensor, slope: float) -> 
     if slope < math.inf:
         cost = slope * _total(misses)
     else:
-        allowed = _SAME_PREDICTOR * lengths * whole.detach().sqrt().unsqueeze(-1)
+        allowed = SAME_PREDICTOR * lengths * squared.detach().sqrt().unsqueeze(-1)
         cost = torch.where(_total((misses - allowed).clamp(min=0)) > 0, math.inf, 0.0)
     is_nearer = squared / 2 + cost < whole / 2
     return torch.where(is_nearer, squared, whole) / 2, torch.where(is_nearer, cost, 0.0)
+
+
+def shortest_solution(inputs: Tensor, shifts: Tensor) -> Tensor:
+    """About the shortest u (…, n, m) with inputs · u = shifts (…, T, m). The caller must check it."""
+    if inputs.shape[-2] > inputs.shape[-1]:
+        return _least_squares(inputs, shifts)[0]
+    return inputs.mT @ _dual(inputs @ inputs.mT, shifts)
+
+
+def _dual(kernel: Tensor, shifts: Tensor) -> Tensor:
+    """About K⁺ shifts, by refining a solve with a small ridge."""
+    ridge = torch.where(diagonal(kernel) > 0, _RIDGE * diagonal(kernel), 1.0)
+    root = torch.linalg.cholesky_ex(kernel + ridge.diag_embed())[0]
+    dual = _solve(root, shifts)
+    for _ in range(_REFINEMENTS - 1):
+        dual = dual + _solve(root, shifts - kernel @ dual)
+    return dual
+
+
+def _least_squares(matrix: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
+    """About A⁺ shifts, in the same way, and the Cholesky factor that was used for AᵀA."""
+    gram = matrix.mT @ matrix
+    ridge = _RIDGE * diagonal(gram).amax(-1)[..., None, None].clamp(min=1e-200)
+    root = torch.linalg.cholesky_ex(gram + ridge * identity_like(gram))[0]
+    solution = _solve(root, matrix.mT @ shifts)
+    for _ in range(_REFINEMENTS - 1):
+        solution = solution + _solve(root, matrix.mT @ (shifts - matrix @ solution))
+    return solution, root
 
 
 def _total(terms: Tensor) -> Tensor:
