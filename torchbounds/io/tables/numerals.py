@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchbounds.io.tables.conventions import MISSING_AMONG_NUMBERS
+
 T = TypeVar("T")
 Text: TypeAlias = "pa.Array | pa.ChunkedArray"
 BLANK, MISSING, NUMBER, TEXT = range(4)
 
-_MISSING = ["na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", ".", r"\n"]
-_USUAL_GAPS = ["", "NA", "<NA>", "NULL", "."]
+_GAPS = sorted(MISSING_AMONG_NUMBERS)
 _OTHER = {".": ",", ",": "."}
 _SIGN, _SPACE = "[-+−]", r"[ \x{a0}\x{202f}]"
 _PIECE = 2**16  # cells that are cast together
@@ -48,8 +49,8 @@ def matches(text: Text, pattern: str) -> np.ndarray:
 def holding(chunks: Sequence[pa.Array], marks: str) -> pa.ChunkedArray:
     """The chunks in which any of these characters occurs. Most of a clean file is passed over."""
     raw = ((chunk, bytes(chunk.buffers()[2] or b"")) for chunk in chunks)
-    found = [chunk for chunk, data in raw if any(mark in data for mark in marks.encode())]
-    return pa.chunked_array(found, pa.large_string())
+    marked = [chunk for chunk, data in raw if any(mark in data for mark in marks.encode())]
+    return pa.chunked_array(marked, pa.large_string())
 
 
 def count_numbers(cells: Sequence[str]) -> int:
@@ -74,9 +75,9 @@ def choose_notation(
 
 
 def _numbers_with(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    found = holding(text.chunks, mark)
-    found = pc.utf8_trim_whitespace(found.filter(pc.match_substring(found, mark)))
-    return found.filter(matches(found, _number(mark)))
+    marked = holding(text.chunks, mark)
+    marked = pc.utf8_trim_whitespace(marked.filter(pc.match_substring(marked, mark)))
+    return marked.filter(matches(marked, _number(mark)))
 
 
 def mapped(function: Callable[..., T], cells: int, *arguments: Iterable[Any]) -> list[T]:
@@ -114,8 +115,8 @@ def parse(text: Text, notation: Notation, columns: int = 1) -> tuple[np.ndarray,
         if (its_kinds[own] == TEXT).all():
             kinds[place], values[place] = TEXT, np.nan
             continue
-        for into, found in (kinds, its_kinds), (values, its_values), (style, styles):
-            into[place] = found[own].take(piece.indices)
+        for into, of_distinct in (kinds, its_kinds), (values, its_values), (style, styles):
+            into[place] = of_distinct[own].take(piece.indices)
     if styles.any():
         shape = columns, -1
         numeric, whole = kinds.reshape(shape) == NUMBER, ~(np.floor(values) < values).reshape(shape)
@@ -131,7 +132,7 @@ def _cast(cells: pa.Array, decimal: str, kinds: np.ndarray, values: np.ndarray) 
             for text in cells[:16], cells:  # Failing takes Arrow longer than succeeding.
                 text = plain = pc.ascii_trim_whitespace(text) if tidied else text
                 if tidied:
-                    plain = pc.if_else(pc.is_in(text, pa.array(_USUAL_GAPS, text.type)), None, text)
+                    plain = pc.if_else(pc.is_in(text, pa.array(_GAPS, text.type)), None, text)
                 if decimal == ",":
                     plain = pc.replace_substring(pc.replace_substring(plain, ".", "x"), ",", ".")
                 values[: len(text)] = plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -149,7 +150,7 @@ def _read_each(text: pa.Array, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         numbers = pc.replace_substring(numbers, written, plain)
     values = np.full(len(text), np.nan)
     values[numeric] = numbers.cast(pa.float64())
-    missing = np.asarray(pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type)))
+    missing = np.asarray(pc.is_in(pc.ascii_lower(text), pc.ascii_lower(pa.array(_GAPS, text.type))))
     blank = np.asarray(pc.binary_length(text)) == 0
     kinds = np.select([numeric, blank, missing], [NUMBER, BLANK, MISSING], TEXT)
     return kinds.astype(np.uint8), values
