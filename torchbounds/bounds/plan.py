@@ -122,7 +122,7 @@ def plan(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Plan:
-    """Check that everything fits θ of this shape, and say what the prior is asked and by what route.
+    """Check that everything fits θ of this shape, and say what the prior is asked, and how.
 
     With no design, only the KL is of use. All that follows from shapes is worked out once for
     each signature, and only the spec's tensors are new in a later call.
@@ -146,23 +146,12 @@ def plan(
     arguments = prior, shape, design, method, phi, dtype, device, curvature
     if torch.compiler.is_compiling():
         return _new_plan(*arguments)
-    signature = (
-        *[(name, value.shape, declared) for name, value, declared in prior._hyperparameters()],
-        *(prior._event_axes, prior._is_traceable, tuple(shape), method, dtype, device),
-        *(
-            design is _NO_INPUTS,
-            design.kind,
-            _uses_the_loss(design, method, shape),
-            axes,
-            type(design.likelihood),
-            layout_of(design.likelihood),
-        ),
-        *(
-            getattr(curvature, "shape", ()),
-            None if phi is None else phi.shape,
-            torch.is_grad_enabled(),
-        ),
-    )
+    fields = [(name, value.shape, declared) for name, value, declared in prior._hyperparameters()]
+    of_prior = prior._event_axes, prior._is_traceable, *fields
+    loss = type(design.likelihood), layout_of(design.likelihood)
+    of_design = design is _NO_INPUTS, design.kind, loss, getattr(curvature, "shape", ())
+    of_call = tuple(shape), None if phi is None else phi.shape, method, dtype, device
+    signature: Any = of_prior, of_design, of_call, torch.is_grad_enabled()
     if (known := _plans.get(signature)) is None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()

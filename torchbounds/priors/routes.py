@@ -50,7 +50,8 @@ class Route:
         self, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool = False
     ) -> Bound:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
-        backend = dispatch.backend_for(theta, self.weights)
+        # A stream's length may have been unknown when it was planned.
+        backend = dispatch.backend_for(theta, max(self.weights, theta.numel()))
         if spec.loss:
             with dispatch.using(backend):
                 bound = _by_the_loss(prior, theta, spec)
@@ -244,7 +245,7 @@ def from_summary(prior: Prior, summary: Tensor, spec: BoundSpec) -> Bound:
 
 
 def is_one_formula(prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> bool:
-    """Whether the bound from θ or its summary takes no step but a fused formula, such as a table."""
+    """Whether the bound from θ or its summary is one fused formula, with no table before it."""
     if not prior._is_traceable or spec.loss:
         return False
     if not is_summary:
