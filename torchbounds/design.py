@@ -1,8 +1,10 @@
 """What is known of the inputs and the loss, and the curvature that it implies."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
@@ -34,6 +36,7 @@ class Design:
     likelihood: Likelihood
     radius: Tensor | None = None
     inputs: Tensor | None = None
+    files: tuple[Path, ...] = ()  # that hold the inputs, and so must never be overwritten
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Likelihood):
@@ -75,7 +78,8 @@ class Design:
         if inputs.ndim < 2:
             raise ValueError(f"x must have shape (…, T, n); got {tuple(inputs.shape)}")
         horizon = torch.tensor(inputs.shape[-2], dtype=torch.float64)
-        return cls("inputs", horizon, likelihood, inputs=inputs)
+        files = (Path(x.filename),) if isinstance(x, np.memmap) and x.filename else ()
+        return cls("inputs", horizon, likelihood, inputs=inputs, files=files)
 
     def _row_values(self) -> dict[str, Tensor]:
         values = {"horizon": self.horizon}

@@ -10,6 +10,7 @@ from torchbounds.priors import Prior
 
 # Each game's θ is this many prior scales from the centre, times a random direction.
 _DISTANCES = (1.0, 0.0, 5.0, 0.2, 2.5, 10.0)
+_LOG_RATE = 2.0  # Poisson inputs shrink to keep θ·x near this, where the learner can be integrated.
 
 
 def comparators(
@@ -49,11 +50,15 @@ class Adversary:
         else:
             shares = (self.counts / self.counts.sum(-1, keepdim=True))[:, None, :, None]
             inputs = self.directions / (shares * self.directions.square()).sum(-2, True).sqrt()
+        if not self.likelihood._is_smooth:
+            inputs = inputs / (self.theta.norm(dim=-1) / _LOG_RATE).clamp(min=1)[..., None, None]
         z, counts = (inputs * self.theta.unsqueeze(-2)).sum(-1), self.counts[:, None].clamp(min=1)
         if isinstance(self.likelihood, Linear):
             targets = z + self.replies / (counts * self.likelihood._curvature()).sqrt()
         elif isinstance(self.likelihood, Softmax):
             targets = (z.clamp(-8, 8) + self.replies).softmax(1)
+        elif not self.likelihood._is_smooth:
+            targets = (z + self.replies).clamp(max=8).exp()
         else:
             targets = (z.clamp(-8, 8) + self.replies).sigmoid()
         if whole_labels and not isinstance(self.likelihood, Linear):

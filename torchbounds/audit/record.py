@@ -18,8 +18,8 @@ def save(folder: Path, result: dict[str, Any]) -> None:
         for horizon, regret, bound in zip(
             curve["horizon"], curve["regret"], curve["bound"], strict=True
         ):
-            events.scalars({"audit/regret": regret, "audit/bound": bound}, horizon)
-        events.image("audit/regret_and_bound", picture, *(round(side * _DOTS) for side in _INCHES))
+            events.scalars({"regret/largest": regret, "regret/bound": bound}, horizon)
+        events.image("regret/audit", picture, *(round(side * _DOTS) for side in _INCHES))
     runs.documents.Audit(**result).write(folder / "audit.json")
 
 

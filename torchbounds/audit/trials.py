@@ -13,14 +13,14 @@ from torchbounds.audit.games import Games
 from torchbounds.audit.learners import FINE, FINEST, learner_for
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
-from torchbounds.likelihoods import Linear, Logistic, Softmax
+from torchbounds.likelihoods import Linear, Softmax
 from torchbounds.numerics import records
 from torchbounds.priors import HierarchicalGaussian, Mixture, Prior
 from torchbounds.priors.fields import Declaration
 
 _RESOLVED = 1e-3  # A regret counts if two quadratures agree to this share of it.
 _ROUNDING = 1e-7
-_LONGEST = {"linear": 10**9, "logistic": 10**4, "softmax": 10**4}
+_LONGEST = {"linear": 10**9, "logistic": 10**4, "softmax": 10**4, "poisson": 10**3}
 
 
 def small_copy(prior: Prior, tasks: int, features: int) -> Prior:
@@ -116,7 +116,7 @@ def play(
     """
     prior, random = small_copy(prior, *shape), torch.Generator().manual_seed(seed)
     likelihood = design.likelihood
-    if not isinstance(likelihood, Logistic | Softmax):
+    if not likelihood._has_width_cost:
         likelihood = Linear(float(likelihood._curvature().max().clamp(min=1e-200)) ** -0.5)
     longest = max(1, min(int(design.horizon.max()), _LONGEST[likelihood.name]))
     lengths = sorted({round(longest ** (1 - i / max(1, horizons - 1))) for i in range(horizons)})
@@ -138,8 +138,10 @@ def play(
     if radius is not None:
         asked = Design.ball(asked.horizon, likelihood, radius)
     elif design.kind == "inputs":
-        # Repeating an input adds to XᵀX exactly as stretching it does.
-        x = games.inputs * games.counts.sqrt()[:, None, :, None]
+        if likelihood._has_width_cost:
+            x = games.each_input()
+        else:  # Repeating an input adds to XᵀX exactly as stretching it does.
+            x = games.inputs * games.counts.sqrt()[:, None, :, None]
         per_task = prior._event_axes == 2 and not isinstance(likelihood, Softmax)
         asked = Design.from_inputs(x if per_task else x[:, 0], likelihood)
     error = (fine - finest).abs().nan_to_num(math.inf)

@@ -248,6 +248,16 @@ def _spec_tensors(
     return tensors
 
 
+def guessing_loss(layout: Layout, design: Design) -> Tensor | None:
+    """T ln K for each row, which is what giving all classes the same chance loses, if there are any."""
+    if not design.likelihood._is_classifier:
+        return None
+    known = design.inputs is not None
+    counts = examples_in(design, layout.row[-1], layout.device) if known else design.horizon
+    classes = layout.row[0] if design.likelihood._has_classes else 2
+    return layout.rows(_over_tasks(layout, design, layout.wide(counts))) * math.log(classes)
+
+
 def _over_tasks(layout: Layout, design: Design, counts: Tensor) -> Tensor:
     """Each task has examples of its own, while a softmax's classes share theirs."""
     if len(layout.row) == 1 or design.likelihood._has_classes:

@@ -16,7 +16,7 @@ from torchbounds.design import Design
 from torchbounds.engine.sampler import Sampler
 from torchbounds.io.rows import Rows
 from torchbounds.io.weights import open_weights
-from torchbounds.likelihoods import Softmax
+from torchbounds.likelihoods import Likelihood, Softmax
 from torchbounds.priors import Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
@@ -104,8 +104,32 @@ def widened(prior: Prior, row: tuple[int, ...], *, loc: bool, per_feature: bool)
     return prior._map(spread) if per_feature else prior
 
 
+def inputs_from(path: str | None, **reading: Any) -> Rows | None:
+    """The file of --inputs, which may be in any format that weights may."""
+    if path is None:
+        return None
+    inputs = open_weights(path, flatten=False, **reading)
+    output.note(f"{inputs.name}: read inputs of shape {inputs.shape}")
+    for line in inputs.notes[1:]:
+        output.note(line)
+    return inputs
+
+
+def _known_design(inputs: Rows, likelihood: Likelihood) -> Design:
+    if (x := inputs.mapped(0, inputs.shape[0])) is None:
+        inputs.read(0, x := torch.empty(inputs.shape, dtype=inputs.dtype))
+    try:
+        design = Design.from_inputs(torch.atleast_2d(x), likelihood)
+    except ValueError as error:
+        raise ValueError(f"--inputs {inputs.name}: {error}") from error
+    return dataclasses.replace(design, files=tuple(inputs.paths))
+
+
 def design_from(
-    origin: type[Prior] | stored.Stored, defaults: dict[str, Any], **flags: Any
+    origin: type[Prior] | stored.Stored,
+    defaults: dict[str, Any],
+    inputs: Rows | None = None,
+    **flags: Any,
 ) -> tuple[Design, str]:
     """The design and the method: from flags, or else from the run that --prior names."""
     given = {name: value for name, value in flags.items() if value is not None}
@@ -114,7 +138,7 @@ def design_from(
         given["horizon"] = [[t] for t in horizon] if isinstance(horizon, list) else horizon
     for flag, choices in (
         ("design", ["ball", "standardized"]),
-        ("likelihood", ["linear", "logistic", "softmax"]),
+        ("likelihood", ["linear", "logistic", "softmax", "poisson"]),
         ("method", ["closed", "exact", "tight"]),
     ):
         if given.get(flag, choices[0]) not in choices:
@@ -122,6 +146,14 @@ def design_from(
     inherited = origin.assumptions if isinstance(origin, stored.Stored) else {}
     inherited = inherited if "design" in inherited else {}
     facts = {"design": "ball", "method": "exact"} | defaults | inherited | given
+    if inputs is not None:
+        if clashing := [f"--{name}" for name in ("horizon", "design", "radius") if name in given]:
+            raise ValueError(
+                f"--inputs says all about the inputs; leave out {' and '.join(clashing)}"
+            )
+        facts |= {"design": "inputs", "horizon": None, "method": given.get("method", "tight")}
+    if facts.get("likelihood") == "poisson" and facts["design"] != "inputs":
+        raise ValueError("--likelihood poisson has no highest curvature, so it needs --inputs FILE")
     if missing := [f"--{name}" for name in ("horizon", "likelihood") if name not in facts]:
         raise ValueError(
             f"{' and '.join(missing)} must be given: a bound depends on how many examples the "
@@ -133,6 +165,8 @@ def design_from(
         raise ValueError(f"--radius is for --design ball; got {facts['design']}")
     if "horizon" in given and facts["design"] == "inputs":
         raise ValueError("this run's known inputs fix its horizon; add --design to replace them")
+    if inputs is not None:
+        return _known_design(inputs, stored.likelihood_from(facts)), facts["method"]
     folder = origin.folder if isinstance(origin, stored.Stored) else Path()
     return stored.design_from(facts, folder), facts["method"]
 

@@ -31,6 +31,7 @@ def command(
     noise: options.Noise = None,
     design: options.DesignKind = None,
     radius: options.Radius = None,
+    inputs: options.Inputs = None,
     method: options.Method = None,
     grid: Annotated[
         list[str] | None,
@@ -84,9 +85,12 @@ def command(
     built = building.prior_from(origin, building.settings_from(set_, groups))
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
     defaults = {"horizon": axes["horizon"][0]} if "horizon" in axes else {}
-    chosen, method = building.design_from(origin, defaults, design=design, method=method, **flags)
-    tail = criterion.tail or (1.0 if criterion.name.startswith("cvar") else 0.05)
     marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    known = building.inputs_from(inputs, **marks)
+    chosen, method = building.design_from(
+        origin, defaults, known, design=design, method=method, **flags
+    )
+    tail = criterion.tail or (1.0 if criterion.name.startswith("cvar") else 0.05)
     parts = {"key": key, "flatten": flatten, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     place = options.take_device(device, source, run if resume else None)

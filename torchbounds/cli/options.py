@@ -49,7 +49,10 @@ Horizon = Annotated[
     ),
 ]
 Likelihood = Annotated[
-    str | None, Option("--likelihood", metavar="NAME", help="linear, logistic or softmax.")
+    str | None,
+    Option(
+        "--likelihood", metavar="NAME", help="linear, logistic, softmax, or with --inputs poisson."
+    ),
 ]
 Noise = Annotated[
     float | None, Option("--noise", help="The linear model's standard deviation.  [default: 1]")
@@ -60,12 +63,20 @@ DesignKind = Annotated[
 Radius = Annotated[
     float | None, Option("--radius", help="The largest ‖x‖ in the ball.  [default: 1]")
 ]
+Inputs = Annotated[
+    str | None,
+    Option(
+        "--inputs",
+        metavar="FILE",
+        help="The inputs, in place of --horizon: (T, n), or (rows, T, n) with a set for each θ*.",
+    ),
+]
 Method = Annotated[
     str | None,
     Option(
         "--method",
         metavar="NAME",
-        help="closed, exact or tight.  [default: exact; to rank priors, tight]",
+        help="closed, exact or tight.  [default: exact; with --inputs or to rank priors, tight]",
     ),
 ]
 Memory = Annotated[

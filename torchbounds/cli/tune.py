@@ -45,6 +45,7 @@ def command(
     noise: options.Noise = None,
     design: options.DesignKind = None,
     radius: options.Radius = None,
+    inputs: options.Inputs = None,
     method: options.Method = None,
     objective: Annotated[
         str, Option("--objective", metavar="NAME", help="mean, max, or cvar:SHARE as in cvar:0.05.")
@@ -89,11 +90,15 @@ def command(
     if len(names) > 1 and method is None:
         method = _ranking_method(run if resume else None, next(iter(origins)), phi)
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
-    first = next(iter(origins.values()))
-    chosen, method = building.design_from(first, defaults, design=design, method=method, **flags)
+    marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    known, first = building.inputs_from(inputs, **marks), next(iter(origins.values()))
+    if inputs and phi == "learned":
+        method = method or "exact"  # The default, tight, has no φ.
+    chosen, method = building.design_from(
+        first, defaults, known, design=design, method=method, **flags
+    )
     if resume and run is None:
         raise ValueError("--resume needs --run DIR, the folder to continue")
-    marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
     parts = {"key": key, "flatten": flatten, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     values = building.settings_from(set_, groups)
@@ -153,6 +158,7 @@ def _show_run(path: Path, as_json: bool) -> None:
     """A finished run. A ranking shows its winner, and then every family's score."""
     from torchbounds.runs.documents import RankResult
     from torchbounds.runs.folder import Run
+    from torchbounds.runs.worth import ranking_in_words
     from torchbounds.tuning.tune import load_tuned
 
     result = Run(path).result()
@@ -165,7 +171,8 @@ def _show_run(path: Path, as_json: bool) -> None:
             if ranked
             else {}
         )
-        return output.show_json(tuned._document().plain() | ranking)
+        verdict = {"verdict": ranking_in_words(ranked.ranking)} if ranked else {}
+        return output.show_json(tuned._document().plain() | ranking | verdict)
     output.show_result(tuned, ("Run", path))
     if ranked:
         rows = [
@@ -180,6 +187,7 @@ def _show_run(path: Path, as_json: bool) -> None:
         ]
         held_out = f"On {ranked.held_out_rows:,} held-out rows"
         output.show_table(["Prior", held_out, "Above the best", "Search"], rows)
+        output.show_facts([("Ranking", ranking_in_words(ranked.ranking))])
 
 
 def _split(entry: str) -> list[str]:

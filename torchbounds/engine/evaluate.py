@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.engine.checkpoint import EvaluationCheckpoint
 from torchbounds.engine.grid import Grid, varied
+from torchbounds.engine.grid_results import GridMeans, Index
 from torchbounds.engine.job import bounds_per_row
 from torchbounds.engine.opening import mapped_files, open_source
 from torchbounds.engine.outputs import Outputs
@@ -44,6 +44,8 @@ class Evaluation(Readable):
         cvar: The mean of the worst `tail` share of the bounds. None with a grid.
         worst: Up to ten (row, bound) pairs, the highest first. Empty with a grid.
         best: With a grid, the `parameters` and `mean` of the setting with the lowest mean.
+        best_by_horizon: With a grid of horizons, the same for each, from the shortest. A horizon
+            is an assumption and not a choice, and `best` always has the shortest.
         assumptions: What must hold for the bounds to, as in `prior.json`.
     """
 
@@ -59,12 +61,22 @@ class Evaluation(Readable):
     _grid: dict[str, list[float]] = field(repr=False)
     _tail: float = field(repr=False)
 
+    @property
+    def best_by_horizon(self) -> list[dict[str, Any]]:
+        if "horizon" not in self._grid:
+            return []
+        means = self._means()
+        return [_described(self._prior, means, index) for index in means.best()]
+
+    def _means(self) -> GridMeans:
+        return GridMeans(self._grid, self.mean.numpy())
+
     def _lines(self) -> list[tuple[str, str]]:
         return [
             ("Rows", f"{self.rows:,}"),
             *(self._grid_lines() if self._grid else self._spread_lines()),
             ("Method", self.assumptions["method"]),
-            ("Assumptions", assumptions_in_words(self.assumptions, self.best)),
+            ("Assumptions", assumptions_in_words(self.assumptions)),
         ]
 
     def _spread_lines(self) -> list[tuple[str, str]]:
@@ -78,19 +90,21 @@ class Evaluation(Readable):
         ]
 
     def _grid_lines(self) -> list[tuple[str, str]]:
-        best = np.unravel_index(int(self.mean.argmin()), self.mean.shape)
-        values, edges = [], []
-        for (name, axis), at in zip(self._grid.items(), best, strict=True):
-            values.append(f"{name} = {axis[at]:.6g}")
-            if name != "horizon" and len(axis) > 2 and at in (0, len(axis) - 1):
-                edges.append(f"{name} is at the edge of the grid, so a better value may lie beyond")
-        return [
-            ("Grid", f"{self.mean.numel():,} settings of a {self._prior.family} prior"),
-            ("Best", ", ".join(values)),
-            *(("", edge) for edge in edges),
-            ("Mean bound", f"{self.mean[best]:.6g} nats there"),
-            ("Largest", f"{self.max[best]:.6g} there"),
-        ]
+        means = self._means()
+        lines = [("Grid", f"{self.mean.numel():,} settings of a {self._prior.family} prior")]
+        for best in means.shown():
+            choices = means.choices(best)
+            values = ", ".join(f"{name} = {value:.6g}" for name, value in choices.items())
+            lines.append((f"Best{means.at_horizon(best)}", values or repr(self._prior)))
+            for name, value in choices.items():
+                if len(axis := self._grid[name]) > 2 and value in (min(axis), max(axis)):
+                    edge = f"{name} is at the edge of the grid, so a better value may lie beyond"
+                    lines.append(("", edge))
+            lines.append(("Mean bound", f"{self.mean[best]:.6g} nats there"))
+            lines.append(("Largest", f"{self.max[best]:.6g} there"))
+        if left_out := len(means.best()) - len(means.shown()):
+            lines.append(("", f"best_by_horizon has {left_out:,} more horizons"))
+        return lines
 
     def _document(self) -> "runs.documents.Document":
         fields: dict[str, Any] = {"rows": self.rows, "assumptions": self.assumptions}
@@ -98,6 +112,8 @@ class Evaluation(Readable):
         fields["prior"] = stored.describe(self._prior)
         if self._grid:
             fields |= {"best": self.best, "grid": self._grid}
+            if by_horizon := self.best_by_horizon:
+                fields["best_by_horizon"] = by_horizon
             return runs.documents.GridResult(**fields)
         fields["worst"] = [{"row": row, "bound": bound} for row, bound in self.worst]
         fields |= {"quantiles": self.quantiles, "cvar": self.cvar, "tail": self._tail}
@@ -178,7 +194,7 @@ def evaluate(
     data = open_source(source, row_axes(prior, design), device, run if resume else None)
     ranks = Ranks.current(distributed, data.device)
     axes = Grid.of(grid or {}, prior, design)
-    outputs = Outputs(out, data, axes, overwrite, mapped_files(source))
+    outputs = Outputs(out, data, axes, overwrite, [*mapped_files(source), *design.files])
     if out is not None:
         ownership.refuse_stored_array(Path(out), run)
     sweep = Sweep(
@@ -249,9 +265,8 @@ def _summarize(
     asked = stored.assumptions(design, method) | _horizons(values), prior, values, tail
     mean, largest = (stats.sums.cpu() / rows).view(grid.shape), stats.peaks.cpu().view(grid.shape)
     if grid.axes:
-        setting = grid.setting(int(mean.argmin()))
-        parameters = stored.describe(varied(prior, design, setting)[0])["parameters"]
-        best = {"parameters": parameters | _horizons(setting), "mean": float(mean.min())}
+        means = GridMeans(values, mean.numpy())
+        best = _described(prior, means, min(means.best(), key=means.means.item))
         return Evaluation(rows, mean, largest, {}, None, [], best, *asked)
     quantiles = {level: stats.bounds.quantile(level) for level in QUANTILES}
     worst = [(int(row), value) for value, row in stats.worst.T.tolist()]
@@ -259,11 +274,19 @@ def _summarize(
     return Evaluation(rows, mean, largest, quantiles, cvar, worst, None, *asked)
 
 
+def _described(prior: Prior, means: GridMeans, index: Index) -> dict[str, Any]:
+    setting = means.setting(index)
+    parameters = stored.describe(varied(prior, setting))["parameters"]
+    return {"parameters": parameters | _horizons(setting), "mean": float(means.means[index])}
+
+
 def _log(folder: Run, result: Evaluation, stats: RunningStats) -> None:
     with folder.events() as events:
-        means, peaks = result.mean.flatten().tolist(), result.max.flatten().tolist()
-        for step, (mean, peak) in enumerate(zip(means[:10_000], peaks, strict=False)):
-            events.scalars({"bound/mean": mean, "bound/max": peak}, step)
-        for tag, histogram in ("bound", stats.bounds), ("phi", stats.phis):
+        if result._grid:
+            settings = {name: result.assumptions[name] for name in ("method", "design")}
+            result._means().log(events, {"family": result._prior.family, **settings})
+            return
+        events.scalars({"bound/mean": float(result.mean), "bound/max": float(result.max)}, 0)
+        for tag, histogram in ("rows/bound", stats.bounds), ("rows/phi", stats.phis):
             _, counts, _, values = histogram.state()
             events.histogram(tag, values, 0, counts)

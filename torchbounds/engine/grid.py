@@ -59,21 +59,18 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def setting(self, index: int) -> dict[str, float]:
-        places = torch.unravel_index(torch.tensor(index), self.shape)
-        return {name: float(v[i]) for (name, v), i in zip(self.axes.items(), places, strict=True)}
-
     def batched(self, prior: Prior, design: Design, ndim: int) -> tuple[Prior, Design]:
         """The prior and design with the settings along a new axis, ahead of θ's `ndim`."""
         if not self.axes:
             return prior, design
         meshes = torch.meshgrid(*self.axes.values(), indexing="ij")
         columns = {n: m.reshape(-1, *(1,) * ndim) for n, m in zip(self.axes, meshes, strict=True)}
-        return varied(prior, design, columns)
+        horizon = columns.get("horizon", design.horizon)
+        return varied(prior, columns), records.changed(design, horizon=horizon)
 
 
-def varied(prior: Prior, design: Design, values: Mapping[str, Any]) -> tuple[Prior, Design]:
-    """The prior and design with the values of some grid axes put in."""
+def varied(prior: Prior, values: Mapping[str, Any]) -> Prior:
+    """The prior with the values of some grid axes put in."""
 
     def replace(name: str, value: Tensor, declared: Declaration) -> Tensor:
         if declared.stacked:
@@ -82,5 +79,4 @@ def varied(prior: Prior, design: Design, values: Mapping[str, Any]) -> tuple[Pri
             )
         return as_tensor(values.get(name, value), name)
 
-    horizon = as_tensor(values.get("horizon", design.horizon), "horizon")
-    return prior._map(replace), records.changed(design, horizon=horizon)
+    return prior._map(replace)

@@ -16,8 +16,10 @@ def digest(tensor: Tensor | None) -> str | None:
     """SHA-256 of a tensor's shape and its values as float64."""
     if tensor is None:
         return None
-    values = tensor.detach().cpu().double().contiguous().numpy()
-    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()
+    hashed = hashlib.sha256(repr(tuple(tensor.shape)).encode())
+    for piece in tensor.detach().flatten().split(2**20):  # so that no whole copy is made
+        hashed.update(piece.cpu().double().contiguous().numpy())
+    return hashed.hexdigest()
 
 
 def digest_of_all(tensors: dict[str, Tensor], facts: str = "null") -> str:

@@ -132,7 +132,9 @@ class SearchCheckpoint:
     def finish(self, settings: dict[str, Any], prior: Prior, objective: float) -> None:
         if self.events:
             tuned = {tag.removeprefix("prior/"): value for tag, value in _scalars(prior).items()}
-            self.events.hparams({"family": prior.family, **settings, **tuned}, {"final": objective})
+            self.events.hparams(
+                {"family": prior.family, **settings, **tuned}, {"objective/final": objective}
+            )
         self.save()
 
 

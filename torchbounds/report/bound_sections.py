@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torchbounds.engine.grid_results import GridMeans
 from torchbounds.priors.base import Prior
 from torchbounds.report import plots, wording
 from torchbounds.report.marginals import marginal_densities, mass_at_zero
@@ -21,21 +22,23 @@ from torchbounds.runs.documents import (
 )
 from torchbounds.runs.readable import assumptions_in_words
 from torchbounds.runs.stored import Stored
+from torchbounds.runs.worth import ranking_in_words
 
 
 def sections(record: Record, stored: Stored) -> Iterator[Section]:
     search, result = next(iter(record.searches().values()), record), record.result
     objective = wording.statistic_in_words(search.settings.objective if search.settings else "mean")
     described = wording.prior_in_words(stored.prior)
-    if record.settings and (varied := record.settings.grid):
+    if varied := record.settings.grid if record.settings else {}:
         described.append(f"That is the prior as given. The grid replaces {' and '.join(varied)}.")
     yield Section("prior", "The prior", described)
-    best = result.best.plain() if isinstance(result, GridResult) else None
+    horizons = {"horizon": varied["horizon"]} if "horizon" in varied else {}
+    is_empty = isinstance(result, TuneResult) and result.beats_guessing is False
     yield Section(
         "guarantee",
-        "The guarantee",
+        "A bound that does not beat guessing" if is_empty else "The guarantee",
         [wording.REGRET, *_findings(result, objective), "It assumes:"],
-        items=assumptions_in_words(stored.assumptions, best).split("; "),
+        items=assumptions_in_words(stored.assumptions | horizons).split("; "),
         footnote=f"The method is “{stored.assumptions['method']}”. {wording.REGRET_LIMITS}",
     )
     if isinstance(result, RankResult):
@@ -61,8 +64,13 @@ def _findings(result: Result | None, objective: str) -> Iterator[str]:
             f"Over {rows}, the {objective} is {at_most(result.objective)} nats, "
             f"against {at_most(result.initial)} before tuning."
         )
+        if result.guessing is not None:
+            yield f"Guessing, with the same chance for every class, loses {number(result.guessing)} nats."
     elif isinstance(result, GridResult):
-        yield f"Over {rows}, the grid's lowest mean bound is {at_most(result.best.mean)} nats."
+        grid = GridMeans(result.grid, np.array(result.mean))
+        for best in grid.shown():
+            lowest = at_most(float(grid.means[best]))
+            yield f"Over {rows}, the grid's lowest mean bound{grid.at_horizon(best)} is {lowest} nats."
     elif isinstance(result, EvaluateResult):
         yield (
             f"Over {rows}, the mean bound is {at_most(result.mean)} "
@@ -82,7 +90,8 @@ def _ranking(result: RankResult, objective: str) -> Section:
         "The families, ranked",
         [
             f"Each family was tuned on the same rows, and scored by the {objective} "
-            f"on {result.held_out_rows:,} others."
+            f"on {result.held_out_rows:,} others.",
+            ranking_in_words(result.ranking),
         ],
         table=[titles, *(ranked_row(entry, entry.held_out) for entry in result.ranking)],
         figure=plots.differences(result.ranking, "nats above the best"),
@@ -107,7 +116,9 @@ def _weights(prior: Prior, histogram: Histogram) -> Section:
     densities = marginal_densities(prior, x)
     heights = counts / (total * np.diff(edges))
     figure = plots.weights(edges, heights, x, None if densities is None else densities.mean(1))
-    return Section("weights", "The weights under the prior", figure=figure, caption=caption)
+    return Section(
+        "weights", "The weights under the prior", [wording.WIDER], figure=figure, caption=caption
+    )
 
 
 def _curves(curves: dict[str, Curve], objective: str, sampled: bool) -> Section:
@@ -124,21 +135,23 @@ def _curves(curves: dict[str, Curve], objective: str, sampled: bool) -> Section:
 
 
 def _grid(result: GridResult) -> Section:
-    means = np.array(result.mean)
-    best = [int(at) for at in np.unravel_index(means.argmin(), means.shape)]
-    drawn = []
-    for axis, (name, values) in enumerate(result.grid.items()):
-        line = np.moveaxis(means, axis, -1)[tuple(best[:axis] + best[axis + 1 :])]
-        order = np.argsort(values).tolist()
-        x, y = [values[at] for at in order], line[order].tolist()
-        drawn.append(plots.Curve(name, x, y, order.index(best[axis])))
+    grid = GridMeans(result.grid, np.array(result.mean))
+    shown, drawn = grid.shown(), []
+    for name, value in grid.setting(shown[-1]).items():
+        x, y = grid.line(name, shown[-1])
+        drawn.append(plots.Curve(name, x, y, x.index(value)))
+    rows = [
+        [name + grid.at_horizon(best), f"{len(result.grid[name]):,}", number(value)]
+        for best in shown
+        for name, value in grid.choices(best).items()
+    ]
     return Section(
         "hyperparameters",
         "The bound over the grid",
-        table=[["Varied", "Values", "Best"]]
-        + [[c.label, f"{len(c.x):,}", number(c.x[c.marked])] for c in drawn],
+        table=[["Varied", "Values", "Best"], *rows] if rows else (),
         figure=plots.curves(drawn, "nats", "best"),
-        caption="The mean bound along each axis of the grid, through its best setting.",
+        caption="The mean bound along each axis of the grid, through its best setting"
+        f"{grid.at_horizon(shown[-1])}.",
     )
 
 

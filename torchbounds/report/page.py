@@ -13,7 +13,7 @@ from torchbounds.devices import entry_point
 from torchbounds.io import atomic
 from torchbounds.report import bound_sections, plots, task_sections
 from torchbounds.report.record import Record, Section
-from torchbounds.runs.documents import HeadsResult, SearchResult
+from torchbounds.runs.documents import HeadsResult, SearchResult, TuneResult
 from torchbounds.runs.events import Events
 from torchbounds.runs.ownership import require_replaceable
 
@@ -74,13 +74,16 @@ def _alerts(record: Record) -> Iterator[str]:
         kept = "The prior below is the best so far." if record.stored else "It has saved no prior."
         yield f"This run has not finished. {kept} To continue, repeat its command with --resume."
     search = record.result if isinstance(record.result, SearchResult) else None
+    warnings = [f"Warning: {warning}." for warning in search.warnings] if search else []
+    if isinstance(search, TuneResult) and search.beats_guessing is False:
+        yield from warnings[:1]  # It says so, and matters more than how the search ended.
+        warnings = warnings[1:]
     if search and not search.converged:
         holds = "" if isinstance(search, HeadsResult) else " The bound still holds."
         yield f"The search did not converge: {search.message}.{holds}"
     if record.audit and record.audit.violations:
         yield "The audit found regret above the bound."
-    for warning in search.warnings if search else ():
-        yield f"Warning: {warning}."
+    yield from warnings
 
 
 def _sections(record: Record) -> Iterator[Section]:

@@ -80,6 +80,12 @@ REGRET_LIMITS = (
     "The guarantee is for the exact Bayesian learner, not for a MAP or other approximate fit. The "
     "figures describe these weight vectors, and carry over to a new task if its θ* is like them."
 )
+WIDER = (
+    "A tuned prior is often wider than the weights, and is not meant to match them. Being too "
+    "narrow costs regret in every direction in which θ* must be reached, but being too wide costs "
+    "it only in the directions that the examples pin down. The fewer those are, the wider the best "
+    "prior. It is narrower only where the bound gives up on θ* and falls back on guessing."
+)
 LOG_LOSS = (
     "A Bayesian learner starts each {unit} from the prior P, and predicts each row before it sees "
     "the target. For any distribution Q over the weights, its total log-loss there is at most "

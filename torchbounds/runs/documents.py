@@ -223,6 +223,8 @@ class TuneResult(SearchResult):
     initial: Number
     boundary: list[str]
     steps: StrictInt
+    guessing: Number | None = None
+    beats_guessing: StrictBool | None = None
     weights: Histogram | None = None
     curves: dict[str, Curve] = {}
     curves_use_a_sample: StrictBool = False
@@ -270,6 +272,7 @@ class GridResult(Document):
     mean: Array
     max: Array
     best: BestSetting
+    best_by_horizon: list[BestSetting] = []
     grid: dict[str, list[Number]]
 
     @validator(mode="after")

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchbounds import runs
 from torchbounds.design import Design
 from torchbounds.io import atomic, tensor_files
+from torchbounds.numerics.tensors import result_dtype
 from torchbounds.priors.base import Prior
 from torchbounds.runs import ownership, stored
 from torchbounds.runs.events import Events
@@ -199,7 +200,7 @@ class Run:
             path.unlink(missing_ok=True)
         for name, array in arrays.items():
             buffer = io.BytesIO()
-            np.save(buffer, array.detach().cpu().double().numpy())
+            np.save(buffer, array.detach().cpu().to(result_dtype(array)).numpy())
             atomic.write_bytes(self.path / name, buffer.getvalue())
         runs.documents.PriorFile(format=stored.FORMAT, **fields).write(path)
 

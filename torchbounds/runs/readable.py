@@ -32,13 +32,13 @@ def _value_or_range(value: Any) -> str:
     return f"{low:,.10g}" if low == high else f"{low:,.10g} to {high:,.10g}"
 
 
-def assumptions_in_words(assumed: dict[str, Any], best: dict[str, Any] | None = None) -> str:
-    """One sentence for the assumptions of a bound. A grid's `best` setting may have its horizon.
+def assumptions_in_words(assumed: dict[str, Any]) -> str:
+    """One sentence for the assumptions of a bound.
 
     >>> assumptions_in_words({"likelihood": "logistic", "design": "ball", "horizon": 200})
     'logistic regression; at most 200 examples; every input has norm at most 1; any targets'
     """
-    horizon = (best["parameters"] if best else {}).get("horizon", assumed["horizon"])
+    horizon = assumed["horizon"]
     loss = f"{assumed['likelihood']} regression"
     if assumed["likelihood"] == "linear":
         loss += f" with noise {_value_or_range(assumed['noise'])}"

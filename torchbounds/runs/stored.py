@@ -15,7 +15,7 @@ from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.io.atomic import read_json
 from torchbounds.io.tensor_files import digest
-from torchbounds.likelihoods import LIKELIHOODS
+from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors.base import FAMILIES, Prior
 from torchbounds.runs import ownership
 
@@ -71,10 +71,14 @@ def assumptions(design: Design, method: str) -> dict[str, Any]:
     }
 
 
-def design_from(assumed: dict[str, Any], folder: Path) -> Design:
+def likelihood_from(assumed: dict[str, Any]) -> Likelihood:
     kind = LIKELIHOODS[assumed["likelihood"]]
     names = [field.name for field in dataclasses.fields(kind)]
-    likelihood = kind(**{name: assumed[name] for name in names if name in assumed})
+    return kind(**{name: assumed[name] for name in names if name in assumed})
+
+
+def design_from(assumed: dict[str, Any], folder: Path) -> Design:
+    likelihood = likelihood_from(assumed)
     if assumed["design"] == "inputs":
         return Design.from_inputs(
             _array(folder / ownership.INPUTS, _digest_of_inputs(folder)), likelihood

@@ -217,7 +217,7 @@ class Descent:
             pictures.log_histograms(checkpoint.events, self.work, prior, step)
         scalars = {"objective/kl": kl, "objective/variance": value - kl}
         if not first:
-            scalars["gradient_norm"] = float(np.linalg.norm(point.gradient))
+            scalars["search/gradient_norm"] = float(np.linalg.norm(point.gradient))
             if checkpoint.events and (pair := self._learned_phi(point.x)):
                 scalars["phi/distance"] = learned.distance(self.work, *pair)
         checkpoint.step(value, prior, scalars)

@@ -32,7 +32,7 @@ def log_histograms(events: Events, work: Workload, prior: Prior, step: int) -> N
     bounds = [batch.bound(aligned, spec) for batch in _thinned(work)]
     for tag, parts in ("bound", [b.value for b in bounds]), ("phi", [b.phi for b in bounds]):
         if values := [part.flatten() for part in parts if part is not None]:
-            events.histogram(tag, torch.cat(values), step)
+            events.histogram(f"rows/{tag}", torch.cat(values), step)
 
 
 def weight_histogram(work: Workload) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def rank(
         def store(folder: Run) -> "runs.documents.RankResult":
             for entry in entries:
                 with Events(run / entry.name, "ranking") as events:
-                    events.scalars({"held_out": entry.score}, 0)
+                    events.scalars({"objective/held_out": entry.score}, 0)
             row_shape = source.shape[-row_axes(winner.prior, design) :]
             more = {"converged": winner.converged, "row_shape": row_shape}
             folder.save_prior(winner.prior, stored.assumptions(design, method), design, **more)

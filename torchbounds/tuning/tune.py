@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchbounds import runs
-from torchbounds.bounds.plan import row_axes
+from torchbounds.bounds.plan import guessing_loss, row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
 from torchbounds.engine.opening import open_source
@@ -22,7 +22,7 @@ from torchbounds.kernels import dispatch
 from torchbounds.numerics.tensors import TensorLike, as_tensor
 from torchbounds.optimize.checkpoint import Progress, SearchCheckpoint
 from torchbounds.priors.base import Prior
-from torchbounds.runs import stored
+from torchbounds.runs import stored, worth
 from torchbounds.runs.folder import Run
 from torchbounds.runs.job import Job, Store, run_job
 from torchbounds.runs.readable import Readable, assumptions_in_words
@@ -48,6 +48,8 @@ class Tuned(Readable):
         steps: How many steps it took.
         warnings: Reasons to doubt that the prior will suit new tasks.
         assumptions: What must hold for the bounds to, as in `prior.json`.
+        guessing: For a classifier, the mean loss of giving every class the same chance, T ln K.
+        beats_guessing: Whether the objective is under 90% of that. If not, `warnings` begins so.
         run: The run folder, if there is one.
         phi: With phi="learned", the φ that was reached.
     """
@@ -64,6 +66,8 @@ class Tuned(Readable):
     assumptions: dict[str, Any] = dataclasses.field(repr=False)
     run: Path | None = None
     phi: Tensor | None = dataclasses.field(default=None, repr=False)
+    guessing: float | None = None
+    beats_guessing: bool | None = None
     _statistic: str = dataclasses.field(default="mean", repr=False)  # as in `objective=`
     _is_weighted: bool = dataclasses.field(default=False, repr=False)
 
@@ -75,14 +79,20 @@ class Tuned(Readable):
         ]
         rows = "the rows tuned on" if self._is_weighted else f"{self.rows:,} rows"
         covered = f"{self._statistic} over {rows}, {self.assumptions['method']}"
+        verdicts = int(self.beats_guessing is False)
+        guessing = (
+            [] if self.guessing is None else [("Guessing", f"loses {self.guessing:.6g} nats")]
+        )
         return [
+            *(("Verdict", warning) for warning in self.warnings[:verdicts]),
             ("Prior", repr(self.prior)),
             *too_long_to_print,
             ("Bound before", f"{self.initial:.6g} nats"),
             ("Bound after", f"{self.objective:.6g} nats ({covered})"),
+            *guessing,
             ("Search", self.message),
             ("Assumptions", assumptions_in_words(self.assumptions)),
-            *(("Warning", warning) for warning in self.warnings),
+            *(("Warning", warning) for warning in self.warnings[verdicts:]),
         ]
 
     def _document(self, **for_plots: Any) -> "runs.documents.TuneResult":
@@ -107,6 +117,8 @@ def load_tuned(folder: Run, search: Run | None = None) -> Tuned:
         tuple(result.warnings),
         stored.Stored.read(folder.path).assumptions,
         folder.path,
+        guessing=result.guessing,
+        beats_guessing=result.beats_guessing,
         _statistic=settings.objective,
         _is_weighted=settings.weights is not None,
     )
@@ -162,11 +174,16 @@ def tune(
     criterion, axes = Criterion.parse(objective), row_axes(prior, design)
     if not isinstance(phi, str) or phi not in ("optimal", "learned"):
         raise ValueError(f"phi must be 'optimal' or 'learned'; got {phi!r:.80}")
-    if phi == "learned" and method == "tight":
-        raise ValueError("method='tight' chooses Q itself, so there is no φ to learn")
+    if phi == "learned" and (method == "tight" or not design.likelihood._is_smooth):
+        raise ValueError("a tight or Poisson bound chooses Q itself, so there is no φ to learn")
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
-    prior, design = tree_map(lambda tensor: tensor.detach().clone(), (prior, design))
+
+    def own_copy(tensor: Tensor) -> Tensor:
+        is_large = tensor is design.inputs and not tensor.is_inference()
+        return tensor.detach() if is_large else tensor.detach().clone()
+
+    prior, design = tree_map(own_copy, (prior, design))
     moving = moving_names(prior, freeze)
     source = open_source(theta, axes, device, run if resume else None)
     ranks = Ranks.current(distributed, source.device)
@@ -213,6 +230,14 @@ def tune(
         with checkpoint.recording(save_prior):
             outcome = descent.run(checkpoint, max_steps)
             boundary = (_field_of(name, moving) for name in outcome.search.boundary)
+            losses, doubts = guessing_loss(work.layout, design), _diagnostics(work)
+            guessing = None if losses is None else float((losses * work.shares).sum())
+            is_better = worth.beats_guessing(outcome.objective, guessing)
+            if guessing is not None and not is_better:
+                doubts = (
+                    worth.no_better_than_guessing(outcome.objective, guessing, assumptions),
+                    *doubts,
+                )
             result = Tuned(
                 outcome.prior.to(source.device),
                 outcome.objective,
@@ -222,10 +247,12 @@ def tune(
                 tuple(dict.fromkeys(boundary)),
                 outcome.search.message,
                 outcome.search.steps,
-                _diagnostics(work),
+                doubts,
                 assumptions,
                 None if folder is None else folder.path,
                 outcome.phi,
+                guessing,
+                is_better,
                 _statistic=criterion.name,
                 _is_weighted=weights is not None,
             )
