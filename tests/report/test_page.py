@@ -107,8 +107,9 @@ def test_a_grid():
     page = report()
     assert "at most 100 examples" in page.text
     assert f"lowest mean bound is {up(gaussian_bounds(3.0).mean())} nats" in page.text
-    assert "|scale|3|3" in page.text
-    assert "best: 100" in page.figures["hyperparameters"]
+    assert "|scale at horizon 100|3|3" in page.text
+    assert "|scale at horizon 1,000|3|3" in page.text
+    assert "best: 3" in page.figures["hyperparameters"]
 
 
 def test_an_interrupted_run_and_a_killed_one():

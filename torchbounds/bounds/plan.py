@@ -235,7 +235,7 @@ def _spec_tensors(
     if method == "tight" and design.kind == "ball":
         tensors["rank"] = _rank(layout, design)
     if _uses_the_loss(design, method, layout.row):
-        if design.likelihood._is_classifier:
+        if design.likelihood._is_one_choice:
             counts = design.horizon if design.inputs is None else curvature
             tensors["examples"] = _over_tasks(layout, design, layout.wide(counts))
         if design.inputs is not None:
@@ -249,8 +249,8 @@ def _spec_tensors(
 
 
 def guessing_loss(layout: Layout, design: Design) -> Tensor | None:
-    """T ln K for each row, which is what giving all classes the same chance loses, if there are any."""
-    if not design.likelihood._is_classifier:
+    """For a classifier, each row's T ln K: the loss of giving all classes the same chance."""
+    if not design.likelihood._is_one_choice:
         return None
     known = design.inputs is not None
     counts = examples_in(design, layout.row[-1], layout.device) if known else design.horizon
@@ -277,7 +277,7 @@ def _rank(layout: Layout, design: Design) -> Tensor | None:
 
 
 def _inputs_as_given(layout: Layout, prior: Prior, design: Design) -> Tensor:
-    """x with θ's batch axes, and any task axis. It keeps its dtype, as it may be far larger than θ."""
+    """x with θ's batch axes, and any task axis. It may be large, so it keeps its dtype."""
     assert design.inputs is not None
     inputs = design.inputs
     if inputs.device != layout.device:

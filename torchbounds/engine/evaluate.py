@@ -100,7 +100,7 @@ class Evaluation(Readable):
                 if len(axis := self._grid[name]) > 2 and value in (min(axis), max(axis)):
                     edge = f"{name} is at the edge of the grid, so a better value may lie beyond"
                     lines.append(("", edge))
-            lines.append(("Mean bound", f"{self.mean[best]:.6g} nats there"))
+            lines.append(("Mean bound", f"{self.mean[best]:.6g} nats there{means.assuming(best)}"))
             lines.append(("Largest", f"{self.max[best]:.6g} there"))
         if left_out := len(means.best()) - len(means.shown()):
             lines.append(("", f"best_by_horizon has {left_out:,} more horizons"))

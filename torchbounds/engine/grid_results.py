@@ -46,6 +46,11 @@ class GridMeans:
         horizon = self.setting(index).get("horizon")
         return "" if horizon is None else f" at horizon {horizon:,.10g}"
 
+    def assuming(self, index: Index) -> str:
+        """The same, as the assumption of a bound."""
+        horizon = self.setting(index).get("horizon")
+        return "" if horizon is None else f", for at most {horizon:,.10g} examples"
+
     def line(self, name: str, through: Index) -> tuple[list[float], list[float]]:
         """One axis's values in rising order, and the means along it through a setting."""
         axis, order = list(self.axes).index(name), np.argsort(self.axes[name])

@@ -24,8 +24,10 @@ class Softmax(Likelihood):
     """
 
     name = "softmax"
-    _has_classes = _has_width_cost = _is_classifier = True
+    _has_width_cost = True
     _steepest_slope = 1.0
+    _has_classes = True
+    _is_one_choice = True
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
         """y holds class numbers."""
@@ -60,6 +62,12 @@ class Softmax(Likelihood):
         pairs = (others * costs + odds.log1p()).sum(-1) - odds.sum(-1).log1p()
         cost, shares = _by_jensen(eta, others * variance)
         return _cheaper((pairs, others * curvature[..., 0]), (cost, others * shares))
+
+    def _loss_and_slope(self, y: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        # Sums over a few classes are many times faster when the classes are the first axis.
+        eta, seen = eta.movedim(-1, 0).contiguous(), _one_hot(y, eta).movedim(-1, 0)
+        log_chance = eta.log_softmax(0)
+        return -(seen * log_chance).sum(0), (log_chance.exp() - seen).movedim(0, -1)
 
     def _expected_loss(self, y: Tensor, mean: Tensor, covariance: Tensor) -> ExpectedLoss:
         """E ln Σₖ e^ηₖ ≤ ln Σₖ exp(E ηₖ + Var(ηₖ − a·η)/2) for any tilt a, by Jensen."""

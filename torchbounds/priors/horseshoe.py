@@ -20,12 +20,13 @@ from torchbounds.priors.blocks import over_rows
 from torchbounds.priors.factorized import tight_bound
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.routes import from_kl
-from torchbounds.priors.tilted import Coordinate, Tilt
+from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt, scale_rule
 from torchbounds.priors.tilted_mixture import Term, mixture_coordinate, mixture_posterior
 
 _STEP = 0.2  # in ln of the local scale
 _TAIL = 3.2  # The rule runs this far past each end of its core, in ever longer strides.
 _TYPICAL_NODES, _MOST_NODES = 64, 768
+_SMALLEST_SQUARE = 1e-307  # Below this, its inverse overflows.
 _QUADRATURE_ERROR = 2e-10  # relative, and added
 
 
@@ -42,8 +43,12 @@ class Horseshoe(Prior):
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
     def log_prob(self, theta: Tensor) -> Tensor:
+        """At the pole, θᵢ = 0, this is infinite and its slope in θᵢ is taken as 0."""
         scale = self.scale.double()
-        return (_log_density(theta.double() / scale) - scale.log()).sum(-1)
+        x = theta.double() / scale
+        at_pole = x.square() < _SMALLEST_SQUARE
+        density = _log_density(x.masked_fill(at_pole, 1.0)).masked_fill(at_pole, math.inf)
+        return (density - scale.log()).sum(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
         local = self.scale.new_empty(tuple(shape)).cauchy_(generator=generator)
@@ -58,6 +63,9 @@ class Horseshoe(Prior):
         value = (value + total.log()) * (1 + _QUADRATURE_ERROR)
         value = value - value.detach().clamp(max=0)
         return Coordinate(value, variance * self.scale.square())
+
+    def _gaussian_scales(self) -> GaussianScales:
+        return scale_rule(lambda t: -t.cosh().log(), self.scale, -12, 20)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
         offset, h, mixture, total = self._as_mixture(estimate, precision)

@@ -65,12 +65,12 @@ def _findings(result: Result | None, objective: str) -> Iterator[str]:
             f"against {at_most(result.initial)} before tuning."
         )
         if result.guessing is not None:
-            yield f"Guessing, with the same chance for every class, loses {number(result.guessing)} nats."
+            yield f"Guessing all classes equally likely loses {number(result.guessing)} nats."
     elif isinstance(result, GridResult):
         grid = GridMeans(result.grid, np.array(result.mean))
         for best in grid.shown():
             lowest = at_most(float(grid.means[best]))
-            yield f"Over {rows}, the grid's lowest mean bound{grid.at_horizon(best)} is {lowest} nats."
+            yield f"Over {rows}, the lowest mean bound is {lowest} nats{grid.assuming(best)}."
     elif isinstance(result, EvaluateResult):
         yield (
             f"Over {rows}, the mean bound is {at_most(result.mean)} "

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from torchbounds.devices import entry_point
+from torchbounds.inference.summaries import Remembered
 from torchbounds.io import pairing
 from torchbounds.io.names import counted, listed
 from torchbounds.io.tables import Table, read_table
@@ -44,6 +45,7 @@ class Tasks:
     _estimates: estimates.Estimates | None = None
     _formula: Formula | None = None
     _exposure: Exposure | None = None
+    _remembered: Remembered | None = None
 
     @classmethod
     def from_frame(

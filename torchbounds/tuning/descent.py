@@ -45,9 +45,6 @@ class Descent:
         self.objective = Objective(work, work.spec, self.coordinates, criterion, batches)
         self.on_sample = dataclasses.replace(self.objective, batches=lambda: work.sample)
         self.on_weights = dataclasses.replace(self.objective, batches=work.batches)
-        if work.compression and criterion.tail is None:
-            # It stands for the family's own bound. Confirming shows if the loss's shape matters.
-            self.objective = dataclasses.replace(self.objective, spec=work.spec.plain())
         reads_weights = not (work.summarized or work.compression)
         self.sample_helps = criterion.tail is None and reads_weights and work.stride >= _WARM_STRIDE
         self.tolerance, self.phi_matters = 1e-8, torch.ones((), dtype=torch.bool)
@@ -82,6 +79,10 @@ class Descent:
 
     def _stage(self, name: str) -> str:
         """Coordinates are measured from the sample, so a point means something only with it."""
+        if self.work.spec.loss or self.work.spec.rank is not None:
+            name += (
+                ", tighter"  # An older release's checkpoint has other values at the same points.
+            )
         return name if self.work.stride == 1 else f"{name}, sampling 1 in {self.work.stride}"
 
     def _prior(self, x: np.ndarray) -> Prior:
@@ -125,8 +126,6 @@ class Descent:
 
     def _as_given(self, x: np.ndarray) -> Point:
         """The given prior may have detail too fine for the compression. Then θ itself is read."""
-        if self.work.compression and self.work.spec.loss:
-            return self.on_weights(x, gradient=False)
         point = dataclasses.replace(self.objective, first_phi=None)(x, gradient=False)
         error = self.work.compression_error(self._prior(x))
         if error <= _AGREEMENT / 10 * point.value:

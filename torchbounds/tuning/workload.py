@@ -24,7 +24,7 @@ from torchbounds.priors.gaussian import Gaussian
 from torchbounds.priors.routes import summarize, summary_reads
 from torchbounds.priors.student_t import StudentT
 from torchbounds.tuning.batch import Batch, Kept
-from torchbounds.tuning.compression import Compression, compression_for
+from torchbounds.tuning.compression import Compression, LargestRows, compression_for
 from torchbounds.tuning.tails import FEWEST_HELD
 
 # The sample sets the search's units, so its size must not depend on the budget.
@@ -33,6 +33,7 @@ _KEPT, _CHUNKS, _TAIL = 3 / 8, 1 / 4, 1 / 8  # shares of the budget, which leave
 _TAIL_BYTES = 96  # for each bound that a tail objective holds, with its temporaries
 _PLACE_BYTES = 16  # a kept row's number and its share, where ranks take turns
 _FEW_ROWS = 100
+_NO_GAIN = 1e-12  # nats
 
 
 class Workload:
@@ -107,6 +108,7 @@ class Workload:
         mine = min(self.count, math.ceil(self.count / self.ranks.size) + self.chunk)
         copies = Kept(mine * (not self.streamed), self.shares, are_all=self.ranks.size == 1)
         sample = Kept(math.ceil(self.count / self.stride), self.shares)
+        self.largest = LargestRows(self.spec.features)
         views, total, mass = [], 0, 0.0
         sizes = torch.zeros(0, dtype=torch.float64, device=self.source.device)
         for batch in self._read():
@@ -135,6 +137,8 @@ class Workload:
             sample.add(batch.take(picks))
             if compression is not None:
                 compression.add(batch)
+                if self.spec.loss:
+                    self.largest.add(batch, squares)
             if summary is not None:
                 copies.add(Batch(summary, batch.rows, batch.shares, "summaries"))
             elif self.source.resident:
@@ -148,9 +152,11 @@ class Workload:
         condensed = [self._condensed(prior, batch) for batch in kept if self.summarized]
         self.compression: Compression | None = None
         if compression is not None:
-            condensed = compression.batches()
+            condensed = [dataclasses.replace(b, is_plain=True) for b in compression.batches()]
             if self.total(batch.shares.sum() for batch in condensed).isfinite():
                 self.compression = compression
+        self.compressed = condensed
+        condensed = condensed + self.largest.gains()
         small = self.summarized or self.compression
         self.for_mean = (lambda: condensed) if small else self.batches
         self.sample = self._normalized(sample.batches(self.sample_at_once))
@@ -201,7 +207,13 @@ class Workload:
         if (compression := self.compression) is None:
             return 0.0
         aligned, spec = self.layout.prior(prior), self.spec.plain()
-        return float(self.total(compression.error(b, aligned, spec) for b in self.for_mean()))
+        gains = (
+            (b.bound(aligned, self.spec).value * b.shares).sum()
+            for b in self.largest.smaller_half()
+        )
+        if self.spec.loss and self.total(gains) < -_NO_GAIN:
+            return math.inf
+        return float(self.total(compression.error(b, aligned, spec) for b in self.compressed))
 
     def moments(self) -> Moments:
         row, size = self.layout.row, math.prod(self.layout.row)

@@ -149,7 +149,7 @@ def _predictors(inputs: Tensor, values: Tensor, prior: Prior, spec: BoundSpec) -
 
 
 def _dotted(inputs: Tensor, vectors: Tensor) -> Tensor:
-    """Each input (…, T, n) with each vector (…, K, n), as (…, T, K). Shared inputs are not copied."""
+    """Inputs (…, T, n) with vectors (…, K, n), as (…, T, K). Shared inputs are not copied."""
     return torch.einsum("...ki,...ti->...kt", vectors, inputs).mT
 
 
@@ -278,7 +278,7 @@ def _with_diagonal_q(
 def _with_any_q(
     plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec, likelihood: Likelihood
 ) -> Bound:
-    """The family's own tight bound, under the narrowest parabola that lies above each row's loss."""
+    """The family's own tight bound, under the flattest parabola above each row's loss."""
     assert spec.inputs is not None
     weights = likelihood._curvature_about(_predictors(spec.inputs, theta, prior, spec))
     inputs = spec.inputs * weights.amax(-1, keepdim=True).sqrt()

@@ -42,7 +42,7 @@ class Rows:
         return kl, (leverage + 4 * _EPSILON) / weights
 
     def nearest(self, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For the shortest u with A u ≈ shifts (…, T, m): ‖u‖², the errors' sizes, and each ‖Aₜ‖."""
+        """For the shortest u with A u ≈ shifts (…, T, m): ‖u‖², the errors, and each ‖Aₜ‖."""
         kernel = self.kernel.detach()
         lengths = diagonal(kernel).sqrt().unsqueeze(-1)
         dual = _dual(kernel, shifts.detach())
@@ -119,7 +119,7 @@ def seen_distance(
 
 
 def shortest_solution(inputs: Tensor, shifts: Tensor) -> Tensor:
-    """About the shortest u (…, n, m) with inputs · u = shifts (…, T, m). The caller must check it."""
+    """About the shortest u (…, n, m) with inputs · u = shifts (…, T, m), unchecked."""
     if inputs.shape[-2] > inputs.shape[-1]:
         return _least_squares(inputs, shifts)[0]
     return inputs.mT @ _dual(inputs @ inputs.mT, shifts)

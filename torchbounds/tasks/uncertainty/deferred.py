@@ -6,18 +6,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from torchbounds import runs
 from torchbounds.devices import entry_point
 from torchbounds.inference.population import NestedGaussian
 from torchbounds.io import tensor_files
-from torchbounds.runs.ownership import DRAWS, PAST_TASKS
+from torchbounds.runs.ownership import DRAWS, PAST_TASKS, TASK_SUMMARIES
 from torchbounds.tasks.dataset import Dataset
+from torchbounds.tasks.memory import Memory, stored_memory
 from torchbounds.tasks.model import Model
 from torchbounds.tasks.uncertainty import spreads
 from torchbounds.tasks.uncertainty.draws import FEW_DRAWS, MOST_DRAWS, Draws, Evidence, drawn
 from torchbounds.tasks.whitening import Form
 
 _MOST_TASKS = {True: 4096, False: 512}  # to solve many times, with summaries and with rows
+_MOST_PROFILED_ROWS = 8192  # Short tasks say little each, so a profile takes more of them.
 
 
 class Uncertainty:
@@ -28,9 +32,11 @@ class Uncertainty:
 
     @classmethod
     def of_fit(cls, dataset: Dataset, model: Model, form: Form, evidence: Evidence) -> Self:
-        sample = dataset.sample(_MOST_TASKS[dataset.summarized])
-        whole = sample is dataset and dataset.without_giants() is dataset
-        sample = sample.without_giants()
+        few = dataset.sample(_MOST_TASKS[dataset.summarized]) is dataset
+        whole = few and dataset.without_giants() is dataset
+        short = int(_MOST_PROFILED_ROWS / dataset.lengths.mean())
+        most = np.clip(short, _MOST_TASKS[dataset.summarized], _MOST_TASKS[True])
+        sample = dataset.sample(int(most)).without_giants()
         # Another family's rows take many times as long to solve, for each draw.
         quick = isinstance(model.population.prior, NestedGaussian) or model.encoding.target is None
         effort = dataset if whole and quick else None, MOST_DRAWS if quick else FEW_DRAWS
@@ -38,6 +44,7 @@ class Uncertainty:
             spreads=functools.partial(spreads.profiled, sample, len(dataset.groups), model, form),
             draws=functools.partial(drawn, model, form, evidence, *effort),
             past=functools.partial(getattr, dataset.tasks, "names"),
+            memory=functools.partial(Memory.of_fit, dataset, model, evidence.root),
         )
 
     @classmethod
@@ -58,14 +65,24 @@ class Uncertainty:
                 )
             return draws
 
-        return cls(spreads=lambda: result.get("spreads"), draws=required_draws, past=lambda: past)
+        memory = stored_memory(folder / TASK_SUMMARIES, expected.get(TASK_SUMMARIES))
+        if past is None and len(result.get("task_names", ())) == result["tasks"]:
+            past = result["task_names"]
+        return cls(
+            spreads=lambda: result.get("spreads"),
+            draws=required_draws,
+            past=lambda: past,
+            memory=lambda: memory,
+        )
 
     def store(self, folder: Path) -> dict[str, str | None]:
-        """Write the draws and the names. `result.json` must keep the digests that this returns."""
+        """Write the draws, names and summaries. `result.json` must keep the returned digests."""
         tensors = {name: x.contiguous() for name, x in self._get("draws")._asdict().items()}
         tensor_files.save(folder / DRAWS, tensors)
         runs.documents.PastTasks(names=self._get("past")).write(folder / PAST_TASKS)
-        return _digests(self.draws, self.past)
+        memory = self._get("memory")
+        memory.save(folder / TASK_SUMMARIES)
+        return _digests(self.draws, self.past) | {TASK_SUMMARIES: memory.digest()}
 
     @entry_point
     def _get(self, name: str) -> Any:
@@ -86,6 +103,10 @@ class Uncertainty:
     def past(self) -> list[str] | None:
         """The past tasks' names."""
         return self._get("past")
+
+    @property
+    def memory(self) -> Memory | None:
+        return self._get("memory")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds the results, and not the table."""
