@@ -102,9 +102,10 @@ def main(path: str) -> None:
         for name, design, method in designs:
             tuned = tb.tune(tb.Gaussian(1.0), theta, design, method=method)
             scale = tuned.prior.scale.item()  # type: ignore[attr-defined]
+            test_loss = log_loss(mode(seen, scale), unseen).mean()
             print(
                 f"| 1/{inverse_penalty} | {name}, `{method}` | {tuned.objective:.1f} | {scale:.1f} "
-                f"| {learner_loss(seen, scale):.1f} | {log_loss(mode(seen, scale), unseen).mean():.3f} |"
+                f"| {learner_loss(seen, scale):.1f} | {test_loss:.3f} |"
             )
     print(f"Cross-validated, the mode's test loss is {cross_validated_loss(seen, unseen):.3f}")
     print(

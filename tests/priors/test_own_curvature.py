@@ -10,10 +10,12 @@ from scipy import optimize, special
 from torch.testing import assert_close
 
 import torchbounds as tb
+from scripts.benchmarks.counting import counting
 from tests.families import ALL, row_shape, wide
 from torchbounds.audit.games import Games
 from torchbounds.audit.learners import FINE, learner_for
 from torchbounds.audit.trials import small_copy
+from torchbounds.kernels import dispatch, jacobi
 from torchbounds.priors.tight import full_q, known_inputs, shrinking
 
 LIKELIHOODS = {"logistic": tb.Logistic(), "softmax": tb.Softmax(), "poisson": tb.Poisson()}
@@ -213,6 +215,20 @@ def test_unchecked_calls_vmap_and_bad_rows(name, design):
     for call in tight, lambda *arguments: tb.evaluate(*arguments, method="tight"):
         with pytest.raises(ValueError, match="row 1 holds inf"):
             call(prior, theta, design)
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.parametrize("name", ["gaussian", "student-t", "laplace"])
+def test_an_unchecked_call_waits_for_nothing(name, likelihood, device, monkeypatch):
+    monkeypatch.setattr(jacobi, "is_cheap_to_read", lambda device: False)
+    design = known(normal(2, 3).to(device), likelihood)
+    arguments = ALL[name].to(device), normal(2, 3).to(device), design
+    expected = tight(*arguments)
+    with dispatch.using("reference"), counting(device.type) as counts:
+        found = tight(*arguments, check=False)
+    assert not counts.reads
+    assert not {"_linalg_svd", "_linalg_eigh", "_linalg_check_errors"} & {*counts.operations}
+    assert_close(found, expected)
 
 
 def test_poisson_needs_its_inputs():

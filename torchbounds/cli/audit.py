@@ -56,7 +56,7 @@ def command(
     if not as_printed:
         ownership.require_replaceable(origin.folder, "audit.json", "audit.png")
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
-    chosen, level = building.design_from(origin, {}, design=design, method=method, **flags)
+    chosen, level = building.design_from(origin, {}, None, design=design, method=method, **flags)
     if as_printed and (origin.prior.family, chosen.kind, row_axes(origin.prior, chosen)) != (
         "laplace",
         "ball",

@@ -128,7 +128,7 @@ def _known_design(inputs: Rows, likelihood: Likelihood) -> Design:
 def design_from(
     origin: type[Prior] | stored.Stored,
     defaults: dict[str, Any],
-    inputs: Rows | None = None,
+    inputs: Rows | None,
     **flags: Any,
 ) -> tuple[Design, str]:
     """The design and the method: from flags, or else from the run that --prior names."""

@@ -60,6 +60,7 @@ def _with_few_inputs(precision: Tensor, spec: BoundSpec) -> Bound:
 
     Q is shaped to the inputs, so no φ describes it.
     """
+    assert spec.rank is not None
     if precision.shape[-1] == 1:
         width = width_cost(precision, spec.within_rank())
         return Bound(width.value, width.kl, None)

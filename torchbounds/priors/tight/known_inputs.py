@@ -181,7 +181,7 @@ def _with_full_q(prior: Prior, theta: Tensor, spec: BoundSpec, likelihood: Likel
     else:
         offset = offset.unsqueeze(-2)
     space, shifts = _space(covariance, inputs), _dotted(inputs, offset)
-    whole = sum(covariance.distance(vector) for vector in offset.unbind(-2))
+    whole = torch.stack([covariance.distance(vector) for vector in offset.unbind(-2)]).sum(0)
     distance, errors = seen_distance(space, shifts, whole, likelihood._steepest_slope)
     loss = full_q.Loss(cost, predictors, copies, _TOLERANCES[spec.dtype])
     if (df := prior._degrees_of_freedom) is None:
