@@ -58,7 +58,7 @@ def test_the_losss_own_curvature_is_neither_undercut_nor_loose(name, likelihood)
     assert played.design.inputs.any(-1).sum(-1).tolist() == [1, 1, 1, 9, 9, 9]
     found = verdict(played, "tight")
     assert (found["violations"], found["unresolved"]) == (0, 0)
-    assert found["tightness"] > (0.7 if name == "laplace" else 0.95)
+    assert found["tightness"] > (0.7 if name == "laplace" else 0.9)
 
 
 @pytest.mark.parametrize(

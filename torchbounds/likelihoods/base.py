@@ -14,6 +14,7 @@ from torch.distributions import constraints
 
 from torchbounds.numerics import quantiles, records
 from torchbounds.numerics.algebra import DRAWS, gaussian_draws, identity_like, normal_draws
+from torchbounds.numerics.tensors import widened
 
 L = TypeVar("L", bound=type["Likelihood"])
 LIKELIHOODS: dict[str, type["Likelihood"]] = {}
@@ -55,7 +56,7 @@ class Likelihood:
 
     def _curvature_about(self, eta: Tensor) -> Tensor:
         """The curvature of a parabola that touches the loss at η and lies above it, shaped as η."""
-        return torch.full_like(eta, float(self._curvature()))
+        return widened(self._curvature(), eta.device).expand_as(eta)
 
     def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """How much independent Gaussian noise on η (…, K) can add to the loss, for any target.

@@ -75,8 +75,9 @@ def _best_weights(space: Space, loss: Loss) -> Tensor:
         error = (wanted - weights).abs() * variance
         if is_time_to_look(taken, value.device) and everywhere(~(error > loss.tolerance)):
             break
-        nudged = loss.at(variance * math.exp(_NUDGE))[1].maximum(least)
-        response = ((nudged / wanted).log() / _NUDGE).nan_to_num(0.0).clamp(-0.5, 100)
+        if taken < 2 or taken % 2 == 0:  # It changes slowly after the first steps.
+            nudged = loss.at(variance * math.exp(_NUDGE))[1].maximum(least)
+            response = ((nudged / wanted).log() / _NUDGE).nan_to_num(0.0).clamp(-0.5, 100)
         # A row's variance falls with its own weight by its leverage, and a little with the others.
         step = (wanted / weights).log() / (1 + response * (0.1 + 0.9 * leverage))
         weights = weights * step.clamp(-_LONGEST_STEP, _LONGEST_STEP).exp()

@@ -180,7 +180,8 @@ def _with_full_q(prior: Prior, theta: Tensor, spec: BoundSpec, likelihood: Likel
         covariance = Diagonal(covariance.scale[..., : inputs.shape[-1]])
     else:
         offset = offset.unsqueeze(-2)
-    space, shifts = _space(covariance, inputs), _dotted(inputs, offset)
+    is_plain = getattr(prior, "loc", None) is None and not (spec.classes or _is_joint(prior, spec))
+    space, shifts = _space(covariance, inputs), predictors if is_plain else _dotted(inputs, offset)
     whole = torch.stack([covariance.distance(vector) for vector in offset.unbind(-2)]).sum(0)
     distance, errors = seen_distance(space, shifts, whole, likelihood._steepest_slope)
     loss = full_q.Loss(cost, predictors, copies, _TOLERANCES[spec.dtype])
