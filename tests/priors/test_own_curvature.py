@@ -268,6 +268,14 @@ def test_few_inputs_in_a_ball_attain_the_bound_along_the_widest_directions(prior
     assert_close(tight(prior, x[0] * 0, tb.Design.ball(3, likelihood)), attained)
 
 
+@pytest.mark.parametrize("rows", [1, 3000])  # by the reference, and by kernels
+def test_a_softmaxs_contrasts_each_span_as_many_directions_as_there_are_inputs(rows):
+    theta, design = torch.zeros(rows, 4, 9).double(), tb.Design.ball(2, tb.Softmax(), radius=3.0)
+    expected = 3 * 2 / 2 * math.log1p(9 / 4)
+    for prior in tb.Gaussian(1.0), tb.HierarchicalGaussian([2.0, 1.0]), tb.StudentT(1e9, 1.0):
+        assert tight(prior, theta, design)[0].item() == pytest.approx(expected)
+
+
 def test_a_hierarchy_counts_the_inputs_of_all_its_tasks():
     prior, design = tb.HierarchicalGaussian([1.0, 0.5]), tb.Design.ball(2, tb.Linear(0.3))
     values = [tight(prior, normal(3, n) * 0, design).item() for n in (5, 6, 50)]

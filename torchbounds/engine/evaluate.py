@@ -47,6 +47,12 @@ class Evaluation(Readable):
         best_by_horizon: With a grid of horizons, the same for each, from the shortest. A horizon
             is an assumption and not a choice, and `best` always has the shortest.
         assumptions: What must hold for the bounds to, as in `prior.json`.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=3, likelihood=tb.Linear())
+        >>> result = tb.evaluate(tb.Gaussian(1.0), torch.tensor([[0.0], [2.0]]), design)
+        >>> round(result.mean.item(), 4)  # the mean of θ²/2 + ½ ln 4
+        1.6931
     """
 
     rows: int

@@ -52,6 +52,12 @@ class Tuned(Readable):
         beats_guessing: Whether the objective is under 90% of that. If not, `warnings` begins so.
         run: The run folder, if there is one.
         phi: With phi="learned", the φ that was reached.
+
+    Example:
+        >>> design = tb.Design.ball(horizon=12, likelihood=tb.Linear(noise=3.0))
+        >>> tuned = tb.tune(tb.Gaussian(1.0), torch.tensor([[1.0], [-1.0]]), design)
+        >>> round(tuned.prior.scale.item() ** 2, 2)  # minimises 1/(2σ²) + ½ ln(1 + 4σ²/3)
+        1.5
     """
 
     prior: Prior
