@@ -47,6 +47,20 @@ def test_no_bound_undercuts_a_real_learner(name, kind):
             assert found["trials"] >= 3
 
 
+@pytest.mark.parametrize("likelihood", [tb.Logistic(), tb.Softmax(), tb.Poisson()])
+@pytest.mark.parametrize("name", ["gaussian", "student-t", "laplace"])
+def test_the_losss_own_curvature_is_neither_undercut_nor_loose(name, likelihood):
+    shape, design = (
+        (2, 1) if likelihood.name == "softmax" else (1, 2),
+        design_of("inputs", likelihood, 9),
+    )
+    played = trials.play(ALL[name], design, shape, horizons=2, count=3, steps=20)
+    assert played.design.inputs.any(-1).sum(-1).tolist() == [1, 1, 1, 9, 9, 9]
+    found = verdict(played, "tight")
+    assert (found["violations"], found["unresolved"]) == (0, 0)
+    assert found["tightness"] > (0.7 if name == "laplace" else 0.9)
+
+
 @pytest.mark.parametrize(
     "prior", [tb.Gaussian(1.0), tb.HierarchicalGaussian([1, 1, 0.5], [[0, 0, 1]])]
 )

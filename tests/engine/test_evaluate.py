@@ -207,7 +207,7 @@ def test_resume_with_another_chunk_size(monkeypatch):
         assert_close(found.mean, EXPECTED.value.mean())
     assert 0 < sum(rows) < 250
     assert_close(torch.from_numpy(np.load("out.npy")), EXPECTED.value)
-    assert [h.histogram_value.num for h in read_events("run").Histograms("bound")] == [301]
+    assert [h.histogram_value.num for h in read_events("run").Histograms("rows/bound")] == [301]
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,10 @@ def test_a_low_rank_kl_is_that_of_torch_distributions(scale):
 
 def test_a_vast_kl_gives_a_risk_of_one():
     assert tb.risk_bound(1 - 1e-9, 1e300, 1) == 1
+
+
+def test_the_horseshoes_density_has_a_finite_slope_at_its_pole():
+    weights = torch.tensor([0.0, 1e-200, 0.3, -0.3], dtype=torch.float64, requires_grad=True)
+    tb.Horseshoe(0.1).log_prob(weights).backward()
+    assert weights.grad[:2].tolist() == [0, 0]
+    assert weights.grad[2] == -weights.grad[3] < 0

@@ -118,7 +118,7 @@ def test_known_inputs_give_each_feature_its_own_curvature():
     prior, evidence = FACTORIZED["laplace"]
     energy = (x.square().sum(0) / 4).tolist()
     worst = sum(oracles.worst_regret(evidence, *pair) for pair in zip(theta, energy, strict=True))
-    assert tight(prior, theta, tb.Design.from_inputs(x, tb.Logistic())).item() == pytest.approx(
+    assert tight(prior, theta, tb.Design.from_inputs(x, tb.Linear(2.0))).item() == pytest.approx(
         worst
     )
 
@@ -211,11 +211,13 @@ def test_a_deep_hierarchy_over_classes_ignores_its_root():
     assert tight(narrow, theta, design) < tb.regret_bound(narrow, theta, design).value
 
 
-def test_scales_that_differ_between_classes_do_not_get_the_trace_form():
+def test_scales_that_differ_between_classes_get_the_trace_but_no_contrasts():
     prior, theta = tb.Gaussian(wide([[0.5], [1], [2]])), torch.randn(3, 2, dtype=torch.float64)
     flat = tb.Gaussian(prior.scale.expand(3, 2).flatten())
-    expected = tight(flat, theta.flatten(), tb.Design.ball(40, tb.Smooth(0.5, predictors=3)))
-    assert_close(tight(prior, theta, tb.Design.ball(40, tb.Softmax())), expected)
+    expected = tight(flat, theta.flatten(), tb.Design.ball(400, tb.Smooth(0.5, predictors=3)))
+    trace = tb.regret_bound(flat, theta.flatten(), tb.Design.ball(400 * 2 / 3, tb.Linear())).value
+    assert trace < expected
+    assert_close(tight(prior, theta, tb.Design.ball(400, tb.Softmax())), trace)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,8 @@ def test_student_t_against_the_mixture_by_quadrature(df, n, horizon, size):
     y = np.arange(-150, 12, 0.002)
     s = np.exp(y)
     density = df / 2 * (y - s + math.log(df / 2)) - math.lgamma(df / 2)
-    gaussian = s * n * size**2 / 2 + n / 2 * np.log1p(horizon / (n * s))
+    rank = min(n, math.ceil(horizon))
+    gaussian = s * n * size**2 / 2 + rank / 2 * np.log1p(horizon / (rank * s))
     mixture = -oracles.special.logsumexp(density - gaussian, b=0.002)
     arguments = tb.StudentT(df, 1.0), wide([size] * n), tb.Design.ball(horizon, tb.Linear())
     exact = tb.regret_bound(*arguments).value.item()

@@ -109,10 +109,10 @@ TUNED = "prior objective converged rows initial boundary message steps warnings 
 @pytest.mark.parametrize(
     ("command", "fields"),
     [
-        (["tune"], TUNED),
+        (["tune"], f"{TUNED} guessing beats_guessing"),
         (
             ["tune", "--prior", "gaussian,laplace", "--method", "closed"],
-            f"{TUNED} held_out_rows ranking",
+            f"{TUNED} guessing beats_guessing held_out_rows ranking verdict",
         ),
         (["evaluate"], "rows mean max quantiles cvar worst prior assumptions tail"),
         (["evaluate", "--grid", "scale=1,2"], "rows mean max best prior assumptions grid"),

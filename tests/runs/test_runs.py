@@ -36,11 +36,14 @@ def stop_at(last):
 def test_what_tensorboard_shows():
     tuned = tune(phi="learned")
     events = read_events("run")
-    assert {"objective/kl", "objective/variance", "prior/df", "gradient_norm"} < set(
+    assert {"objective/kl", "objective/variance", "prior/df", "search/gradient_norm"} < set(
         events.Tags()["scalars"]
     )
-    assert set(events.Tags()["histograms"]) == {"bound", "phi"}
-    assert events.Histograms("bound")[-1].histogram_value.sum / 80 == pytest.approx(tuned.objective)
+    assert set(events.Tags()["histograms"]) == {"rows/bound", "rows/phi"}
+    assert min(events.Tags()["scalars"] + events.Tags()["histograms"]) == "objective"
+    assert events.Histograms("rows/bound")[-1].histogram_value.sum / 80 == pytest.approx(
+        tuned.objective
+    )
     assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
     objective, distance = series("run", "objective"), series("run", "phi/distance")
     assert [step for step, _ in objective] == list(range(len(objective)))

@@ -3,6 +3,7 @@
 Targets have shape (…), predictors (…, K) and their covariances (…, K, K). K is 1 but for a softmax.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self, TypeVar
@@ -13,7 +14,7 @@ from torch.distributions import constraints
 
 from torchbounds.numerics import quantiles, records
 from torchbounds.numerics.algebra import DRAWS, gaussian_draws, identity_like, normal_draws
-from torchbounds.numerics.tensors import TensorLike, as_tensor
+from torchbounds.numerics.tensors import TensorLike, as_tensor, widened
 
 L = TypeVar("L", bound=type["Likelihood"])
 LIKELIHOODS: dict[str, type["Likelihood"]] = {}
@@ -38,6 +39,8 @@ class Likelihood:
     _has_classes: ClassVar[bool] = False
     _is_one_choice: ClassVar[bool] = False  # whether a target only says which outcome came up
     _is_smooth: ClassVar[bool] = True  # whether `_curvature` exists
+    _has_width_cost: ClassVar[bool] = False  # whether `_width_cost` does
+    _steepest_slope: ClassVar[float] = math.inf  # of the loss in any one predictor
     _mean_grows_with_variance: ClassVar[bool] = False  # without limit, as that of exp(η) does
 
     def log_prob(self, y: Tensor, eta: Tensor) -> Tensor:
@@ -50,6 +53,22 @@ class Likelihood:
 
     def _curvature(self) -> Tensor:
         """c, a ceiling on the log-loss's second derivative in η, in float64."""
+        raise NotImplementedError
+
+    def _curvature_about(self, eta: Tensor) -> Tensor:
+        """The curvature of a parabola that touches the loss at η and lies above it, shaped as η."""
+        return widened(self._curvature(), eta.device).expand_as(eta)
+
+    def _width_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """How much independent Gaussian noise on η (…, K) can add to the loss, for any target.
+
+        Returns:
+            An upper bound (…), and twice its derivative in each variance (…, K).
+        """
+        raise NotImplementedError
+
+    def _margin_cost(self, eta: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_width_cost`, for correlated noise, from the variance of each ηₖ less the largest."""
         raise NotImplementedError
 
     def _typical_curvature(self, y: Tensor) -> float:

@@ -26,6 +26,7 @@ from torchbounds.priors.tilted_mixture import Term, mixture_coordinate, mixture_
 _STEP = 0.2  # in ln of the local scale
 _TAIL = 3.2  # The rule runs this far past each end of its core, in ever longer strides.
 _TYPICAL_NODES, _MOST_NODES = 64, 768
+_SMALLEST_SQUARE = 1e-307  # Below this, its inverse overflows.
 _QUADRATURE_ERROR = 2e-10  # relative, and added
 
 
@@ -43,14 +44,19 @@ class Horseshoe(Prior):
     family = "horseshoe"
     factorized = True
     _traceable = True
+    _exact_q_is_gaussian = False
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 
     def _variance_over_scale(self) -> float:
         return math.inf
 
     def log_prob(self, theta: Tensor) -> Tensor:
+        """At the pole, θᵢ = 0, this is infinite and its slope in θᵢ is taken as 0."""
         scale = self.scale.double()
-        return (_log_density(theta.double() / scale) - scale.log()).sum(-1)
+        x = theta.double() / scale
+        at_pole = x.square() < _SMALLEST_SQUARE
+        density = _log_density(x.masked_fill(at_pole, 1.0)).masked_fill(at_pole, math.inf)
+        return (density - scale.log()).sum(-1)
 
     def sample(self, shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
         local = self.scale.new_empty(tuple(shape)).cauchy_(generator=generator)

@@ -23,6 +23,7 @@ class Batch:
     rows: slice | Tensor  # where they stand in the whole source
     shares: Tensor  # each bound's weight in the objective, shaped like the bounds
     holds: Holds = "weights"
+    is_plain: bool = False  # whether it stands for the bound without the gains of the loss's shape
 
     def take(self, index: Tensor) -> "Batch":
         rows = index + self.rows.start if isinstance(self.rows, slice) else self.rows[index]
@@ -30,7 +31,7 @@ class Batch:
 
     def bound(self, prior: Prior, spec: BoundSpec, route: Route | None = None) -> Bound:
         """Values and KLs shaped like `shares`, for an aligned prior and the source's plan."""
-        some, asked = select_rows(prior, spec, 0, self.rows)
+        some, asked = select_rows(prior, spec.plain() if self.is_plain else spec, 0, self.rows)
         if self.holds == "summaries":
             bound = from_summary(some, self.data, asked)
         elif self.holds == "weights":

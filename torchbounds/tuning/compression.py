@@ -23,6 +23,7 @@ _BITS = 3
 _BELOW, _TYPICAL_OCTAVES = 2.0**-14, 20  # The bins start this far below a typical weight.
 _FEWEST_GAUSSIAN = 2**16  # weights
 _MOST_COLUMNS = 2**12
+_MOST_KEPT_ROWS, _MOST_KEPT_WEIGHTS = 2**11, 2**17
 
 
 class Compression(Protocol):
@@ -42,6 +43,8 @@ def compression_for(
     `summary` is one row's, if the rows have summaries but too many to keep.
     """
     if job.differs_by_row(prior, spec, 0) or not prior._is_traceable or prior._event_axes > 1:
+        return None
+    if spec.loss and spec.inputs is not None:
         return None
     if summary is not None and job.can_condense(prior, summary.expand(rows, -1), spec, 0):
         return Norms(prior, spec)
@@ -136,3 +139,32 @@ class Norms(Bins):
 
     def batches(self) -> list[Batch]:
         return [Batch(b.data[:, 0], b.rows, b.shares[:, 0], "summaries") for b in super().batches()]
+
+
+class LargestRows:
+    """No compression holds what shrinking θ gains. The largest rows gain first, so are kept."""
+
+    def __init__(self, features: int) -> None:
+        self.most = max(2, min(_MOST_KEPT_ROWS, _MOST_KEPT_WEIGHTS // features))
+        self.columns: list[Tensor] = []  # the rows' squared norms, weights, numbers and shares
+
+    def add(self, batch: Batch, squares: Tensor) -> None:
+        squares, order = squares.topk(min(self.most, len(squares)))
+        taken = batch.take(order)
+        assert isinstance(taken.rows, Tensor)
+        columns = [squares, taken.data, taken.rows, taken.shares]
+        if self.columns:
+            columns = [torch.cat(pair) for pair in zip(self.columns, columns, strict=True)]
+        order = columns[0].topk(min(self.most, len(columns[0]))).indices
+        self.columns = [column[order] for column in columns]
+
+    def gains(self, part: slice = slice(None)) -> list[Batch]:
+        """Batches whose weighted sum is what these rows gain, to add to the compression's."""
+        if not self.columns:
+            return []
+        _, data, rows, shares = (column[part] for column in self.columns)
+        return [Batch(data, rows, shares), Batch(data, rows, -shares, is_plain=True)]
+
+    def smaller_half(self) -> list[Batch]:
+        """If these gain anything, so may rows that were not kept."""
+        return self.gains(slice(len(self.columns[0]) // 2, None)) if self.columns else []

@@ -22,6 +22,7 @@ _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative 
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _FLOAT32_NOISE, _NARROW_NOISE = 2e-8, 2e-7  # of a table alone, and of all the arithmetic
 _AGREEMENT = 2e-6
+_FEW_ROWS, _FURTHEST_HELD = 200, 8  # Further out, so few rows have probably misled the search.
 _MANY_WEIGHTS = 2**16
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
 
@@ -78,6 +79,10 @@ class Descent:
 
     def _stage(self, name: str) -> str:
         """Coordinates are measured from the sample, so a point means something only with it."""
+        if self.work.spec.loss or self.work.spec.rank is not None:
+            name += (
+                ", tighter"  # An older release's checkpoint has other values at the same points.
+            )
         return name if self.work.stride == 1 else f"{name}, sampling 1 in {self.work.stride}"
 
     def _prior(self, x: np.ndarray) -> Prior:
@@ -100,6 +105,8 @@ class Descent:
             self.tolerance,
             on_step=lambda p: self._log(checkpoint, p),
         )
+        if self.objective.spec.examples is not None:
+            x = self._without_shrinking(checkpoint, search, x)
         if self.sample_helps:
             x = self._warm_start(checkpoint, search, x)
         point = self._minimize(checkpoint, search, x)
@@ -137,12 +144,38 @@ class Descent:
         true = checkpoint.remembered(value_only, self._stage("confirm"))(point.x)
         if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
             return true
+        if self.work.spec.loss:
+            self.objective = self.on_weights  # for the curves
         search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
         search.function, search.tolerance = (
             checkpoint.remembered(self.on_weights, self._stage("weights")),
             1e-7,
         )
         return search.run(search.function(point.x))
+
+    def _without_shrinking(
+        self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
+    ) -> np.ndarray:
+        """Tune on a few rows with Q's mean held at θ.
+
+        A prior that is far too narrow is best left to guess, and is then drawn narrower still.
+        """
+        few = self.work.thinned_sample(_FEW_ROWS)
+        held = dataclasses.replace(
+            self.objective,
+            batches=lambda: few,
+            spec=self.work.spec.using(examples=None),
+            criterion=Criterion.parse("mean"),
+        )
+        function = checkpoint.remembered(held, self._stage("mean held"))
+        if not (start := function(x)).usable:
+            return x
+        warm = Search(function, self.box, self.blocks, max_steps=30, tolerance=1e-4)
+        reached = warm.settle(start).x
+        if np.abs(reached).max(initial=0) > _FURTHEST_HELD:
+            return x
+        search.memory = warm.memory
+        return reached
 
     def _warm_start(
         self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
@@ -183,7 +216,7 @@ class Descent:
             pictures.log_histograms(checkpoint.events, self.work, prior, step)
         scalars = {"objective/kl": kl, "objective/variance": value - kl}
         if not first:
-            scalars["gradient_norm"] = float(np.linalg.norm(point.gradient))
+            scalars["search/gradient_norm"] = float(np.linalg.norm(point.gradient))
             if checkpoint.events and (pair := self._learned_phi(point.x)):
                 scalars["phi/distance"] = learned.distance(self.work, *pair)
         checkpoint.step(value, prior, scalars)

@@ -24,7 +24,7 @@ from torchbounds.priors.gaussian import Gaussian
 from torchbounds.priors.routes import summarize, summary_reads
 from torchbounds.priors.student_t import StudentT
 from torchbounds.tuning.batch import Batch, Kept
-from torchbounds.tuning.compression import Compression, compression_for
+from torchbounds.tuning.compression import Compression, LargestRows, compression_for
 from torchbounds.tuning.tails import FEWEST_HELD
 
 # The sample sets the search's units, so its size must not depend on the budget.
@@ -33,6 +33,7 @@ _KEPT, _CHUNKS, _TAIL = 3 / 8, 1 / 4, 1 / 8  # shares of the budget, which leave
 _TAIL_BYTES = 96  # for each bound that a tail objective holds, with its temporaries
 _PLACE_BYTES = 16  # a kept row's number and its share, where ranks take turns
 _FEW_ROWS = 100
+_NO_GAIN = 1e-12  # nats
 
 
 class Workload:
@@ -72,6 +73,8 @@ class Workload:
         self.layout, spec, self.route = job.plan_job(prior, design, source, method, torch.float64)
         job.require_budget(memory)
         self.chunk = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16)
+        working = source, self.layout, prior, spec, memory * _CHUNKS
+        self.chunk = job.within_working_room(self.chunk, *working)
         self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
         if source.rows is None:
             for _ in source.chunks(self.chunk, ranks):
@@ -96,7 +99,8 @@ class Workload:
         if for_the_mean and len(self.layout.batch) == 1 and not (keep_theta or self.summarized):
             compression = compression_for(aligned, self.spec, moving, self.count, summary)
         at_once = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16, holds_weights=False)
-        self._first_pass(aligned, compression, at_once, fingerprint)
+        self.sample_at_once = job.within_working_room(self.count, *working)
+        self._first_pass(aligned, compression, min(at_once, self.sample_at_once), fingerprint)
 
     def _first_pass(
         self, prior: Prior, compression: Compression | None, at_once: int, fingerprint: bool
@@ -104,6 +108,7 @@ class Workload:
         mine = min(self.count, math.ceil(self.count / self.ranks.size) + self.chunk)
         copies = Kept(mine * (not self.streamed), self.shares, are_all=self.ranks.size == 1)
         sample = Kept(math.ceil(self.count / self.stride), self.shares)
+        self.largest = LargestRows(self.spec.features)
         views, total, mass = [], 0, 0.0
         sizes = torch.zeros(0, dtype=torch.float64, device=self.source.device)
         for batch in self._read():
@@ -132,6 +137,8 @@ class Workload:
             sample.add(batch.take(picks))
             if compression is not None:
                 compression.add(batch)
+                if self.spec.loss:
+                    self.largest.add(batch, squares)
             if summary is not None:
                 copies.add(Batch(summary, batch.rows, batch.shares, "summaries"))
             elif self.source.resident:
@@ -145,12 +152,14 @@ class Workload:
         condensed = [self._condensed(prior, batch) for batch in kept if self.summarized]
         self.compression: Compression | None = None
         if compression is not None:
-            condensed = compression.batches()
+            condensed = [dataclasses.replace(b, is_plain=True) for b in compression.batches()]
             if self.total(batch.shares.sum() for batch in condensed).isfinite():
                 self.compression = compression
+        self.compressed = condensed
+        condensed = condensed + self.largest.gains()
         small = self.summarized or self.compression
         self.for_mean = (lambda: condensed) if small else self.batches
-        self.sample = self._normalized(sample.batches(sample.capacity))
+        self.sample = self._normalized(sample.batches(self.sample_at_once))
         self.few = min(_FEW_ROWS, self.count // 20)
         largest = torch.cat([report[2] for report in reports]).sort(descending=True).values
         self.share_of_few = float(largest[: self.few].sum()) / (sum(r[1] for r in reports) or 1.0)
@@ -178,6 +187,14 @@ class Workload:
             return self._normalized([dataclasses.replace(b, shares=b.shares + 1) for b in batches])
         return [dataclasses.replace(batch, shares=batch.shares / total) for batch in batches]
 
+    def thinned_sample(self, rows: int) -> list[Batch]:
+        """About this many of the sample's rows, whose shares sum to 1."""
+        step = (self.count // (self.stride * rows)) | 1
+        taken = [
+            b.take(torch.arange(0, len(b.data), step, device=b.data.device)) for b in self.sample
+        ]
+        return self._normalized(taken)
+
     def total(self, terms: Iterable[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
         """The sum over every rank's terms. A rank may have none."""
         if (first := next(terms := iter(terms), None)) is None:
@@ -189,8 +206,14 @@ class Workload:
         """How far this prior's mean bound on `for_mean` may be from that on all the rows."""
         if (compression := self.compression) is None:
             return 0.0
-        aligned = self.layout.prior(prior)
-        return float(self.total(compression.error(b, aligned, self.spec) for b in self.for_mean()))
+        aligned, spec = self.layout.prior(prior), self.spec.plain()
+        gains = (
+            (b.bound(aligned, self.spec).value * b.shares).sum()
+            for b in self.largest.smaller_half()
+        )
+        if self.spec.loss and self.total(gains) < -_NO_GAIN:
+            return math.inf
+        return float(self.total(compression.error(b, aligned, spec) for b in self.compressed))
 
     def moments(self) -> Moments:
         row, size = self.layout.row, math.prod(self.layout.row)
