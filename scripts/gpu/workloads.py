@@ -11,7 +11,7 @@ import torchbounds as tb
 from scripts.benchmarks.families import BALL, STANDARDIZED
 from torchbounds.bounds.plan import plan
 from torchbounds.kernels.moments import Moments
-from torchbounds.priors.routes import from_summary, summarize
+from torchbounds.priors.common.routes import from_summary, summarize
 from torchbounds.tuning.batch import Batch
 from torchbounds.tuning.compression import MeanAndSpread
 

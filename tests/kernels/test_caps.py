@@ -10,7 +10,7 @@ import torchbounds as tb
 from tests.kernels.cases import weights
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.primitives import Table
-from torchbounds.priors import caps
+from torchbounds.priors.independent import caps
 
 SHARES = torch.logspace(-2, 0, 9, dtype=torch.float64)
 

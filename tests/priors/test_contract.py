@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import torchbounds as tb
 from tests.families import ALL, CORE, row_shape
-from torchbounds.priors import blocks
 from torchbounds.priors.base import FAMILIES
+from torchbounds.priors.common import blocks
 
 METHODS = "closed", "exact", "tight"
 BALL = tb.Design.ball(30, tb.Logistic())

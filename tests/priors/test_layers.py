@@ -10,7 +10,8 @@ from scipy import integrate, special, stats
 import torchbounds as tb
 from scripts.benchmarks.families import families, layer, shaped
 from torchbounds.kernels import dispatch
-from torchbounds.priors import mixture_table, scale_mixture
+from torchbounds.priors import scale_mixture
+from torchbounds.priors.independent import mixture_table
 
 MIXTURE = [0.5, 0.3, 0.2], [0.01, 0.5, 20.0]
 

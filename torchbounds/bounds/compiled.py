@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.numerics import records
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import batch_shape
+from torchbounds.priors.common.blocks import batch_shape
 
 Function = Callable[[Prior, Tensor, BoundSpec], Bound]
 _COUNTS = "features", "tasks", "classes", "predictors"

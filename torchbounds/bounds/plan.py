@@ -20,8 +20,8 @@ from torchbounds.numerics.tensors import (
     widened,
 )
 from torchbounds.priors.base import Prior
+from torchbounds.priors.common.routes import Route, choose_route
 from torchbounds.priors.fields import Declaration
-from torchbounds.priors.routes import Route, choose_route
 
 P = TypeVar("P", bound=Prior)
 _NO_INPUTS = Design.standardized(torch.zeros((), dtype=torch.float64, device="cpu"), Logistic())

@@ -22,7 +22,7 @@ from torchbounds.numerics.tensors import (
     without_reads,
 )
 from torchbounds.priors.base import Prior
-from torchbounds.priors.routes import compute_bound
+from torchbounds.priors.common.routes import compute_bound
 
 
 def regret_bound(

@@ -10,8 +10,8 @@ from torchbounds.bounds.plan import Layout, Plan, plan
 from torchbounds.design import Design
 from torchbounds.engine.sources import READ_AHEAD, Source
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import batch_shape
-from torchbounds.priors.routes import summarize, summary_reads
+from torchbounds.priors.common.blocks import batch_shape
+from torchbounds.priors.common.routes import summarize, summary_reads
 from torchbounds.priors.tight.known_inputs import bounds_at_once
 
 _WORKING_BYTES = 96  # for each bound in a chunk: its summary, its results and their temporaries

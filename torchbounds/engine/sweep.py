@@ -20,8 +20,8 @@ from torchbounds.kernels.moments import condense
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import result_dtype
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import select_rows
-from torchbounds.priors.routes import from_summary, is_one_formula
+from torchbounds.priors.common.blocks import select_rows
+from torchbounds.priors.common.routes import from_summary, is_one_formula
 
 _PIECE_BYTES = {False: 2**23, True: 2**26}  # to stay in cache if read, or else mapped
 _SUMMARIES = 2**19  # More to a chunk would gain nothing, and make progress coarse.

@@ -20,7 +20,7 @@ from torchbounds.inference.variational import Parameters, Problem, State, Variat
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.algebra import diagonal, inverse_root, times
 from torchbounds.priors.base import Prior, center_and_spread
-from torchbounds.priors.routes import kl_by_route
+from torchbounds.priors.common.routes import kl_by_route
 
 
 class UnderAnyPrior(Variational):

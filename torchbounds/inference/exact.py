@@ -25,7 +25,7 @@ from torchbounds.inference.summaries import Summaries
 from torchbounds.kernels import dispatch
 from torchbounds.numerics.algebra import cholesky, diagonal, outer, times
 from torchbounds.numerics.special import LOG_2_PI
-from torchbounds.priors.covariance import Dense
+from torchbounds.priors.common.covariance import Dense
 
 # Signal to noise, in variance, up to which the inputs may be squared.
 _WELL_CONDITIONED = {"search": 1e7, "total": 1e7, "bound": 1e6, "estimate": 1e6}

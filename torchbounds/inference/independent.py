@@ -18,7 +18,7 @@ from torchbounds.numerics.algebra import diagonal
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors import Prior
 from torchbounds.priors.base import center_and_spread
-from torchbounds.priors.covariance import Diagonal
+from torchbounds.priors.common.covariance import Diagonal
 
 
 def applies(prior: Prior, data: Summaries, noise: Noise) -> bool:

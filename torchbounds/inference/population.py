@@ -9,7 +9,7 @@ from torch.distributions import constraints
 
 from torchbounds.numerics.algebra import diagonal
 from torchbounds.priors import Prior, hyperparameter
-from torchbounds.priors.covariance import Covariance, Diagonal
+from torchbounds.priors.common.covariance import Covariance, Diagonal
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

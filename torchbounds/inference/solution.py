@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchbounds.priors.covariance import Covariance
+from torchbounds.priors.common.covariance import Covariance
 
 Purpose = Literal["search", "total", "bound", "estimate"]
 """A search needs speed and gradients, and a total is a search that may sum the groups into one.

@@ -29,7 +29,7 @@ from torchbounds.inference.solution import (
 )
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics.algebra import leading, times
-from torchbounds.priors.covariance import Dense
+from torchbounds.priors.common.covariance import Dense
 
 Parameters = tuple[Tensor, ...]
 """Q's, with a row for each task. The first two are a precision and a shift."""

@@ -13,9 +13,9 @@ from torchbounds.devices import without_autocast
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.tensors import centered, checked
-from torchbounds.priors.covariance import Covariance, Diagonal, Invertible
+from torchbounds.priors.common.covariance import Covariance, Diagonal, Invertible
 from torchbounds.priors.fields import Declaration, hyperparameter
-from torchbounds.priors.tilted import GaussianScales, Tilt
+from torchbounds.priors.independent.tilted import GaussianScales, Tilt
 
 FAMILIES: dict[str, type["Prior"]] = {}
 """Every imported family, by the name that `prior.json` and `--prior` use."""

@@ -11,10 +11,10 @@ from torchbounds.kernels.tree_sums import center_and_spread
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, normal_like, shared_part, shifted, summed_powers
-from torchbounds.priors.covariance import Covariance, Diagonal
+from torchbounds.priors.common.covariance import Covariance, Diagonal
+from torchbounds.priors.common.gaussian_widths import tight_width_cost, width_cost
+from torchbounds.priors.common.routes import kl_by_route
 from torchbounds.priors.fields import hyperparameter
-from torchbounds.priors.gaussian_widths import tight_width_cost, width_cost
-from torchbounds.priors.routes import kl_by_route
 
 
 class Gaussian(Prior):

@@ -14,14 +14,21 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.primitives import sum_over
 from torchbounds.numerics.quadrature import GAUSSIAN_NODES, gaussian_kl
 from torchbounds.numerics.special import scaled_exponential_integral
-from torchbounds.priors import scale_table
 from torchbounds.priors.base import Prior, normal_like
-from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.factorized import tight_bound
+from torchbounds.priors.common.blocks import over_rows
+from torchbounds.priors.common.routes import from_kl
 from torchbounds.priors.fields import hyperparameter
-from torchbounds.priors.routes import from_kl
-from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt, scale_rule
-from torchbounds.priors.tilted_mixture import Term, mixture_coordinate, mixture_posterior
+from torchbounds.priors.independent import scale_table
+from torchbounds.priors.independent.tight_bound import tight_bound
+from torchbounds.priors.independent.tilted import (
+    Coordinate,
+    GaussianScales,
+    Term,
+    Tilt,
+    mixture_coordinate,
+    mixture_posterior,
+    scale_rule,
+)
 
 _STEP = 0.2  # in ln of the local scale
 _TAIL = 3.2  # The rule runs this far past each end of its core, in ever longer strides.

@@ -11,16 +11,27 @@ from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.primitives import is_narrow, sum_up
 from torchbounds.numerics.roots import find_root, halley_slope
-from torchbounds.numerics.special import SQRT_2_OVER_PI, folded_gain, folded_mean
+from torchbounds.numerics.special import LOG_2_PI, SQRT_2_OVER_PI, folded_gain, folded_mean
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, shared_part, shifted, summed_powers
-from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.coordinatewise import coordinatewise
-from torchbounds.priors.factorized import tight_bound
+from torchbounds.priors.common.blocks import over_rows
+from torchbounds.priors.common.routes import kl_by_route
 from torchbounds.priors.fields import hyperparameter
-from torchbounds.priors.routes import kl_by_route
-from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt, scale_rule
-from torchbounds.priors.tilted_laplace import laplace_coordinate, laplace_posterior
+from torchbounds.priors.independent.coordinatewise import coordinatewise
+from torchbounds.priors.independent.tight_bound import tight_bound
+from torchbounds.priors.independent.tilted import (
+    Coordinate,
+    GaussianScales,
+    Tilt,
+    combined,
+    folded,
+    maximize,
+    scale_rule,
+    unfolded,
+)
+
+_FAR_TAIL = 8.0  # From here a continued fraction of this depth gives the tail's moments in full.
+_DEPTH = 16
 
 
 class Laplace(Prior):
@@ -76,13 +87,13 @@ class Laplace(Prior):
         return over_rows(Laplace._exact, self, theta, spec)
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
-        return laplace_coordinate(offset, curvature, self.scale)
+        return _tight_coordinate(offset, curvature, self.scale)
 
     def _gaussian_scales(self) -> GaussianScales:
         return scale_rule(lambda t: 2 * t - (2 * t).exp() / 2, self.scale, -5, 6)
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt:
-        return laplace_posterior(centered(estimate, self.loc), precision, self.scale)
+        return _weight_posterior(centered(estimate, self.loc), precision, self.scale)
 
     def _exact(self, theta: Tensor, spec: BoundSpec) -> Bound:
         offset, phi = centered(theta, self.loc), spec.phi
@@ -164,3 +175,58 @@ def _best_phi(offset: Tensor, scale: Tensor, h: Tensor, pool: Callable[[Tensor],
         start = _closed_phi(steepest / (1 + spread.square()).sqrt(), h).minimum(high)
     problem = start, low * 0.999999, high * 1.000001, squares, slope, h
     return unit * find_root(stationarity, *problem, relative=True, cubic=True, rough=True)
+
+
+def _tight_coordinate(offset: Tensor, h: Tensor, scale: Tensor) -> Coordinate:
+    """The tight bound of one weight. Its best Q is two truncated Gaussians."""
+    # In units of the scale. Raising h from 0 is on the safe side, and keeps √h differentiable.
+    offset, h = folded(offset) / scale, h * scale.square() + 1e-40
+    # Q = the prior, moved to θ.
+    fallback = Coordinate((h + offset + torch.expm1(-offset)).detach(), torch.full_like(h, 2.0))
+    unit = h.sqrt() + 1 / (1 + offset)
+    ends = torch.full_like(unit, -1.0), torch.zeros_like(unit)
+    value, variance = maximize(_tilt, ends, unit, fallback, offset, h)
+    return Coordinate(value, variance * scale.square())
+
+
+def _weight_posterior(offset: Tensor, h: Tensor, scale: Tensor) -> Tilt:
+    size, h = folded(offset) / scale, h * scale.square() + 1e-40
+    return unfolded(_tilt(torch.full_like(size, -1.0), size, h), offset, scale)
+
+
+def _tilt(excess: Tensor, offset: Tensor, h: Tensor) -> Tilt:
+    """The tilt at λ = 1 + excess: far from 0, the answer turns on that small difference."""
+    root, rate = h.sqrt(), -excess - h * offset
+    at_zero = -offset * (1 + excess + h * offset / 2)
+    right, left = _half_line(rate / root), _half_line((2 - rate) / root)
+    # Once the right half holds its own peak, measure from there and not from 0.
+    peaked = rate < 0
+    right_mass = right[0] + torch.where(peaked, excess.square() / (2 * h) - offset, at_zero)
+    right_mean = right[1] / root + torch.where(peaked, excess / h, -offset)
+    return combined(
+        torch.stack([right_mass, left[0] + at_zero]) - (2 * root).log(),
+        torch.stack([right_mean, -left[1] / root - offset]),
+        torch.stack([right[2], left[2]]) / h,
+    )
+
+
+def _half_line(t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log mass, mean and variance of exp(−tw − w²/2) on w > 0.
+
+    For t < 0 the first two are given relative to the peak, without their t²/2 and −t.
+    """
+    far = t > _FAR_TAIL
+    near, large = torch.where(far, 0.0, t).clamp(min=-38), torch.where(far, t, _FAR_TAIL)
+    log_tail = (torch.erfc(near / math.sqrt(2)) / 2).log() + LOG_2_PI / 2
+    hazard = torch.exp(-near.square() / 2 - log_tail)
+    inside = torch.where(near < 0, 0.0, near)
+    direct = log_tail + inside.square() / 2, hazard - inside, 1 - hazard * (hazard - near)
+    second = torch.zeros_like(large)
+    for level in range(_DEPTH, 1, -1):
+        second = level / (large + second)
+    first = 1 / (large + second)
+    return (
+        torch.where(far, -(large + first).log(), direct[0]),
+        torch.where(far, first, direct[1]),
+        torch.where(far, first * (second - first), direct[2]),
+    )

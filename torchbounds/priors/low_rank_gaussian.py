@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.priors.correlated import CorrelatedGaussian
-from torchbounds.priors.covariance import LowRank
+from torchbounds.priors.common.correlated import CorrelatedGaussian
+from torchbounds.priors.common.covariance import LowRank
 from torchbounds.priors.fields import hyperparameter, matrix
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchbounds.bound import Bound, BoundSpec, mixed
 from torchbounds.kernels.fusion import fused
 from torchbounds.priors.base import Prior, one_draw_shape
+from torchbounds.priors.common.routes import compute_bound, kl_by_route
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.routes import compute_bound, kl_by_route
 from torchbounds.priors.spike_and_slab import SpikeAndSlab
 
 

@@ -13,12 +13,18 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.mixture_kl import TYPICAL_NODES, mixture_kl
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors.base import Prior, normal_like
-from torchbounds.priors.blocks import at_valid_phi, over_rows
-from torchbounds.priors.factorized import tight_bound
+from torchbounds.priors.common.blocks import at_valid_phi, over_rows
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.mixture_table import FEWEST_TERMS, MixtureTable, mixture_table
-from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt
-from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
+from torchbounds.priors.independent.mixture_table import FEWEST_TERMS, MixtureTable, mixture_table
+from torchbounds.priors.independent.tight_bound import tight_bound
+from torchbounds.priors.independent.tilted import (
+    Coordinate,
+    GaussianScales,
+    Tilt,
+    listed,
+    mixture_coordinate,
+    mixture_posterior,
+)
 
 
 class ScaleMixture(Prior):

@@ -12,12 +12,18 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.primitives import sum_up
 from torchbounds.numerics.special import LOG_2_PI, ratio_gap
 from torchbounds.priors.base import Prior, normal_like, summed_powers
-from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.factorized import tight_bound
+from torchbounds.priors.common.blocks import over_rows
+from torchbounds.priors.common.routes import kl_by_route
 from torchbounds.priors.fields import hyperparameter, probability
-from torchbounds.priors.routes import kl_by_route
-from torchbounds.priors.tilted import Coordinate, GaussianScales, Tilt
-from torchbounds.priors.tilted_mixture import listed, mixture_coordinate, mixture_posterior
+from torchbounds.priors.independent.tight_bound import tight_bound
+from torchbounds.priors.independent.tilted import (
+    Coordinate,
+    GaussianScales,
+    Tilt,
+    listed,
+    mixture_coordinate,
+    mixture_posterior,
+)
 
 
 class SpikeAndSlab(Prior):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,25 +10,29 @@ from torch.distributions import constraints
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.kernels.fusion import fused
+from torchbounds.kernels.jacobi import squared_singular_values
 from torchbounds.kernels.tables import Interpolant, origin_below, tabulate
 from torchbounds.numerics import records
 from torchbounds.numerics.jensen import TYPICAL_NODES, jensen_gap, jensen_gap_slopes
-from torchbounds.numerics.primitives import is_narrow, rounding, sum_up
+from torchbounds.numerics.primitives import is_narrow, rounding, sum_over, sum_up
 from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder, summed_ratio_gaps
 from torchbounds.numerics.tensors import centered, sum_features
 from torchbounds.priors.base import Prior, normal_like, one_draw_shape, shared_part, shifted
-from torchbounds.priors.blocks import over_rows
-from torchbounds.priors.coordinatewise import rows_are_alike
-from torchbounds.priors.covariance import Diagonal
+from torchbounds.priors.common.blocks import over_rows
+from torchbounds.priors.common.covariance import Diagonal
+from torchbounds.priors.common.gaussian_widths import one_contrast, whitened_blocks
+from torchbounds.priors.common.routes import compute_bound, kl_by_route
 from torchbounds.priors.fields import hyperparameter
 from torchbounds.priors.gaussian import squared_distance
-from torchbounds.priors.routes import compute_bound, kl_by_route
-from torchbounds.priors.student_t_mixture import NODES, mixture_bound, spectrum
+from torchbounds.priors.independent.coordinatewise import rows_are_alike
 
 _LAYER_SLACK = 3e-5  # nats a weight, which a series may add where each weight has its own φ
 _FEWEST_TABULATED = 2**13  # rows, or an eighth in `tune` where each node passes over the features
 _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one.
+_MIXTURE_NODES = 192
+_DROP = 34.0  # The range ends where the integrand has fallen this far in ln. Less is safe.
+_FURTHEST = 50.0
 
 
 class StudentT(Prior):
@@ -101,7 +106,7 @@ class StudentT(Prior):
 
     def _or_as_mixture(self, bound: Bound, summary: Tensor, spec: BoundSpec) -> Bound:
         uneven = not spec.ball and (spec.curvature.shape[-1] > 1 or self.scale.shape[-1] > 1)
-        cost = NODES * (spec.features if uneven else 1)
+        cost = _MIXTURE_NODES * (spec.features if uneven else 1)
         mixture = self._of_each_norm(StudentT._as_mixture, summary, spec, cost)
         return fused(lower_of, mixture, bound, like=summary)
 
@@ -116,7 +121,9 @@ class StudentT(Prior):
             return torch.stack([x for x in (bound.value, bound.kl, bound.phi) if x is not None])
 
         table = None
-        fewest = _FEWEST_TABULATED // 8 if spec.envelope and cost > NODES else _FEWEST_TABULATED
+        fewest = (
+            _FEWEST_TABULATED // 8 if spec.envelope and cost > _MIXTURE_NODES else _FEWEST_TABULATED
+        )
         if summary.numel() >= fewest and self._is_traceable and rows_are_alike(self, spec):
             origin = fused(_finest_norm, plain, like=self.df)
             table = tabulate(outputs, summary, None, origin, bits=3 + (spec.dtype == torch.float64))
@@ -126,7 +133,7 @@ class StudentT(Prior):
 
     def _as_mixture(self, summary: Tensor, spec: BoundSpec) -> Bound:
         distance = summary * shared_part(self.scale) ** -2
-        return mixture_bound(distance, self.df, spectrum(self.scale, spec))
+        return _mixture_bound(distance, self.df, _spectrum(self.scale, spec))
 
     def _from_norm(self, summary: Tensor, spec: BoundSpec) -> Bound:
         return self._from_squares(summary * shared_part(self.scale) ** -2, spec)
@@ -240,3 +247,76 @@ def _exact_phi(
     low = -0.5 * ((budget + (1 + n / df) * sum_features(precision, n)) / n).log()
     start, arguments = closed.log(), (squares, precision, df, budget)
     return find_root(stationarity, start, low - 1e-6, start + _SEARCH_WIDTH, *arguments).exp()
+
+
+class _Spectrum(NamedTuple):
+    """The λⱼ of a design: a Gaussian's bound at precision s has the terms ½ ln(1 + λⱼ/s)."""
+
+    values: Tensor  # (…, m)
+    copies: float  # how many times each stands
+    constant: Tensor | float
+
+
+def _spectrum(scale: Tensor, spec: BoundSpec) -> _Spectrum:
+    if spec.classes:
+        single, contrasts = one_contrast(spec), spec.classes - 1
+        values, copies, constant = _spectrum(scale[..., : single.features], single)
+        return _Spectrum(values, copies * contrasts, constant * contrasts)
+    if spec.ball:
+        spec = spec.within_rank() if scale.shape[-1] == 1 else spec
+        precision = (scale**-2).mean(-1, keepdim=True)
+        uneven = spec.sum(ratio_gap(scale**-2 / precision)) / 2
+        return _Spectrum(spec.per_coordinate / precision, spec.features, uneven)
+    diagonal = spec.curvature * scale.square()
+    if spec.inputs is None:
+        return _Spectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
+    values = squared_singular_values(whitened_blocks(scale, spec))
+    values = values if values.shape[-1] else values.new_zeros(*values.shape[:-1], 1)  # no inputs
+    values = values.expand(*values.shape[:-2], spec.predictors, -1).flatten(-2)
+    extras = diagonal[..., spec.predictors * spec.inputs.shape[-1] :]
+    return _Spectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
+
+
+def _mixture_bound(distance: Tensor, df: Tensor, design: _Spectrum) -> Bound:
+    """The tight bound, (…, 1), of the t as a Gaussian whose precision s is Gamma(ν/2, rate ν/2).
+
+    −ln E exp(−the Gaussian's bound at s) is valid. That bound is s q/2 + ½ Σⱼ ln(1 + λⱼ/s) plus a
+    constant, where q is the whitened squared `distance`. The integrand is log-concave in ln s,
+    where the trapezoid rule is applied.
+    """
+    half, (values, copies, constant) = df / 2, design
+
+    def total(terms: Tensor) -> Tensor:
+        return copies / 2 * terms.sum(-1, keepdim=True)
+
+    def stationarity(log_s: Tensor) -> tuple[Tensor, Tensor]:
+        active = values / (values + log_s.exp())
+        pull = half + total(active)
+        return log_s + (rate / pull).log(), 1 + total(active * (1 - active)) / pull
+
+    def log_term(s: Tensor) -> Tensor:
+        return -half * ratio_gap(s) - s * distance / 2 - total((values / s).log1p())
+
+    rate = (half + distance / 2).detach()
+    low, high = half / rate, (half + total(torch.full_like(values, 1.0))) / rate
+    ends = low.log() - 1e-6, high.log() + 1e-6
+    peak = find_root(stationarity, (low * high).log() / 2, *ends).detach()
+    shape = rate * peak.exp()
+    fall = _DROP / shape
+    left = ((2 * fall).sqrt() + fall).clamp(max=_FURTHEST)
+    span = left + torch.minimum((2 * fall).sqrt(), fall.log1p() + 2)
+    # The curvature is at most twice a Gamma's of this shape, so the rule errs by under e⁻³⁸.
+    count = ((span * (4 * shape + 16).sqrt()).floor() + 2).clamp(max=_MIXTURE_NODES)
+    step = span / (count - 1)
+    highest = log_term(peak.exp()).detach()
+
+    def terms(k: Tensor) -> list[Tensor]:
+        s = (peak - left + step * k).exp()
+        mass = (log_term(s) - highest).exp()
+        return [mass, mass * total(values / (s + values))]
+
+    mass, cost = sum_over(count, terms, _MIXTURE_NODES)
+    density = (half / (2 * math.pi)).log() / 2 - stirling_remainder(half)
+    value = constant - density - highest - (mass * step).log()
+    kl = value - cost / mass
+    return Bound(value - value.detach().clamp(max=0), kl - kl.detach().clamp(max=0), None)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import select_rows
-from torchbounds.priors.coordinatewise import without_loc
-from torchbounds.priors.routes import Route, compute_bound, from_summary
+from torchbounds.priors.common.blocks import select_rows
+from torchbounds.priors.common.routes import Route, compute_bound, from_summary
+from torchbounds.priors.independent.coordinatewise import without_loc
 
 Holds = Literal["weights", "summaries", "sizes"]
 

@@ -14,9 +14,9 @@ from torchbounds.kernels.tables import TERMS, interpolation_error
 from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
-from torchbounds.priors.coordinatewise import has_columns, loc_of
+from torchbounds.priors.common.routes import summarize
 from torchbounds.priors.gaussian import Gaussian
-from torchbounds.priors.routes import summarize
+from torchbounds.priors.independent.coordinatewise import has_columns, loc_of
 from torchbounds.tuning.batch import Batch
 
 _BITS = 3

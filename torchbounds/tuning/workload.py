@@ -19,9 +19,9 @@ from torchbounds.kernels.moments import condense
 from torchbounds.numerics.tensors import TensorLike, checked, widened
 from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import select_rows
+from torchbounds.priors.common.blocks import select_rows
+from torchbounds.priors.common.routes import summarize, summary_reads
 from torchbounds.priors.gaussian import Gaussian
-from torchbounds.priors.routes import summarize, summary_reads
 from torchbounds.priors.student_t import StudentT
 from torchbounds.tuning.batch import Batch, Kept
 from torchbounds.tuning.compression import Compression, LargestRows, compression_for

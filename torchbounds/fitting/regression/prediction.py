@@ -27,7 +27,7 @@ from torchbounds.inference.solution import Factored
 from torchbounds.inference.solve import Batch
 from torchbounds.io.names import counted, listed
 from torchbounds.likelihoods import Likelihood
-from torchbounds.priors.covariance import Covariance, Diagonal
+from torchbounds.priors.common.covariance import Covariance, Diagonal
 
 _SKEWED = 10
 _ENTRIES = 2**22  # in the largest array of one block of rows

@@ -10,7 +10,7 @@ from torchbounds import priors
 from torchbounds.inference.online.gaussians import Gaussians
 from torchbounds.numerics.special import LOG_2_PI, ratio_gap, stirling_remainder
 from torchbounds.priors import Prior
-from torchbounds.priors.covariance import Cholesky, LowRank
+from torchbounds.priors.common.covariance import Cholesky, LowRank
 
 FINE_STEP = 0.25
 ROUGH_NOISE_NODES = 17

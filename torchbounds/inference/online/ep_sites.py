@@ -15,7 +15,7 @@ from torchbounds.bounds.plan import Layout
 from torchbounds.inference.online.gaussians import Gaussians
 from torchbounds.kernels.fusion import fused
 from torchbounds.priors.base import Prior, center_and_spread
-from torchbounds.priors.routes import kl_by_route
+from torchbounds.priors.common.routes import kl_by_route
 
 _REFITTED = 8
 _FAINT = 1e-4  # of the prior's own precision: with no evidence, heavy tails have no moments

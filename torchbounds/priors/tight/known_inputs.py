@@ -16,8 +16,8 @@ from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.numerics.tensors import centered, everywhere, is_eager, readable
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import block_size, in_blocks, select_rows
-from torchbounds.priors.covariance import Diagonal, Invertible
+from torchbounds.priors.common.blocks import block_size, in_blocks, select_rows
+from torchbounds.priors.common.covariance import Diagonal, Invertible
 from torchbounds.priors.tight import full_q
 from torchbounds.priors.tight.seen import (
     SAME_PREDICTOR,

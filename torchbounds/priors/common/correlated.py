@@ -12,9 +12,9 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior, shifted
-from torchbounds.priors.covariance import Covariance, Invertible
-from torchbounds.priors.gaussian_widths import log_det_cost, tight_width_cost, width_cost
-from torchbounds.priors.routes import kl_by_route
+from torchbounds.priors.common.covariance import Covariance, Invertible
+from torchbounds.priors.common.gaussian_widths import log_det_cost, tight_width_cost, width_cost
+from torchbounds.priors.common.routes import kl_by_route
 
 
 class CorrelatedGaussian(Prior, listed=False):

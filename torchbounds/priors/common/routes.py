@@ -17,7 +17,7 @@ from torchbounds.numerics.primitives import slopes
 from torchbounds.numerics.roots import find_root
 from torchbounds.numerics.tensors import as_tensor, widened
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import (
+from torchbounds.priors.common.blocks import (
     at_valid_phi,
     batch_shape,
     fusing,

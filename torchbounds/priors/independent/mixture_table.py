@@ -19,7 +19,13 @@ from torchbounds.kernels.tables import constant
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import Table, rounding
 from torchbounds.numerics.special import ratio_gap
-from torchbounds.priors.scale_table import PER_UNIT, TO_POWERS, Spline, direction, prefiltered
+from torchbounds.priors.independent.scale_table import (
+    PER_UNIT,
+    TO_POWERS,
+    Spline,
+    direction,
+    prefiltered,
+)
 
 FEWEST_TERMS = 2**16  # weights × components. Fewer are quicker to integrate one by one.
 _PER_LOG = 48  # cells to a unit of ln ρ, which resolves the step from one component to the next

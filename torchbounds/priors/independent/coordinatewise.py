@@ -15,7 +15,7 @@ from torchbounds.numerics import records
 from torchbounds.numerics.primitives import column_index, precise, sum_up
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import over_rows
+from torchbounds.priors.common.blocks import over_rows
 
 P = TypeVar("P", bound=Prior)
 Formula = Callable[..., Sequence[Tensor]]

@@ -17,10 +17,15 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import Interpolant, constant
 from torchbounds.numerics.primitives import Table, column_index, look_up, precise, row_index
 from torchbounds.numerics.tensors import centered
-from torchbounds.priors import caps
 from torchbounds.priors.base import Prior
-from torchbounds.priors.blocks import in_blocks
-from torchbounds.priors.coordinatewise import coordinate_table, coordinatewise, has_columns, loc_of
+from torchbounds.priors.common.blocks import in_blocks
+from torchbounds.priors.independent import caps
+from torchbounds.priors.independent.coordinatewise import (
+    coordinate_table,
+    coordinatewise,
+    has_columns,
+    loc_of,
+)
 
 _RATIO = 1.3  # between neighbouring curvatures from H/n up to H
 _RATIOS_BELOW = (1.3, 1.35, 1.4, 1.5, 1.7, 2.0, 2.5, 3.5, 6.0)  # where little is at stake

@@ -1,0 +1,1 @@
+"""What the families with independent weights share: bounds that are a sum over the weights."""
