@@ -238,7 +238,7 @@ def test_poisson_needs_its_inputs():
 
 @pytest.mark.parametrize("classes", [2, 3, 1000])
 def test_the_loss_of_shrinking_is_rounded_up(classes):
-    factors, losses, _ = shrinking._table(classes, 2, torch.device("cpu"))
+    factors, losses, *_ = shrinking._table(classes, torch.device("cpu"))
     u = np.linspace(0, 60, 200001) - math.log(classes - 1)
     for factor in 1e-9, 1e-4, 0.0371, 0.5, 0.97, 0.99999:
         shifted = factor * (u + math.log(classes - 1)) - math.log(classes - 1)

@@ -119,10 +119,12 @@ def tabulate(
     if backend == "reference":
         return None
     size = TERMS * 2**bits * len(options) * columns
-    if size * FEWEST_USES > data.numel():
+    # Without a table, the function is computed for each weight and each option.
+    most_points = data.numel() * len(options) / FEWEST_USES
+    if size > most_points:
         return None
     octaves = _octaves(data, loc, origin) if backend == "cpu" else OCTAVES
-    if octaves > OCTAVES or size * octaves > min(data.numel() / FEWEST_USES, _MOST_ENTRIES):
+    if octaves > OCTAVES or size * octaves > min(most_points, _MOST_ENTRIES):
         return None
     values = function(*_GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device))
     by_term = values.view(len(values), TERMS, -1)

@@ -68,8 +68,8 @@ class Box:
         return float(np.abs(downhill * np.sqrt(self.inverse_curvature)).max(initial=0.0))
 
 
-class Memory:
-    """Recent steps and the changes of gradient along them, which stand in for the Hessian."""
+class Curvature:
+    """Recent steps and the changes of gradient along them, from which the Hessian is estimated."""
 
     def __init__(self, size: int) -> None:
         length = int(np.clip(2**23 // max(size, 1), 6, 60))
@@ -96,7 +96,7 @@ class Memory:
 
 
 def descend(
-    function: Function, point: Point, box: Box, memory: Memory, flat: Callable[[Point], bool]
+    function: Function, point: Point, box: Box, curvature: Curvature, flat: Callable[[Point], bool]
 ) -> Iterator[Point]:
     """Yield ever lower points, until one is `flat` or no step downhill makes progress."""
     idle = 0
@@ -104,10 +104,10 @@ def descend(
         downhill = box.inward(point.x, -point.gradient)
         if not downhill.any():
             return
-        if memory.pairs:
+        if curvature.pairs:
             pinned = (downhill == 0) & (point.gradient != 0)
             direction = np.where(
-                pinned, 0.0, box.inward(point.x, memory.solve(downhill, box.inverse_curvature))
+                pinned, 0.0, box.inward(point.x, curvature.solve(downhill, box.inverse_curvature))
             )
         else:
             direction = downhill * box.inverse_curvature
@@ -116,12 +116,12 @@ def descend(
             direction = direction * (length / np.abs(direction).max())
         following = _line_search(function, point, direction, box)
         if following is None:
-            if not memory.pairs:
+            if not curvature.pairs:
                 return
-            memory.pairs.clear()
+            curvature.pairs.clear()
             continue
         step = following.x - point.x
-        memory.remember(step, np.where(step == 0, 0.0, following.gradient - point.gradient))
+        curvature.remember(step, np.where(step == 0, 0.0, following.gradient - point.gradient))
         gained = point.value - following.value > box.noise * box.unit(point)
         idle = 0 if gained or box.steepness(following) < box.steepness(point) / 2 else idle + 1
         point = following

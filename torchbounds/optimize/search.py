@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbounds.optimize.lbfgs import Box, Function, Memory, Point, descend
+from torchbounds.optimize.lbfgs import Box, Curvature, Function, Point, descend
 
 # A probe that changes the objective by less has found no slope: relative, and absolute.
 _FLAT_SHARE, _FLAT_AMOUNT = 1e-7, 1e-5
@@ -24,10 +24,33 @@ class Block:
 
 
 class SearchResult(NamedTuple):
+    """Where a search ended, and why.
+
+    Attributes:
+        exhausted: Whether the steps ran out.
+        boundaries: In words, each block whose optimum lies at one of its limits.
+        boundary_blocks: The names of those blocks.
+        curvature: What the search learned of the Hessian, which a later one can start from.
+    """
+
     point: Point
     steps: int
-    exhausted: bool  # whether the steps ran out
-    boundaries: list[str]  # in words, each block whose optimum lies at one of its limits
+    exhausted: bool
+    boundaries: list[str]
+    boundary_blocks: tuple[str, ...] = ()
+    curvature: Curvature | None = None
+
+    @property
+    def converged(self) -> bool:
+        return not self.exhausted and not self.boundaries
+
+    @property
+    def message(self) -> str:
+        if self.exhausted:
+            return f"stopped after {self.steps} steps, before converging"
+        if self.boundaries:
+            return "ran to a boundary: " + "; ".join(self.boundaries)
+        return f"converged in {self.steps} steps"
 
 
 def minimize(
@@ -41,6 +64,8 @@ def minimize(
     blocks: Sequence[Block] = (),
     on_step: Callable[[Point], None] = lambda point: None,
     newton_first: bool = False,
+    after: SearchResult | None = None,
+    find_boundaries: bool = True,
 ) -> SearchResult:
     """The lowest point that L-BFGS finds inside the box.
 
@@ -51,52 +76,43 @@ def minimize(
         blocks: Coordinates to move one block at a time at a kink, and to probe for boundaries.
         on_step: Called with each accepted point.
         newton_first: Trust the box's curvature for the whole length of the first step.
+        after: A search of a similar function, whose curvature and count of steps are carried on.
+        find_boundaries: Probe whether each block's optimum is at one of its limits. A search that
+            only prepares another need not.
     """
     if not relative:
         box = replace(box, relative=False, noise=max(box.noise, _ABSOLUTE_ROUNDING))
     blocks = blocks or [Block("all", slice(None))]
-    search = Search(function, box, blocks, max_steps, tolerance, on_step)
+    search = _Search(function, box, blocks, max_steps, tolerance, on_step, Curvature(len(box.low)))
+    if after is not None:
+        search.steps, search.curvature = after.steps, after.curvature or search.curvature
     if newton_first:
-        search.memory.remember(box.inverse_curvature * start.gradient, start.gradient)
-    point = search.run(start)
-    return SearchResult(point, search.steps, search.exhausted, list(search.boundary.values()))
+        search.curvature.remember(box.inverse_curvature * start.gradient, start.gradient)
+    point = search.run(start) if find_boundaries else search.settle(start)
+    return SearchResult(
+        point,
+        search.steps,
+        search.exhausted,
+        list(search.boundary.values()),
+        tuple(search.boundary),
+        search.curvature,
+    )
 
 
 @dataclass
-class Search:
-    """L-BFGS with restarts at kinks, and probes that tell an optimum from a boundary.
-
-    This is the state behind `minimize`, which `tune` carries from one phase to the next.
-
-    Attributes:
-        tolerance: The largest gradient at an optimum, in the box's unit of the objective.
-        on_step: Called with each accepted point.
-    """
+class _Search:
+    """L-BFGS with restarts at kinks, and probes that tell an optimum from a boundary."""
 
     function: Function
     box: Box
     blocks: Sequence[Block]
     max_steps: int
-    tolerance: float = 1e-8
-    on_step: Callable[[Point], None] = lambda point: None
+    tolerance: float
+    on_step: Callable[[Point], None]
+    curvature: Curvature
     steps: int = 0
-    boundary: dict[str, str] = field(default_factory=dict)
+    boundary: dict[str, str] = field(default_factory=dict)  # in words, by the block's name
     exhausted: bool = False
-
-    def __post_init__(self) -> None:
-        self.memory = Memory(len(self.box.low))
-
-    @property
-    def converged(self) -> bool:
-        return not self.exhausted and not self.boundary
-
-    @property
-    def message(self) -> str:
-        if self.exhausted:
-            return f"stopped after {self.steps} steps, before converging"
-        if self.boundary:
-            return "ran to a boundary: " + "; ".join(self.boundary.values())
-        return f"converged in {self.steps} steps"
 
     def run(self, point: Point) -> Point:
         while True:
@@ -108,22 +124,22 @@ class Search:
                 lower = lower or self._probe(point, block)
             if lower is None:
                 return point
-            self.memory.pairs.clear()
+            self.curvature.pairs.clear()
             point = self._follow(point, iter([lower]))
 
     def settle(self, point: Point) -> Point:
         """Descend until the gradient vanishes, or neither all blocks nor any one can go lower."""
         while True:
             point = self._follow(
-                point, descend(self.function, point, self.box, self.memory, self._flat)
+                point, descend(self.function, point, self.box, self.curvature, self._flat)
             )
             if self.exhausted or self._flat(point) or len(self.blocks) == 1:
                 return point
             before = point
             for block in self.blocks:
-                alone, memory = self.box.only(block.axes, point.x), Memory(len(point.x))
+                alone, curvature = self.box.only(block.axes, point.x), Curvature(len(point.x))
                 point = self._follow(
-                    point, descend(self.function, point, alone, memory, self._flat_in(alone))
+                    point, descend(self.function, point, alone, curvature, self._flat_in(alone))
                 )
             least_gain = max(self.tolerance / 10, self.box.noise) * self.box.unit(before)
             if self.exhausted or before.value - point.value <= least_gain:
@@ -182,9 +198,9 @@ class Search:
 
     def _clearly_curved(self, point: Point) -> bool:
         """With one coordinate, a short last step has already measured the curvature."""
-        if len(point.x) > 1 or not self.memory.pairs:
+        if len(point.x) > 1 or not self.curvature.pairs:
             return False
-        step, change = self.memory.pairs[-1]
+        step, change = self.curvature.pairs[-1]
         inside = self.box.low[0] < point.x[0] < self.box.high[0]
         return inside and abs(step[0]) < 0.05 and change[0] / step[0] > 1e-3 * self.box.unit(point)
 

@@ -185,6 +185,13 @@ class Prior:
         """The bound from θ itself, or None to have φ searched for through `kl`."""
         return None
 
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """A cheap limit on bound(θ) − bound(αθ), which spares `tight` an α that cannot win.
+
+        θ is None if only its summary is at hand. Too low a limit costs tightness, never truth.
+        """
+        return torch.full_like(factor, torch.inf)
+
     def _covariance_of(self, spec: BoundSpec) -> Invertible | Diagonal:
         """For a Gaussian or a Student-t, Σ over all the weights of a row."""
         raise NotImplementedError

@@ -86,6 +86,12 @@ class Laplace(Prior):
             return coordinatewise(_exact_coordinate, _narrowest_phi, self, theta, spec)
         return over_rows(Laplace._exact, self, theta, spec)
 
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """Moving a weight's Q by δ changes its KL by at most |δ|/β."""
+        assert theta is not None  # `tight` has no summary.
+        sizes = fused(summed_powers, theta, None, self.scale, 1, like=theta)
+        return (1 - factor) * sizes / shared_part(self.scale)
+
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
         return _tight_coordinate(offset, curvature, self.scale)
 

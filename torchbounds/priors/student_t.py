@@ -33,6 +33,7 @@ _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one
 _MIXTURE_NODES = 192
 _DROP = 34.0  # The range ends where the integrand has fallen this far in ln. Less is safe.
 _FURTHEST = 50.0
+_STEEPENING = 1.3  # The slope of E ln |μ + z| in ln μ is at most this, for a standard normal z.
 
 
 class StudentT(Prior):
@@ -103,6 +104,12 @@ class StudentT(Prior):
         exact = compute_bound(self, theta, spec.using(method="exact"))
         summary = fused(squared_distance, theta, self.scale, self.loc, spec, like=theta)
         return self._or_as_mixture(exact, summary, spec)
+
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """About the centre, the log density falls no faster than (ν + n) ln ‖θ‖."""
+        if self.loc is not None:
+            return Prior._most_saved(self, theta, factor, spec)
+        return -_STEEPENING * (self.df + spec.features) * factor.log()
 
     def _or_as_mixture(self, bound: Bound, summary: Tensor, spec: BoundSpec) -> Bound:
         uneven = not spec.ball and (spec.curvature.shape[-1] > 1 or self.scale.shape[-1] > 1)

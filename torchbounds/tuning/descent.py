@@ -1,7 +1,11 @@
-"""The stages of one tuning job: a first guess, a warm start on a sample, then all the rows."""
+"""The stages of one tuning job, each a call of `minimize` that starts where the last one ended.
 
-import dataclasses
+Short searches on a few rows find a start. The search proper runs on the cheapest objective that
+should have the true one's optimum, and goes on with a costlier one only if their values differ.
+"""
+
 import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,220 +14,266 @@ from torch import Tensor
 
 from torchbounds.optimize.checkpoint import SearchCheckpoint
 from torchbounds.optimize.coordinates import Coordinates
-from torchbounds.optimize.lbfgs import Point
-from torchbounds.optimize.search import Block, Search
+from torchbounds.optimize.lbfgs import Function, Point
+from torchbounds.optimize.search import Block, SearchResult, minimize
 from torchbounds.priors.base import Prior
-from torchbounds.tuning import learned, pictures
+from torchbounds.tuning import learned_phi, pictures
 from torchbounds.tuning.objective import Objective
 from torchbounds.tuning.tails import Criterion
 from torchbounds.tuning.workload import Workload
 
 _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative to its value
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
-_FLOAT32_NOISE, _NARROW_NOISE = 2e-8, 2e-7  # of a table alone, and of all the arithmetic
-_AGREEMENT = 2e-6
-_FEW_ROWS, _FURTHEST_HELD = 200, 8  # Further out, so few rows have probably misled the search.
-_MANY_WEIGHTS = 2**16
+_AGREEMENT = 2e-6  # Two objectives are the same at a point if they differ by less, relatively.
+_FEW_ROWS = 200
+_MANY_WEIGHTS = 2**16  # Over this many, float32's rounding averages out.
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
+_MEAN = Criterion.parse("mean")
 
 
-class Outcome(NamedTuple):
-    x: np.ndarray
+class _Accuracy(NamedTuple):
+    """Both are relative to the objective. The search must not mistake rounding for a slope."""
+
+    noise: float
+    tolerance: float  # the largest gradient at an optimum
+
+
+_FLOAT64 = _Accuracy(1e-12, 1e-8)
+_FLOAT32_TABLES = _Accuracy(2e-8, 1e-7)
+_FLOAT32 = _Accuracy(2e-7, 1e-7)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    name: str  # Checkpoints know its evaluations by this.
+    objective: Objective
+    accuracy: _Accuracy
+    is_exact: bool  # whether its values are those of the true objective
+
+
+class Optimum(NamedTuple):
+    """The best prior that was found, and the search whose `point` it is."""
+
     prior: Prior
-    phi: Tensor | None
-    objective: float
-    search: Search
+    phi: Tensor | None  # if it was learned
+    search: SearchResult
+
+    @property
+    def objective(self) -> float:
+        return self.search.point.parts["objective"]
 
 
 class Descent:
+    """Tunes the `moving` hyperparameters of a prior on a workload's rows."""
+
     def __init__(
-        self, work: Workload, prior: Prior, moving: list[str], criterion: Criterion, learn_phi: bool
+        self,
+        work: Workload,
+        prior: Prior,
+        moving: list[str],
+        criterion: Criterion,
+        checkpoint: SearchCheckpoint,
+        *,
+        learn_phi: bool,
+        max_steps: int,
     ) -> None:
-        self.work, self.coordinates = work, Coordinates(prior, moving, work.moments())
+        self.work, self.checkpoint, self.max_steps = work, checkpoint, max_steps
+        self.coordinates = Coordinates(prior, moving, work.moments())
         self.box, self.blocks = self.coordinates.box(), self.coordinates.blocks()
-        batches = work.for_mean if criterion.tail is None else work.batches
-        self.objective = Objective(work, work.spec, self.coordinates, criterion, batches)
-        self.on_sample = dataclasses.replace(self.objective, batches=lambda: work.sample)
-        self.on_weights = dataclasses.replace(self.objective, batches=work.batches)
-        reads_weights = not (work.summarized or work.compression)
-        self.sample_helps = criterion.tail is None and reads_weights and work.stride >= _WARM_STRIDE
-        self.tolerance, self.phi_matters = 1e-8, torch.ones((), dtype=torch.bool)
+        self.is_mean = criterion.tail is None
+        self.on_weights = Objective(work, work.spec, self.coordinates, criterion, work.batches)
+        self.on_sample = replace(self.on_weights, batches=lambda: work.sample)
+        objective = replace(
+            self.on_weights, batches=work.for_mean if self.is_mean else work.batches
+        )
         if learn_phi:
-            phi = learned.first_phi(work, self._prior(np.zeros(self.coordinates.size)))
-            self.objective = dataclasses.replace(self.objective, first_phi=phi)
-            self.box, self.sample_helps = learned.widened(self.box, work, phi), False
+            phi = learned_phi.start(work, self._prior(np.zeros(self.coordinates.size)))
+            objective = replace(objective, first_phi=phi)
+            self.box = learned_phi.widened(self.box, work, phi)
             self.blocks.append(Block("phi", slice(self.coordinates.size, len(self.box.low))))
-            on_average = dataclasses.replace(self.objective, criterion=Criterion.parse("mean"))
-            slopes = on_average(np.zeros(len(self.box.low))).gradient[self.coordinates.size :]
-            self.phi_matters = torch.from_numpy(slopes != 0).view(phi.shape).to(phi.device)
+
+        reads_weights = not (work.summarized or work.compression)
+        averages_weights = self.is_mean and reads_weights and not learn_phi
+        self.sample_helps = averages_weights and work.stride >= _WARM_STRIDE
+        accuracy = _FLOAT64
         if work.source.dtype != torch.float64 and reads_weights:
-            # The search must not mistake the error of a single-precision table for a slope.
-            self.box, self.tolerance = dataclasses.replace(self.box, noise=_FLOAT32_NOISE), 1e-7
-        self.needs_confirming = work.compression is not None
-        many = work.count * math.prod(work.source.row_shape) >= _MANY_WEIGHTS
-        averages = criterion.tail is None and reads_weights and many and not learn_phi
-        if work.source.dtype != torch.float64 and averages:
-            # Over this many weights float32's rounding averages out, but its margin does not.
-            narrow = work.spec.using(dtype=torch.float32)
-            self.objective = dataclasses.replace(self.objective, spec=narrow)
-            self.box = dataclasses.replace(self.box, noise=_NARROW_NOISE)
-            self.needs_confirming = True
+            accuracy = _FLOAT32_TABLES
+            if averages_weights and work.count * math.prod(work.source.row_shape) >= _MANY_WEIGHTS:
+                objective = replace(objective, spec=work.spec.using(dtype=torch.float32))
+                accuracy = _FLOAT32
+        is_exact = work.compression is None and accuracy is not _FLOAT32
+        self.stage = _Stage("all", objective, accuracy, is_exact)
+        self.phi_matters = learned_phi.where_it_matters(objective)
 
-    def _learned_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
-        """The learned φ and the optimal one. They agree where φ has no effect on the objective."""
-        phi = self.objective.phi(torch.from_numpy(x))
-        if phi is None:
-            return None
-        best = learned.optimal_phi(self.work, self._prior(x))
-        return torch.where(self.phi_matters, phi, best), best
+    def run(self) -> Optimum:
+        x = np.zeros(len(self.box.low))
+        given = x.copy()
+        given[: self.coordinates.size] = self.coordinates.of(self.coordinates.template)
+        before = self._remembered(self._as_given, "given")(given)
+        if not np.isfinite(before.value):
+            raise ValueError("the given prior's bound overflows on these weights; rescale them")
+        self._log(before, first=True)
 
-    def _stage(self, name: str) -> str:
-        """Coordinates are measured from the sample, so a point means something only with it."""
-        if self.work.spec.loss or self.work.spec.rank is not None:
-            name += (
-                ", tighter"  # An older release's checkpoint has other values at the same points.
+        stages, search = [self.stage], None
+        if self.work.spec.examples is not None:
+            search, shrinking_gains = self._start_without_shrinking(x)
+            if self.is_mean and not shrinking_gains and self.work.compression is None:
+                held = _with_mean_held(self.stage.objective)
+                stages.insert(0, _Stage("all, mean held", held, self.stage.accuracy, False))
+        if self.sample_helps:
+            start = x if search is None else search.point.x
+            search = self._warm_start(self.on_sample, "sample", start, 100, 1e-5, 5) or search
+        for stage in [*stages, _Stage("weights", self.on_weights, _FLOAT32_TABLES, True)]:
+            search = self._minimize(stage, x if search is None else search.point.x, search)
+            if search.point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
+                search = self._minimize(stage, self.box.clip(given), search)
+            if stage.is_exact:
+                break
+            estimate, search = search.point.value, search._replace(point=self._true(search.point))
+            if search.exhausted or math.isclose(estimate, search.point.value, rel_tol=_AGREEMENT):
+                break
+        if stage.name == "weights" and self.work.spec.loss:
+            self.stage = stage  # No compression holds what shrinking gains, so `curves` reads θ.
+
+        if search.exhausted and search.point.parts["objective"] > before.value:
+            return Optimum(self.coordinates.template, None, search._replace(point=before))
+        if not self.is_mean:  # The search saw it with its kinks rounded off.
+            search = search._replace(point=self.stage.objective(search.point.x))
+        self._log(search.point, last=True)
+        pair = self._learned_and_best_phi(search.point.x)
+        phi = self.work.layout.phi(pair[0], torch.float64) if pair else None
+        return Optimum(self._prior(search.point.x), phi, search)
+
+    def curves(self, x: np.ndarray) -> dict[str, Any]:
+        """The objective around x, as `result.json` keeps it."""
+        objective = self.on_sample if self.sample_helps else self.stage.objective
+        curves = pictures.curves(replace(objective, first_phi=None), x[: self.coordinates.size])
+        return {"curves": curves, "curves_use_a_sample": self.sample_helps}
+
+    def _minimize(self, stage: _Stage, x: np.ndarray, after: SearchResult | None) -> SearchResult:
+        def search(function: Function, start: Point, find_boundaries: bool) -> SearchResult:
+            return minimize(
+                function,
+                start,
+                replace(self.box, noise=stage.accuracy.noise),
+                tolerance=stage.accuracy.tolerance,
+                max_steps=self.max_steps,
+                relative=True,
+                blocks=self.blocks,
+                on_step=self._log,
+                after=after,
+                find_boundaries=find_boundaries,
             )
-        return name if self.work.stride == 1 else f"{name}, sampling 1 in {self.work.stride}"
+
+        function = self._remembered(stage.objective, stage.name)
+        if not (point := function(x)).usable:
+            raise ValueError("the bound or its gradient overflows on these weights; rescale them")
+        self._log(point)
+        for share in () if self.is_mean else _SMOOTHINGS:
+            smoothing = share * abs(point.parts["objective"])
+            smooth = replace(stage.objective, smoothing=smoothing)
+            function = self._remembered(smooth, f"smoothed by {smoothing!r}")
+            after = search(function, function(point.x), find_boundaries=False)
+            point = after.point
+        return search(function, point, find_boundaries=True)
+
+    def _warm_start(
+        self,
+        objective: Objective,
+        name: str,
+        x: np.ndarray,
+        max_steps: int,
+        tolerance: float,
+        furthest: float,
+    ) -> SearchResult | None:
+        """A short search on a few rows, whose steps are neither logged nor counted.
+
+        None if it ends beyond `furthest`: those rows may lack the ones that would hold it back.
+        """
+        function = self._remembered(objective, name)
+        if not (start := function(x)).usable:
+            return None
+        search = minimize(
+            function,
+            start,
+            replace(self.box, noise=self.stage.accuracy.noise),
+            tolerance=tolerance,
+            max_steps=max_steps,
+            relative=True,
+            blocks=self.blocks,
+            find_boundaries=False,
+        )
+        is_near = np.abs(search.point.x).max(initial=0) <= furthest
+        return search._replace(steps=0) if is_near else None
+
+    def _start_without_shrinking(self, x: np.ndarray) -> tuple[SearchResult | None, bool]:
+        """A warm start with Q's mean held at θ, and whether shrinking that mean would gain there.
+
+        A prior that is far too narrow is best left to guess, and would be drawn narrower still.
+        """
+        few = self.work.thinned_sample(_FEW_ROWS)
+        objective = replace(self.on_weights, batches=lambda: few, criterion=_MEAN)
+        search = self._warm_start(_with_mean_held(objective), "mean held", x, 30, 1e-4, 8)
+        if search is None:
+            return None, True
+        shrunk = self._remembered(lambda x: objective(x, gradient=False), "few")(search.point.x)
+        return search, not math.isclose(shrunk.value, search.point.value, rel_tol=_AGREEMENT / 10)
+
+    def _as_given(self, x: np.ndarray) -> Point:
+        """The given prior may have detail too fine for the compression. Then θ itself is read."""
+        point = replace(self.stage.objective, first_phi=None)(x, gradient=False)
+        error = self.work.compression_error(self._prior(x))
+        if error <= _AGREEMENT / 10 * point.value:
+            return _with_value(point, point.value + error)
+        return self.on_weights(x, gradient=False) if self.work.compression else point
+
+    def _true(self, point: Point) -> Point:
+        """The point with the objective's value on θ itself, in float64."""
+        objective = replace(self.on_weights, spec=self.work.spec.using(wants_kl=False))
+
+        def true(x: np.ndarray) -> Point:
+            return _with_value(point, objective(x, gradient=False).value)
+
+        return self._remembered(true, "confirm")(point.x)
+
+    def _remembered(self, function: Function, name: str) -> Function:
+        """The function, answering from the checkpoint if it holds the same stage's values."""
+        if self.work.spec.loss or self.work.spec.rank is not None:
+            name += ", tighter"  # An older release's checkpoint has other values at these points.
+        if self.work.stride > 1:  # Coordinates are measured from the sample.
+            name += f", sampling 1 in {self.work.stride}"
+        return self.checkpoint.remembered(function, name)
 
     def _prior(self, x: np.ndarray) -> Prior:
         return self.coordinates.prior(torch.from_numpy(x))
 
-    def run(self, checkpoint: SearchCheckpoint, max_steps: int) -> Outcome:
-        x = np.zeros(len(self.box.low))
-        given = np.concatenate(
-            [self.coordinates.of(self.coordinates.template), x[self.coordinates.size :]]
-        )
-        before = checkpoint.remembered(self._as_given, self._stage("given"))(given)
-        if not np.isfinite(before.value):
-            raise ValueError("the given prior's bound overflows on these weights; rescale them")
-        self._log(checkpoint, before, first=True)
-        search = Search(
-            self.objective,
-            self.box,
-            self.blocks,
-            max_steps,
-            self.tolerance,
-            on_step=lambda p: self._log(checkpoint, p),
-        )
-        if self.objective.spec.examples is not None:
-            x = self._without_shrinking(checkpoint, search, x)
-        if self.sample_helps:
-            x = self._warm_start(checkpoint, search, x)
-        point = self._minimize(checkpoint, search, x)
-        if point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
-            point = self._minimize(checkpoint, search, self.box.clip(given))
-        if self.needs_confirming:
-            point = self._confirmed(checkpoint, search, point)
-        if search.exhausted and point.parts["objective"] > before.value:
-            return Outcome(given, self.coordinates.template, None, before.value, search)
-        if self.objective.criterion.tail is not None:
-            point = self.objective(point.x)
-        self._log(checkpoint, point, last=True)
-        phi = None
-        if pair := self._learned_phi(point.x):
-            phi = self.work.layout.phi(pair[0], torch.float64)
-        return Outcome(point.x, self._prior(point.x), phi, point.parts["objective"], search)
+    def _learned_and_best_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
+        """They agree where φ has no effect on the objective. None unless φ is learned."""
+        phi = self.stage.objective.phi(torch.from_numpy(x))
+        if phi is None or self.phi_matters is None:
+            return None
+        best = learned_phi.optimal(self.work, self._prior(x))
+        return torch.where(self.phi_matters, phi, best), best
 
-    def _as_given(self, x: np.ndarray) -> Point:
-        """The given prior may have detail too fine for the compression. Then θ itself is read."""
-        point = dataclasses.replace(self.objective, first_phi=None)(x, gradient=False)
-        error = self.work.compression_error(self._prior(x))
-        if error <= _AGREEMENT / 10 * point.value:
-            parts = point.parts | {"objective": point.value + error}
-            return dataclasses.replace(point, value=point.value + error, parts=parts)
-        return self.on_weights(x, gradient=False) if self.work.compression else point
-
-    def _confirmed(self, checkpoint: SearchCheckpoint, search: Search, point: Point) -> Point:
-        """The objective on θ itself. If its stand-in strays from that, the search goes on."""
-
-        def value_only(x: np.ndarray) -> Point:
-            spec = self.work.spec.using(wants_kl=False)
-            value = dataclasses.replace(self.on_weights, spec=spec)(x, gradient=False).value
-            return Point(x, value, point.gradient, point.parts | {"objective": value})
-
-        true = checkpoint.remembered(value_only, self._stage("confirm"))(point.x)
-        if search.exhausted or abs(true.value - point.value) <= _AGREEMENT * abs(true.value):
-            return true
-        if self.work.spec.loss:
-            self.objective = self.on_weights  # for the curves
-        search.box = dataclasses.replace(self.box, noise=_FLOAT32_NOISE)
-        search.function, search.tolerance = (
-            checkpoint.remembered(self.on_weights, self._stage("weights")),
-            1e-7,
-        )
-        return search.run(search.function(point.x))
-
-    def _without_shrinking(
-        self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
-    ) -> np.ndarray:
-        """Tune on a few rows with Q's mean held at θ.
-
-        A prior that is far too narrow is best left to guess, and is then drawn narrower still.
-        """
-        few = self.work.thinned_sample(_FEW_ROWS)
-        held = dataclasses.replace(
-            self.objective,
-            batches=lambda: few,
-            spec=self.work.spec.using(examples=None),
-            criterion=Criterion.parse("mean"),
-        )
-        function = checkpoint.remembered(held, self._stage("mean held"))
-        if not (start := function(x)).usable:
-            return x
-        warm = Search(function, self.box, self.blocks, max_steps=30, tolerance=1e-4)
-        reached = warm.settle(start).x
-        if np.abs(reached).max(initial=0) > _FURTHEST_HELD:
-            return x
-        search.memory = warm.memory
-        return reached
-
-    def _warm_start(
-        self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray
-    ) -> np.ndarray:
-        """Tune on the sample, and pass on the curvature that was learned there."""
-        function = checkpoint.remembered(self.on_sample, self._stage("sample"))
-        warm = Search(function, self.box, self.blocks, max_steps=100, tolerance=1e-5)
-        reached = warm.settle(function(x)).x
-        # A sample that runs far out may have missed the rows that would hold it back.
-        if np.abs(reached).max(initial=0) > 5:
-            return x
-        search.memory = warm.memory
-        return reached
-
-    def _minimize(self, checkpoint: SearchCheckpoint, search: Search, x: np.ndarray) -> Point:
-        search.function = checkpoint.remembered(self.objective, self._stage("all"))
-        point = search.function(x)
-        if not point.usable:
-            raise ValueError("the bound or its gradient overflows on these weights; rescale them")
-        self._log(checkpoint, point)
-        if self.objective.criterion.tail is not None:
-            for share in _SMOOTHINGS:
-                smoothing = share * abs(point.parts["objective"])
-                smooth = dataclasses.replace(self.objective, smoothing=smoothing)
-                search.function = checkpoint.remembered(
-                    smooth, self._stage(f"smoothed by {smoothing!r}")
-                )
-                point = search.settle(search.function(point.x))
-        return search.run(point)
-
-    def _log(
-        self, checkpoint: SearchCheckpoint, point: Point, first: bool = False, last: bool = False
-    ) -> None:
-        step, value, kl = len(checkpoint.history), point.parts["objective"], point.parts["kl"]
+    def _log(self, point: Point, first: bool = False, last: bool = False) -> None:
+        events, step = self.checkpoint.events, len(self.checkpoint.history)
+        value, kl = point.parts["objective"], point.parts["kl"]
         prior = self.coordinates.template if first else self._prior(point.x)
         # Histograms wait for the device, so they are taken ever more rarely.
-        if checkpoint.events and (last or step in _HISTOGRAM_STEPS):
-            pictures.log_histograms(checkpoint.events, self.work, prior, step)
+        if events and (last or step in _HISTOGRAM_STEPS):
+            pictures.log_histograms(events, self.work, prior, step)
         scalars = {"objective/kl": kl, "objective/variance": value - kl}
         if not first:
             scalars["search/gradient_norm"] = float(np.linalg.norm(point.gradient))
-            if checkpoint.events and (pair := self._learned_phi(point.x)):
-                scalars["phi/distance"] = learned.distance(self.work, *pair)
-        checkpoint.step(value, prior, scalars)
+            if events and (pair := self._learned_and_best_phi(point.x)):
+                scalars["phi/distance"] = learned_phi.distance(self.work, *pair)
+        self.checkpoint.step(value, prior, scalars)
 
-    def curves(self, x: np.ndarray) -> dict[str, Any]:
-        objective = dataclasses.replace(
-            self.on_sample if self.sample_helps else self.objective, first_phi=None
-        )
-        found = pictures.curves(objective, x[: self.coordinates.size], self.coordinates.blocks())
-        return {"curves": found, "curves_use_a_sample": self.sample_helps}
+
+def _with_mean_held(objective: Objective) -> Objective:
+    """The same without shrinking Q's mean, which is never lower and takes fewer passes."""
+    return replace(objective, spec=objective.spec.using(examples=None))
+
+
+def _with_value(point: Point, value: float) -> Point:
+    return replace(point, value=value, parts=point.parts | {"objective": value})

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbounds.optimize.search import Block
 from torchbounds.priors.base import Prior
 from torchbounds.runs.events import Events
 from torchbounds.tuning.batch import Batch
@@ -44,19 +43,19 @@ def weight_histogram(work: Workload) -> dict[str, Any]:
 
     def counts(theta: torch.Tensor) -> torch.Tensor:
         values = theta.flatten().double().cpu().numpy()
-        found = np.histogram(values[values != 0], edges)[0]
-        return torch.tensor([*found, (values == 0).sum(), len(values)], device=theta.device)
+        binned = np.histogram(values[values != 0], edges)[0]
+        return torch.tensor([*binned, (values == 0).sum(), len(values)], device=theta.device)
 
-    *found, zeros, total = work.total(
+    *binned, zeros, total = work.total(
         (counts(b.data) for b in _thinned(work)), (_BINS + 2,)
     ).tolist()
-    return {"edges": edges.tolist(), "counts": found, "zeros": zeros, "total": total}
+    return {"edges": edges.tolist(), "counts": binned, "zeros": zeros, "total": total}
 
 
-def curves(objective: Objective, x: np.ndarray, blocks: list[Block]) -> dict[str, Any]:
+def curves(objective: Objective, x: np.ndarray) -> dict[str, Any]:
     """The objective as each hyperparameter moves alone. One with many entries moves as a whole."""
-    found = {}
-    for block in blocks[:_MOST_CURVES]:
+    by_name = {}
+    for block in objective.coordinates.blocks()[:_MOST_CURVES]:
         if block.limits is not None or block.name.endswith("loc"):
             points = []
             for offset in _OFFSETS:
@@ -67,9 +66,9 @@ def curves(objective: Objective, x: np.ndarray, blocks: list[Block]) -> dict[str
                 points.append((float(values.mean()), objective(moved, gradient=False).value))
             if np.isfinite(points).all():
                 entries = len(x[block.axes])
-                found[block.name] = {
+                by_name[block.name] = {
                     "points": points,
                     "tuned": _OFFSETS.index(0.0),
                     "entries": entries,
                 }
-    return found
+    return by_name

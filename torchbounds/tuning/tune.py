@@ -196,26 +196,25 @@ def tune(
     assumptions = stored.assumptions(design, method)
 
     @functools.cache
-    def prepared() -> Descent:
+    @torch.no_grad()
+    def workload() -> Workload:
         """This takes a first pass over the rows, which also finds their fingerprint."""
-        with torch.no_grad():
-            work = Workload(
-                prior,
-                design,
-                source,
-                method,
-                weights=weights,
-                moving=set(moving),
-                memory=memory,
-                ranks=ranks,
-                fingerprint=run is not None,
-                keep_theta=phi == "learned",
-                for_the_mean=criterion.tail is None,
-            )
-        return Descent(work, prior, moving, criterion, learn_phi=phi == "learned")
+        return Workload(
+            prior,
+            design,
+            source,
+            method,
+            weights=weights,
+            moving=set(moving),
+            memory=memory,
+            ranks=ranks,
+            fingerprint=run is not None,
+            keep_theta=phi == "learned",
+            for_the_mean=criterion.tail is None,
+        )
 
     def settings() -> dict[str, Any]:
-        work = prepared().work
+        work = workload()
         return stored.settings("tune", prior, design, method) | {
             "objective": criterion.name,
             "phi": phi,
@@ -227,45 +226,53 @@ def tune(
         }
 
     def save_prior(folder: Run, best: Prior, converged: bool = False) -> None:
-        row_shape = prepared().work.layout.row
+        row_shape = workload().layout.row
         folder.save_prior(best, assumptions, design, converged=converged, row_shape=row_shape)
 
     def compute(folder: Run | None) -> tuple[Tuned, Store]:
-        descent, plots = prepared(), {}
-        checkpoint, work = SearchCheckpoint(folder, ranks, progress), descent.work
+        work, plots = workload(), {}
+        checkpoint = SearchCheckpoint(folder, ranks, progress)
+        descent = Descent(
+            work,
+            prior,
+            moving,
+            criterion,
+            checkpoint,
+            learn_phi=phi == "learned",
+            max_steps=max_steps,
+        )
         with checkpoint.recording(save_prior):
-            outcome = descent.run(checkpoint, max_steps)
-            boundary = (_field_of(name, moving) for name in outcome.search.boundary)
-            losses, doubts = guessing_loss(work.layout, design), _diagnostics(work)
+            best = descent.run()
+            losses = guessing_loss(work.layout, design)
             guessing = None if losses is None else float((losses * work.shares).sum())
-            is_better = worth.beats_guessing(outcome.objective, guessing)
-            if guessing is not None and not is_better:
-                doubts = (
-                    worth.no_better_than_guessing(outcome.objective, guessing, assumptions),
-                    *doubts,
-                )
+            beats_guessing, doubts = worth.beats_guessing(best.objective, guessing), _doubts(work)
+            if guessing is not None and not beats_guessing:
+                verdict = worth.no_better_than_guessing(best.objective, guessing, assumptions)
+                doubts = (verdict, *doubts)
+            at_boundary = (_field_of(block, moving) for block in best.search.boundary_blocks)
             result = Tuned(
-                outcome.prior.to(source.device),
-                outcome.objective,
-                outcome.search.converged,
-                work.rows,
-                checkpoint.history[0],
-                tuple(dict.fromkeys(boundary)),
-                outcome.search.message,
-                outcome.search.steps,
-                doubts,
-                assumptions,
-                None if folder is None else folder.path,
-                outcome.phi,
-                guessing,
-                is_better,
+                prior=best.prior.to(source.device),
+                objective=best.objective,
+                converged=best.search.converged,
+                rows=work.rows,
+                initial=checkpoint.history[0],
+                boundary=tuple(dict.fromkeys(at_boundary)),
+                message=best.search.message,
+                steps=best.search.steps,
+                warnings=doubts,
+                assumptions=assumptions,
+                run=None if folder is None else folder.path,
+                phi=best.phi,
+                guessing=guessing,
+                beats_guessing=beats_guessing,
                 _statistic=criterion.name,
                 _is_weighted=weights is not None,
             )
             if folder is not None:  # Every rank takes part in these passes.
-                plots = {"weights": pictures.weight_histogram(work), **descent.curves(outcome.x)}
+                plots = descent.curves(best.search.point.x)
+                plots["weights"] = pictures.weight_histogram(work)
                 shown = {"method": method, "objective": criterion.name, "phi": phi}
-                checkpoint.finish(shown | {"design": design.kind}, outcome.prior, outcome.objective)
+                checkpoint.finish(shown | {"design": design.kind}, best.prior, best.objective)
 
         def store(folder: Run) -> "runs.documents.TuneResult":
             save_prior(folder, result.prior, result.converged)
@@ -283,7 +290,7 @@ def _field_of(block: str, names: list[str]) -> str:
     return block if block in names else block.rpartition(".")[0]
 
 
-def _diagnostics(work: Workload) -> tuple[str, ...]:
+def _doubts(work: Workload) -> tuple[str, ...]:
     if work.share_of_few <= 0.5:
         return ()
     return (

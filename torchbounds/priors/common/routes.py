@@ -133,7 +133,9 @@ def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> Bo
 
 def _bad_rows(theta: Tensor, phi: Tensor | None, axes: int) -> Tensor:
     row = tuple(range(-axes, 0))
-    bad = ~theta.detach().abs().amax(row, keepdim=True).isfinite()
+    # The two ends tell, and need no copy of θ.
+    lowest, highest = theta.detach().amin(row, keepdim=True), theta.detach().amax(row, keepdim=True)
+    bad = ~(lowest.isfinite() & highest.isfinite())
     if phi is None:
         return bad
     return bad | ~((phi.amin(row, keepdim=True) > 0) & phi.amax(row, keepdim=True).isfinite())

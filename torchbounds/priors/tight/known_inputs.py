@@ -14,11 +14,11 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
-from torchbounds.numerics.tensors import centered, everywhere, is_eager, readable
+from torchbounds.numerics.tensors import centered, everywhere
 from torchbounds.priors.base import Prior
-from torchbounds.priors.common.blocks import block_size, in_blocks, select_rows
+from torchbounds.priors.common.blocks import block_size, in_blocks
 from torchbounds.priors.common.covariance import Diagonal, Invertible
-from torchbounds.priors.tight import full_q
+from torchbounds.priors.tight import full_q, shrinking
 from torchbounds.priors.tight.seen import (
     SAME_PREDICTOR,
     Space,
@@ -26,7 +26,7 @@ from torchbounds.priors.tight.seen import (
     shortest_solution,
     smaller_space,
 )
-from torchbounds.priors.tight.shrinking import shrunk
+from torchbounds.priors.tight.shrinking import where_needed
 from torchbounds.priors.tight.unknown_inputs import Plain, rough_variance
 
 _BLOCKS = 8  # A block of rows is this many times the usual size, since each takes many small steps.
@@ -83,35 +83,22 @@ def _with_shrinking(prior: Prior, theta: Tensor, spec: BoundSpec, plain: Plain) 
     whole = _at_mean(plain, prior, theta, spec)
     if spec.examples is None:
         return whole
+
+    def at_zero(prior: Prior, spec: BoundSpec, theta: Tensor) -> Bound:
+        bound = _at_mean(plain, prior, torch.zeros_like(theta), spec)
+        return shrinking.plus(bound, shrinking.loss_of_guessing(spec))
+
+    def between(prior: Prior, spec: BoundSpec, theta: Tensor, rise: Tensor) -> Bound:
+        factor = shrinking.best_factor(rise, 2, spec)
+        bound = _at_mean(plain, prior, theta * factor, spec)
+        return shrinking.plus(bound, shrinking.loss_of_shrinking(factor, spec))
+
     # Each α costs a whole solve, so only a bound that comes near to guessing tries another.
-    classes = spec.loss_classes or 2
-    rise = whole.value - spec.examples * (math.log(classes) / 2)
-    is_vacuous = whole.value > spec.examples * math.log(classes)
-
-    def bound_at(factor: Tensor) -> Bound:
-        return _where_needed(factor < 1, plain, prior, theta * factor, spec)
-
-    def at_zero() -> Bound:
-        return _where_needed(is_vacuous, plain, prior, theta * ~is_vacuous, spec)
-
-    return shrunk(bound_at, whole, at_zero, spec.examples, classes, rise, (2,))
-
-
-def _where_needed(
-    is_needed: Tensor, plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec
-) -> Bound:
-    """`_at_mean`, which may be infinite in the rows that do not need it."""
-    if not is_eager(is_needed) or readable(is_needed) is None or is_needed.numel() == 1:
-        return _at_mean(plain, prior, theta, spec)
-    axis = max(range(is_needed.ndim), key=is_needed.size)
-    rows = is_needed.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0]
-    skipped = torch.full_like(is_needed, math.inf, dtype=torch.float64)
-    if not len(rows):
-        return Bound(skipped, skipped, None)
-    some, asked = select_rows(prior, spec, axis, rows)
-    bound = _at_mean(plain, some, theta.index_select(axis, rows), asked)
-    value, kl = (skipped.index_copy(axis, rows, part.double()) for part in (bound.value, bound.kl))
-    return Bound(value, kl, None)
+    guessing = shrinking.loss_of_guessing(spec)
+    rise = whole.value - guessing / 2
+    is_vacuous, is_steep = whole.value > guessing, rise > shrinking.least_rise(2, spec)
+    best = shrinking.or_shrunk(whole, where_needed(is_vacuous, at_zero, prior, spec, theta))
+    return shrinking.or_shrunk(best, where_needed(is_steep, between, prior, spec, theta, rise))
 
 
 def _at_mean(plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
