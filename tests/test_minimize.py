@@ -39,3 +39,14 @@ def test_it_names_an_optimum_at_infinity_where_the_value_tends_to_zero():
         lambda x: Point(x, np.exp(x[0]), np.exp(x)), Box.unbounded(1), max_steps=100, blocks=blocks
     )
     assert result.boundaries == ["scale → 0"]
+    assert (result.converged, result.message) == (False, "ran to a boundary: scale → 0")
+
+
+def test_a_search_goes_on_from_an_earlier_one():
+    box, function = Box.unbounded(3), bowl(0.0)
+    whole, first = (search(function, box, max_steps=steps) for steps in (100, 5))
+    assert (first.converged, first.message) == (False, "stopped after 5 steps, before converging")
+    rest = minimize(function, first.point, box, tolerance=1e-6, max_steps=100, after=first)
+    np.testing.assert_allclose(rest.point.x, CENTER, atol=1e-5)
+    assert (rest.converged, rest.message) == (True, f"converged in {rest.steps} steps")
+    assert 5 < rest.steps <= whole.steps + 1

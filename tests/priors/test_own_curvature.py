@@ -16,7 +16,7 @@ from torchbounds.audit.games import Games
 from torchbounds.audit.learners import FINE, learner_for
 from torchbounds.audit.trials import small_copy
 from torchbounds.kernels import dispatch, jacobi
-from torchbounds.priors.tight import full_q, known_inputs, shrinking
+from torchbounds.priors.tight import full_q, known_inputs, shrinking, unknown_inputs
 
 LIKELIHOODS = {"logistic": tb.Logistic(), "softmax": tb.Softmax(), "poisson": tb.Poisson()}
 NODES, MASSES = np.polynomial.hermite_e.hermegauss(120)
@@ -251,6 +251,32 @@ def test_shrinking_is_near_what_orthogonal_inputs_attain():
     attained = 100 * (math.log(2) - math.log1p(math.exp(-(7.68**0.5))))
     found = tight(tb.Gaussian(1.0), torch.ones(768), tb.Design.ball(100, tb.Logistic()))
     assert attained < found < 1.03 * attained
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        tb.Laplace(1.0, 0.3),
+        tb.StudentT(0.5, 1.0),
+        tb.StudentT(30.0, 0.5),
+        tb.SpikeAndSlab(0.5, 2.0),
+    ],
+)
+def test_no_factor_that_is_passed_over_would_have_gained(prior, monkeypatch):
+    theta = normal(120, 5) * torch.logspace(-1, 2, 120)[:, None]
+    design = tb.Design.standardized(wide([[3], [30], [300]]).repeat(40, 1), tb.Logistic())
+    rows = []
+
+    def counting_rows(is_needed, *arguments):
+        rows.append(int(is_needed.sum()))
+        return shrinking.where_needed(is_needed, *arguments)
+
+    monkeypatch.setattr(unknown_inputs, "where_needed", counting_rows)
+    spared, tried = tight(prior, theta, design), sum(rows)
+    monkeypatch.setattr(type(prior), "_most_saved", tb.Prior._most_saved)
+    monkeypatch.setattr(unknown_inputs, "_below_concave", lambda factor, *_: factor - math.inf)
+    assert_close(spared, tight(prior, theta, design), rtol=1e-10, atol=0)
+    assert tried < sum(rows) - tried
 
 
 def test_a_softmax_meets_any_prior_through_the_trace():

@@ -14,6 +14,7 @@ from tests import oracles
 from tests.families import GROUPS, LOC, SCALES, TRIL, wide
 from torchbounds.kernels import dispatch
 from torchbounds.numerics import roots
+from torchbounds.priors.independent import tight_bound
 
 FACTORIZED = {
     "laplace": (tb.Laplace(0.7), oracles.laplace_evidence(0.7)),
@@ -234,3 +235,13 @@ def test_student_t_against_the_mixture_by_quadrature(df, n, horizon, size):
     arguments = tb.StudentT(df, 1.0), wide([size] * n), tb.Design.ball(horizon, tb.Linear())
     exact = tb.regret_bound(*arguments).value.item()
     assert tight(*arguments).item() == pytest.approx(min(mixture, exact), rel=1e-9)
+
+
+def test_few_rows_under_the_ball_use_a_table(monkeypatch):
+    """Without one, each weight's bound is computed at a few dozen curvatures."""
+    theta, prior, design = torch.randn(100, 64), tb.Laplace(1.0), tb.Design.ball(50, tb.Linear())
+    with dispatch.using("reference"):
+        expected = tb.regret_bound(prior, theta, design, method="tight").value
+    monkeypatch.delattr(tight_bound, "_from_every_option")
+    bounds = tb.regret_bound(prior, theta, design, method="tight").value
+    assert_close(bounds, expected, rtol=1e-5, atol=0)

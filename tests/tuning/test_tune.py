@@ -260,6 +260,18 @@ def test_logging_adds_no_transfers_to_a_step(monkeypatch):
     assert len(calls) - 2 * plain <= 6  # the histograms
 
 
+@pytest.mark.filterwarnings("ignore:the largest")
+def test_a_row_that_gains_by_shrinking_counts_though_the_first_few_rows_lack_it():
+    theta, design = torch.randn(900, 4, dtype=torch.float64), tb.Design.ball(100, tb.Logistic())
+    theta[1] = 30  # The search starts on every fifth row.
+    tuned = tb.tune(tb.Gaussian(1.0), theta, design, method="tight")
+    scales = tuned.prior.scale * torch.tensor([0.999, 1, 1.001], dtype=torch.float64)
+    means = tb.regret_bound(tb.Gaussian(scales.view(3, 1, 1)), theta, design, method="tight")
+    below, at, above = means.value.mean(1).tolist()
+    assert tuned.objective == pytest.approx(at)
+    assert at < min(below, above)
+
+
 def test_scale_mixtures_find_the_shape():
     truth = tb.ScaleMixture([0.75, 0.25], [0.1, 3.0])
     theta = truth.sample((2500, 32), torch.Generator().manual_seed(0))

@@ -26,6 +26,8 @@ _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative 
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _AGREEMENT = 2e-6  # Two objectives are the same at a point if they differ by less, relatively.
 _FEW_ROWS = 200
+# A search on some of the rows that runs further out may lack those that would hold it back.
+_FURTHEST_ON_FEW, _FURTHEST_ON_SAMPLE = 8, 5
 _MANY_WEIGHTS = 2**16  # Over this many, float32's rounding averages out.
 _WARM_STRIDE = 8  # A sample this much smaller than the data is worth tuning on first.
 _MEAN = Criterion.parse("mean")
@@ -106,25 +108,16 @@ class Descent:
         self.phi_matters = learned_phi.where_it_matters(objective)
 
     def run(self) -> Optimum:
-        x = np.zeros(len(self.box.low))
-        given = x.copy()
+        given = np.zeros(len(self.box.low))
         given[: self.coordinates.size] = self.coordinates.of(self.coordinates.template)
         before = self._remembered(self._as_given, "given")(given)
         if not np.isfinite(before.value):
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
         self._log(before, first=True)
 
-        stages, search = [self.stage], None
-        if self.work.spec.examples is not None:
-            search, shrinking_gains = self._start_without_shrinking(x)
-            if self.is_mean and not shrinking_gains and self.work.compression is None:
-                held = _with_mean_held(self.stage.objective)
-                stages.insert(0, _Stage("all, mean held", held, self.stage.accuracy, False))
-        if self.sample_helps:
-            start = x if search is None else search.point.x
-            search = self._warm_start(self.on_sample, "sample", start, 100, 1e-5, 5) or search
+        x, search, stages = self._start()
         for stage in [*stages, _Stage("weights", self.on_weights, _FLOAT32_TABLES, True)]:
-            search = self._minimize(stage, x if search is None else search.point.x, search)
+            search = self._minimize(stage, x, search)
             if search.point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
                 search = self._minimize(stage, self.box.clip(given), search)
             if stage.is_exact:
@@ -132,6 +125,7 @@ class Descent:
             estimate, search = search.point.value, search._replace(point=self._true(search.point))
             if search.exhausted or math.isclose(estimate, search.point.value, rel_tol=_AGREEMENT):
                 break
+            x = search.point.x
         if stage.name == "weights" and self.work.spec.loss:
             self.stage = stage  # No compression holds what shrinking gains, so `curves` reads θ.
 
@@ -149,6 +143,26 @@ class Descent:
         objective = self.on_sample if self.sample_helps else self.stage.objective
         curves = pictures.curves(replace(objective, first_phi=None), x[: self.coordinates.size])
         return {"curves": curves, "curves_use_a_sample": self.sample_helps}
+
+    def _start(self) -> tuple[np.ndarray, SearchResult | None, list[_Stage]]:
+        """Where to start, any short search that led there, and the stages, cheapest first."""
+        x = np.zeros(len(self.box.low))
+        stages, search = [self.stage], None
+        if self.work.spec.examples is not None:
+            few = self.work.thinned_sample(_FEW_ROWS)
+            on_few = replace(self.on_weights, batches=lambda: few, criterion=_MEAN)
+            # A prior that is far too narrow is best left to guess, and is drawn narrower still.
+            if search := self._warm_start(_with_mean_held(on_few), "mean held", x, 30, 1e-4):
+                x = search.point.x.clip(-_FURTHEST_ON_FEW, _FURTHEST_ON_FEW)
+                may_hold = self.is_mean and self.work.compression is None
+                if may_hold and not self._gains_by_shrinking(on_few, search.point):
+                    held = _with_mean_held(self.stage.objective)
+                    stages.insert(0, _Stage("all, mean held", held, self.stage.accuracy, False))
+        if self.sample_helps:
+            warm = self._warm_start(self.on_sample, "sample", x, 100, 1e-5)
+            if warm and np.abs(warm.point.x).max(initial=0) <= _FURTHEST_ON_SAMPLE:
+                x, search = warm.point.x, warm
+        return x, search, stages
 
     def _minimize(self, stage: _Stage, x: np.ndarray, after: SearchResult | None) -> SearchResult:
         def search(function: Function, start: Point, find_boundaries: bool) -> SearchResult:
@@ -178,18 +192,9 @@ class Descent:
         return search(function, point, find_boundaries=True)
 
     def _warm_start(
-        self,
-        objective: Objective,
-        name: str,
-        x: np.ndarray,
-        max_steps: int,
-        tolerance: float,
-        furthest: float,
+        self, objective: Objective, name: str, x: np.ndarray, max_steps: int, tolerance: float
     ) -> SearchResult | None:
-        """A short search on a few rows, whose steps are neither logged nor counted.
-
-        None if it ends beyond `furthest`: those rows may lack the ones that would hold it back.
-        """
+        """A short search on a few rows, whose steps are neither logged nor counted."""
         function = self._remembered(objective, name)
         if not (start := function(x)).usable:
             return None
@@ -203,21 +208,11 @@ class Descent:
             blocks=self.blocks,
             find_boundaries=False,
         )
-        is_near = np.abs(search.point.x).max(initial=0) <= furthest
-        return search._replace(steps=0) if is_near else None
+        return search._replace(steps=0)
 
-    def _start_without_shrinking(self, x: np.ndarray) -> tuple[SearchResult | None, bool]:
-        """A warm start with Q's mean held at θ, and whether shrinking that mean would gain there.
-
-        A prior that is far too narrow is best left to guess, and would be drawn narrower still.
-        """
-        few = self.work.thinned_sample(_FEW_ROWS)
-        objective = replace(self.on_weights, batches=lambda: few, criterion=_MEAN)
-        search = self._warm_start(_with_mean_held(objective), "mean held", x, 30, 1e-4, 8)
-        if search is None:
-            return None, True
-        shrunk = self._remembered(lambda x: objective(x, gradient=False), "few")(search.point.x)
-        return search, not math.isclose(shrunk.value, search.point.value, rel_tol=_AGREEMENT / 10)
+    def _gains_by_shrinking(self, objective: Objective, held: Point) -> bool:
+        value_only = self._remembered(lambda x: objective(x, gradient=False), "few")
+        return not math.isclose(value_only(held.x).value, held.value, rel_tol=_AGREEMENT / 10)
 
     def _as_given(self, x: np.ndarray) -> Point:
         """The given prior may have detail too fine for the compression. Then θ itself is read."""

@@ -52,12 +52,8 @@ class Route:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
         # A stream's length may have been unknown when it was planned.
         backend = dispatch.backend_for(theta, max(self.weights, theta.numel()))
-        if spec.loss:
-            with dispatch.using(backend):
-                bound = _by_the_loss(prior, theta, spec)
-            return _marked(bound, prior, theta, spec) if rounded else bound
         in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
-        if not self.tries_one_formula:
+        if spec.loss or not self.tries_one_formula:
             return in_steps()
         arguments, options = (prior, theta, spec, rounded), fusing(prior, theta, spec)
         return fused(_as_one_formula, *arguments, otherwise=in_steps, backend=backend, **options)
@@ -104,12 +100,16 @@ def _in_steps(
 ) -> Bound:
     in_kernels = backend != "reference" and prior._is_traceable
     with dispatch.using(backend):
-        bound = (_by_family if in_kernels else functools.partial(in_blocks, _by_family))(
-            prior, theta, spec
-        )
+        if spec.loss:
+            bound = _by_the_loss(prior, theta, spec)
+        elif in_kernels:
+            bound = _by_family(prior, theta, spec)
+        else:
+            bound = in_blocks(_by_family, prior, theta, spec)
         if not rounded:
             return bound
-        if in_kernels:
+        # A kernel's bound shows a bad weight, unless known inputs hide that weight from it.
+        if in_kernels and not (spec.loss and spec.inputs is not None):
             arguments = bound.value, bound.kl, spec.dtype, spec.only_kl
             result = fused(_rounded, *arguments, **fusing(prior, theta, spec))
             return Bound(result.value, result.kl, bound.phi)
