@@ -9,7 +9,18 @@ import platform
 from pathlib import Path
 
 import torch
-from benchmarks import bounds, calls, fitting, heads, learner, networks, scale, tables, tuning
+from benchmarks import (
+    bounds,
+    calls,
+    finetunes,
+    fitting,
+    heads,
+    learner,
+    networks,
+    scale,
+    tables,
+    tuning,
+)
 from benchmarks.timing import Bench
 
 from torchbounds.devices import resolve_device
@@ -24,6 +35,9 @@ SECTIONS = {
     "layer": calls.layer_kl,
     "network-step": networks.step,
     "network-certificate": networks.certificate,
+    "finetune-gain": finetunes.gain,
+    "finetune-files": finetunes.streaming,
+    "finetune-step": finetunes.step,
     "tuning": tuning.large,
     "small-tuning": tuning.small,
     "correlated": fitting.correlated,

@@ -117,13 +117,17 @@ def take_device(name: str, source: object = None, resumed: Path | None = None) -
     return device
 
 
+def given(context: Context) -> set[str]:
+    """The parameters that were on the command line."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+
+
 def asks_only_for_the_result(context: Context, *commands: str) -> bool:
     """Whether --run DIR --resume stands alone, and one of these commands finished that run."""
     from torchbounds.runs.folder import Run
 
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
-    if given - {"as_json"} != {"run", "resume"}:
+    if given(context) - {"as_json"} != {"run", "resume"}:
         return False
     run = Run(Path(context.params["run"]))
     if not (run.finished and run.settings().command in commands):

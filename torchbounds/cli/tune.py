@@ -14,8 +14,16 @@ def command(
     weights: Annotated[
         list[str] | None,
         Argument(
-            help="Files, a folder or a glob, with one θ* a row.  [default: the packaged example]"
+            help="Files, a folder or a glob, with one θ* a row; or with --base, checkpoints.  "
+            "[default: the packaged example]"
         ),
+    ] = None,
+    base: Annotated[
+        str | None,
+        Option("--base", metavar="FILE", help="Tune for a whole network, from its fine-tunes."),
+    ] = None,
+    rank: Annotated[
+        int | None, Option("--rank", min=0, help="With --base, the most directions.  [default: 8]")
     ] = None,
     prior: Annotated[
         list[str] | None,
@@ -72,8 +80,8 @@ def command(
     resume: options.Resume = False,
     as_json: options.Json = False,
 ) -> None:
-    """Tune a prior on weight vectors, by gradient descent on its regret bound."""
-    from torchbounds.cli import building
+    """Tune a prior on weight vectors or past fine-tunes, by descent on its regret bound."""
+    from torchbounds.cli import building, tune_network
     from torchbounds.engine.ranks import Ranks, torchrun_job
     from torchbounds.runs import folder
     from torchbounds.runs.lock import locked
@@ -81,6 +89,14 @@ def command(
 
     if run and options.asks_only_for_the_result(context, "tune", "rank"):
         return _show_run(run, as_json)
+    if run and options.asks_only_for_the_result(context, "tune-network"):
+        return tune_network.show_run(run, as_json)
+    if resume and run is None:
+        raise ValueError("--resume needs --run DIR, the folder to continue")
+    if base is not None:
+        return tune_network.command(context)
+    if rank is not None:
+        raise ValueError("--rank needs --base FILE, the network that was fine-tuned")
 
     names = [part for entry in prior or ["gaussian"] for part in _split(entry)]
     origins = {_label(name): building.open_prior(name) for name in names}
@@ -97,8 +113,6 @@ def command(
     chosen, method = building.design_from(
         first, defaults, known, design=design, method=method, **flags
     )
-    if resume and run is None:
-        raise ValueError("--resume needs --run DIR, the folder to continue")
     parts = {"key": key, "flatten": flatten, "header": header, "index": index, "sheet": sheet}
     source = building.source_from(weights, sample, shape, seed, **marks, **parts)
     values = building.settings_from(set_, groups)

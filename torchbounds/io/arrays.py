@@ -48,6 +48,30 @@ class Packed(Rows):
             window = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
         return torch.frombuffer(window, dtype=self.dtype, offset=skip).view(count, *self.shape[1:])
 
+    def read_values(self, start: int, out: Tensor) -> None:
+        exact = out if out.dtype == self.dtype else torch.empty_like(out, dtype=self.dtype)
+        with self.paths[0].open("rb") as file:
+            offset = self.offset + start * self.dtype.itemsize
+            _read_exactly(file, offset, exact.view(torch.uint8).numpy())
+        out.copy_(exact)
+
+
+class Strided(Rows):
+    """Rows that lie in a file in another order, as transposed or channels-last weights do."""
+
+    def __init__(self, name: str, path: Path, offset: int, like: Tensor) -> None:
+        super().__init__(name, like.shape, like.dtype, [path])
+        self.strides = like.stride()
+        span = 1 + sum(
+            (size - 1) * step for size, step in zip(like.shape, self.strides, strict=True)
+        )
+        self.span = Packed(name, path, offset, (span,), like.dtype)
+
+    def read(self, start: int, out: Tensor) -> None:
+        values = self.span.mapped(0, self.span.shape[0])
+        values = self.span.whole() if values is None else values
+        out.copy_(values.as_strided(self.shape, self.strides)[start : start + len(out)])
+
 
 class Converted(Rows):
     """Rows of a .npy in another dtype, byte order or layout."""

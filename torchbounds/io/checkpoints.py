@@ -106,7 +106,8 @@ def _open_member(name: str, path: Path, member: zipfile.ZipInfo) -> Rows:
     return Unpacked(name, shape, dtype, path, load)
 
 
-def torch_entries(path: Path) -> dict[str, Entry]:
+def torch_entries(path: Path, streamed: bool = False) -> dict[str, Entry]:
+    """With `streamed`, values stay in the file where its format allows, and are not mapped."""
     size, mapped = path.stat().st_size, False
     if zipfile.is_zipfile(path):
         with _archive(path) as archive:
@@ -118,7 +119,10 @@ def torch_entries(path: Path) -> dict[str, Entry]:
         limits.refuse_oversize(str(path), size, limits.MAX_UNPACKED_BYTES)
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            content = _mapped(path) if mapped else torch.load(file, "cpu", weights_only=True)
+            if mapped and not streamed:
+                content = _mapped(path)
+            else:
+                content = torch.load(file, "meta" if mapped else "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} holds pickled Python objects, which are never loaded, or is not a PyTorch "
@@ -130,12 +134,17 @@ def torch_entries(path: Path) -> dict[str, Entry]:
         raise ValueError(
             f"{path} is truncated, or is not tensors from torch.save: {str(error)[:200]}"
         ) from error
+    return entries_of(content, str(path), [path])
+
+
+def entries_of(content: Any, name: str, paths: list[Path]) -> dict[str, Entry]:
+    """The tensors in nested dictionaries and lists, which may have come from a file."""
     return {
         key: Entry(
             tuple(tensor.shape),
             str(tensor.dtype),
             tensor.dtype in _FLOATS.values(),
-            functools.partial(_open_tensor, f"{path} [{key}]" if key else str(path), path, tensor),
+            functools.partial(_open_tensor, f"{name} [{key}]" if key else name, paths, tensor),
         )
         for key, tensor in _tensors(content)
     }
@@ -165,28 +174,27 @@ def _tensors(content: Any) -> Iterator[tuple[str, Tensor]]:
             pending += [(f"{name}.{key}" if name else str(key), item) for key, item in items[::-1]]
 
 
-def _open_tensor(name: str, path: Path, tensor: Tensor) -> Rows:
+def _open_tensor(name: str, paths: list[Path], tensor: Tensor) -> Rows:
     if tensor.dtype not in _FLOATS.values():
         raise _not_floats(name, tensor.dtype)
-    if tensor.is_meta:
-        return _streamed(name, path, tensor)
     size = tensor.numel() * tensor.dtype.itemsize
     if tensor.layout != torch.strided or size > tensor.untyped_storage().nbytes():
         limits.refuse_oversize(name, size, limits.MAX_UNPACKED_BYTES)
-    return InMemory(name, tensor.to_dense(), [path])
+    if tensor.is_meta:
+        return _streamed(name, paths, tensor)
+    return InMemory(name, tensor.to_dense(), paths)
 
 
-def _streamed(name: str, path: Path, tensor: Tensor) -> Rows:
+def _streamed(name: str, paths: list[Path], tensor: Tensor) -> Rows:
     """The rows of a tensor whose values were left in the file."""
-    if tensor.layout != torch.strided or not tensor.is_contiguous():
-        raise ValueError(
-            f"{name} is sparse or transposed, and is not in memory, so it cannot be streamed; "
-            "save tensor.to_dense().contiguous()"
-        )
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} is sparse, so it cannot be streamed; save tensor.to_dense()")
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-    if start is None:
+    if start is None or not paths:
         raise ValueError(
             f"{name} holds no values, or none that fit in memory; save the weights as .safetensors"
         )
     offset = start + int(tensor.storage_offset()) * tensor.dtype.itemsize
-    return arrays.Packed(name, path, offset, tuple(tensor.shape), tensor.dtype)
+    if tensor.is_contiguous():
+        return arrays.Packed(name, paths[0], offset, tuple(tensor.shape), tensor.dtype)
+    return arrays.Strided(name, paths[0], offset, tensor)

@@ -42,6 +42,15 @@ class Rows:
         """Fill `out`, which is dense and has this dtype, with the rows from `start` on."""
         raise NotImplementedError
 
+    def read_values(self, start: int, out: Tensor) -> None:
+        """Fill the vector `out`, of any float dtype, with the flattened array from `start` on."""
+        width = math.prod(self.shape[1:])
+        first, skip = divmod(start, width)
+        count = math.ceil((skip + len(out)) / width)
+        rows = torch.empty(count, *self.shape[1:], dtype=self.dtype, device="cpu")
+        self.read(first, rows)
+        out.copy_(rows.flatten()[skip : skip + len(out)])
+
     def mapped(self, start: int, count: int) -> Tensor | None:
         """These rows without a copy, if they can be mapped. They are resident until dropped."""
         return None
@@ -67,6 +76,11 @@ class InMemory(Rows):
 
     def read(self, start: int, out: Tensor) -> None:
         out.copy_(self.tensor[start : start + len(out)])
+
+    def read_values(self, start: int, out: Tensor) -> None:
+        if not self.tensor.is_contiguous():
+            return super().read_values(start, out)
+        out.copy_(self.tensor.view(-1)[start : start + len(out)])
 
     def whole(self) -> Tensor:
         return self.tensor

@@ -47,7 +47,8 @@ def choose(where: str, entries: dict[str, Entry], key: Sequence[str] | None, fla
             shown = ", ".join(f"{name!r} {entries[name].shape}" for name in chosen[:12])
             raise ValueError(
                 f"{where} holds {len(chosen):,} tensors; choose with --key NAME, or several with a "
-                f"pattern such as --key '*.weight'. They are {shown}{', …' * (len(chosen) > 12)}"
+                "pattern such as --key '*.weight'; or to tune for whole networks, give --base. "
+                f"They are {shown}{', …' * (len(chosen) > 12)}"
             )
     if name := next(filter(quantised.__contains__, chosen), None):
         raise _quantised(where, name, entries[name])
@@ -60,6 +61,12 @@ def choose(where: str, entries: dict[str, Entry], key: Sequence[str] | None, fla
     if others := sorted(entries.keys() - chosen, key=natural_order):
         rows.notes.append(f"{where}: skipped {counted(len(others), 'other')}: {listed(others, 4)}")
     return rows
+
+
+def refuse_quantised(where: str, entries: dict[str, Entry]) -> None:
+    """For a caller that takes all the tensors."""
+    if codes := _quantisation(entries)[0]:
+        raise _quantised(where, min(codes), entries[min(codes)])
 
 
 def _quantised(where: str, name: str, entry: Entry) -> ValueError:

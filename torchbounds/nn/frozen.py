@@ -17,11 +17,12 @@ class FrozenLayers:
     """The largest submodules that have parameters, none of which is drawn.
 
     In an example's first call they note their results. In its later calls, the same arguments get
-    the same result without any work.
+    the same result without any work, unless a draw has been put in a parameter's place.
     """
 
     def __init__(self, module: nn.Module, means: Sequence[Tensor]) -> None:
         self.layers = list(dict.fromkeys(_largest(module, {id(mean) for mean in means})))
+        self._weights = {layer: list(layer.parameters()) for layer in self.layers}
         self._device = means[0].device
         self._noted: list[tuple[nn.Module, Any, Any]] = []
 
@@ -49,6 +50,7 @@ class FrozenLayers:
         given, generators = _copied((args, kwargs)), randomness.state(self._device)
         result = forward(*args, **kwargs)
         is_pure = _same(given, (args, kwargs)) and generators == randomness.state(self._device)
+        is_pure = is_pure and self._holds_its_own(layer)
         if is_pure and all(isinstance(x, (Tensor, *SCALARS)) for x in tree_leaves(result)):
             self._noted.append((layer, given, _copied(result)))
         return result
@@ -57,9 +59,13 @@ class FrozenLayers:
         self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         for owner, given, result in self._noted:
-            if owner is layer and _same(given, (args, kwargs)):
+            if owner is layer and self._holds_its_own(layer) and _same(given, (args, kwargs)):
                 return _copied(result)
         return forward(*args, **kwargs)
+
+    def _holds_its_own(self, layer: nn.Module) -> bool:
+        """Not so inside `Adapted`, or where a hypernetwork uses `functional_call`."""
+        return list(map(id, layer.parameters())) == list(map(id, self._weights[layer]))
 
 
 def _largest(module: nn.Module, drawn: set[int]) -> Iterator[nn.Module]:

@@ -11,9 +11,9 @@ import numpy as np
 from torchbounds import __version__
 from torchbounds.devices import entry_point
 from torchbounds.io import atomic
-from torchbounds.report import bound_sections, plots, task_sections
+from torchbounds.report import bound_sections, network_sections, plots, task_sections
 from torchbounds.report.record import Record, Section
-from torchbounds.runs.documents import HeadsResult, SearchResult, TuneResult
+from torchbounds.runs.documents import HeadsResult, NetworkResult, SearchResult, TuneResult
 from torchbounds.runs.events import Events
 from torchbounds.runs.ownership import require_replaceable
 
@@ -49,11 +49,8 @@ def write_report(run: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    title = _TITLES.get(record.command or "", "A {} prior")
     page = templates.get_template("report.html").render(
-        title=title.format(record.stored.prior.family)
-        if record.stored
-        else "A run without a prior",
+        title=_title(record),
         run=record.folder.resolve().name,
         version=__version__,
         alerts=alerts,
@@ -69,6 +66,14 @@ def write_report(run: Path) -> Path:
     return path
 
 
+def _title(record: Record) -> str:
+    if isinstance(record.result, NetworkResult):
+        return "A prior for a network, from past fine-tunes"
+    if record.stored is None:
+        return "A run without a prior"
+    return _TITLES.get(record.command or "", "A {} prior").format(record.stored.prior.family)
+
+
 def _alerts(record: Record) -> Iterator[str]:
     if record.settings and not record.result and not (record.comparison and not record.stored):
         kept = "The prior below is the best so far." if record.stored else "It has saved no prior."
@@ -79,7 +84,7 @@ def _alerts(record: Record) -> Iterator[str]:
         yield from warnings[:1]  # It says so, and matters more than how the search ended.
         warnings = warnings[1:]
     if search and not search.converged:
-        holds = "" if isinstance(search, HeadsResult) else " The bound still holds."
+        holds = "" if isinstance(search, HeadsResult | NetworkResult) else " The bound still holds."
         yield f"The search did not converge: {search.message}.{holds}"
     if record.audit and record.audit.violations:
         yield "The audit found regret above the bound."
@@ -87,6 +92,8 @@ def _alerts(record: Record) -> Iterator[str]:
 
 
 def _sections(record: Record) -> Iterator[Section]:
+    if isinstance(record.result, NetworkResult):
+        yield from network_sections.sections(record.result)
     if stored := record.stored:
         if stored.document.heads:
             yield from task_sections.head_sections(record, stored.document.heads)

@@ -218,3 +218,15 @@ def quantiles(percents: Sequence[float], bounds: Sequence[float]) -> Figure:
     axes.plot(bounds, percents, "o:", color=_INK)
     axes.set(xlabel="bound, nats", ylabel="% of rows")
     return figure
+
+
+def tensors(scales: Sequence[float], explained: Sequence[float]) -> Figure:
+    figure, (left, right) = _panels(2)
+    numbers = np.arange(1, len(scales) + 1)
+    left.plot(numbers, scales, "o", color=_INK, markersize=3)
+    right.bar(numbers, 100 * np.array(explained), color=_BARS)
+    for axes, label in (left, "scale"), (right, "explained, %"):
+        axes.set(xlabel="tensor", ylabel=label)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    _logarithmic(left, "y")
+    return figure

@@ -15,7 +15,7 @@ from torchbounds.runs.documents import (
     Settings,
 )
 from torchbounds.runs.folder import Run
-from torchbounds.runs.stored import Stored
+from torchbounds.runs.stored import Stored, is_of_a_network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,10 @@ class Section:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """The files of a run, finished or not. Each is None if it is absent."""
+    """The files of a run, finished or not. Each is None if it is absent.
+
+    A network's prior is not `stored`: all that is shown of it is in its result.
+    """
 
     folder: Path
     stored: Stored | None
@@ -46,8 +49,9 @@ class Record:
     @classmethod
     def read(cls, folder: Path) -> "Record":
         run, compared, audited = Run(folder), folder / "comparison.json", folder / "audit.json"
+        has_prior = (folder / "prior.json").exists() and not is_of_a_network(folder)
         files = (
-            Stored.read(folder) if (folder / "prior.json").exists() else None,
+            Stored.read(folder) if has_prior else None,
             run.settings() if run.begun else None,
             run.result() if run.finished else None,
             Comparison.read(compared) if compared.exists() else None,

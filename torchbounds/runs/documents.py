@@ -193,6 +193,24 @@ class PriorFile(PriorValues):
     heads: HeadsEntry | None = None
 
 
+class BaseTensorEntry(Document):
+    names: Annotated[list[str], Field(min_length=1)]
+    shape: list[Count]
+    sample: list[Number]
+    scale: Annotated[Number, Field(ge=0)]
+
+
+class NetworkFile(Document):
+    """The `prior.json` of a `NetworkPrior`."""
+
+    format: Literal[1]
+    family: str
+    rank: Annotated[StrictInt, Field(ge=0)]
+    checksum: StrictInt  # of the vectors beside it
+    moving: Annotated[list[BaseTensorEntry], Field(min_length=1)]
+    fixed: list[BaseTensorEntry]
+
+
 # result.json, of each kind of job
 
 
@@ -245,6 +263,25 @@ class RankedPrior(TuneResult, Contender):
 class RankResult(TuneResult):
     held_out_rows: Count
     ranking: list[RankedPrior]
+
+
+class TensorResult(Document):
+    weights: Count
+    scale: Positive
+    explained: Number
+
+
+class NetworkResult(SearchResult):
+    objective: Number
+    initial: Number
+    steps: StrictInt
+    explained: Number
+    shrinkage: Number
+    rank: StrictInt
+    verdict: str
+    checkpoints: list[str]
+    skipped: list[tuple[str, str]]
+    tensors: Annotated[dict[str, TensorResult], Field(min_length=1)]
 
 
 class WorstRow(Document):
@@ -341,7 +378,7 @@ class HeadsResult(FitResult):
     temperature: Positive
 
 
-Result = TuneResult | EvaluateResult | GridResult | FitResult
+Result = TuneResult | NetworkResult | EvaluateResult | GridResult | FitResult
 
 
 def read_result(path: Path, settings: Settings | None) -> Result:
@@ -349,11 +386,11 @@ def read_result(path: Path, settings: Settings | None) -> Result:
     content = atomic.read_json(path)
     kinds: dict[str, type[Result]]
     if settings is None:
-        kinds = {"ranking": RankResult, "objective": TuneResult, "temperature": HeadsResult}
-        kinds |= {"log_loss": FitResult, "best": GridResult}
+        kinds = {"ranking": RankResult, "explained": NetworkResult, "objective": TuneResult}
+        kinds |= {"temperature": HeadsResult, "log_loss": FitResult, "best": GridResult}
         kind = next((kinds[key] for key in kinds if key in content), EvaluateResult)
     else:
-        kinds = {"tune": TuneResult, "rank": RankResult}
+        kinds = {"tune": TuneResult, "rank": RankResult, "tune-network": NetworkResult}
         kinds["fit"] = HeadsResult if settings.exchangeable else FitResult
         kind = kinds.get(settings.command, GridResult if settings.grid else EvaluateResult)
     return kind.parse(content, path)
@@ -402,6 +439,13 @@ class SearchProgress(Document):
     """In a search's checkpoint: each point's digest, the objective there, and its parts."""
 
     evaluations: list[tuple[str, Float, dict[str, Any]]]
+
+
+class PassProgress(Document):
+    """In the checkpoint of `nn.tune`: how much of the first pass is done."""
+
+    stages: Count
+    stamps: list[StrictInt] | None  # of the files, if all that it read is in files
 
 
 class EvaluateProgress(Document):

@@ -137,7 +137,8 @@ class Run:
         ):
             if (self.path / name).exists():
                 kind.read(self.path / name)
-        if (self.path / "prior.json").exists() or (self.begun and self.finished):
+        has_prior = (self.path / "prior.json").exists() or (self.begun and self.finished)
+        if has_prior and not stored.is_of_a_network(self.path):
             saved = stored.Stored.read(self.path)
             if settings.command in ("tune", "rank", "evaluate") and saved.design() is None:
                 raise ValueError(f"{self.path / 'prior.json'} is damaged: it has no design")

@@ -8,7 +8,8 @@ from torchbounds import runs
 
 CHECKPOINT, INPUTS, FACTOR = "checkpoint.safetensors", "inputs.npy", "scale_tril.npy"
 DRAWS, PAST_TASKS, CHOICE = "draws.safetensors", "past_tasks.json", "choice.json"
-TASK_SUMMARIES = "task_summaries.safetensors"
+TASK_SUMMARIES, VECTORS = "task_summaries.safetensors", "network.npy"
+TUNE_NETWORK = "tune-network"  # the command in the settings of `nn.tune`
 _REPORT_MARK = b'<p class="quiet">Run '
 
 
@@ -18,6 +19,8 @@ def require_room_for_a_run(folder: Path, settings: dict[str, Any]) -> None:
     if settings["command"] == "fit":
         of_a_table = [DRAWS, PAST_TASKS, CHOICE, TASK_SUMMARIES]
         names += [FACTOR] if settings.get("exchangeable") else of_a_table
+    elif settings["command"] == TUNE_NETWORK:
+        names.append(VECTORS)
     elif settings.get("design") in ("inputs", None):  # A ranking's settings name no design.
         names.append(INPUTS)
     for name in ("settings.json", *names):
@@ -53,5 +56,5 @@ def refuse_stored_array(path: Path, own_run: str | os.PathLike[str] | None) -> N
     """Refuse an output with the name of an array that a run stores beside its `prior.json`."""
     folder = path.parent.resolve()
     in_own_run = own_run is not None and Path(own_run).resolve() == folder
-    if path.name in (INPUTS, FACTOR) and (in_own_run or (folder / "prior.json").exists()):
+    if path.name in (INPUTS, FACTOR, VECTORS) and (in_own_run or (folder / "prior.json").exists()):
         raise ValueError(f"{path} is part of the run in its folder; give another name")

@@ -17,7 +17,9 @@ from torchbounds.io.atomic import read_json
 from torchbounds.io.tensor_files import digest
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors.base import FAMILIES, Prior
+from torchbounds.priors.network import NetworkPrior
 from torchbounds.runs import ownership
+from torchbounds.runs.network_file import read_network_prior
 
 FORMAT = 1
 
@@ -114,6 +116,23 @@ def settings(command: str, prior: Prior, design: Design, method: str) -> dict[st
     return {"command": command, "prior": describe(prior), **assumed}
 
 
+def _prior_file(run: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+    path = Path(run) if Path(run).is_file() else Path(run) / "prior.json"
+    if not path.is_file():
+        raise ValueError(f"{run} is not a run folder: it has no prior.json")
+    content = read_json(path)
+    if content.get("format") != FORMAT:
+        raise ValueError(
+            f"{path} has format {content.get('format')!r}, and this version of torchbounds "
+            f"reads format {FORMAT}"
+        )
+    return path, content
+
+
+def is_of_a_network(run: str | os.PathLike[str]) -> bool:
+    return _prior_file(run)[1].get("family") == NetworkPrior.family
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
     """A `prior.json` that has been read and checked."""
@@ -126,14 +145,11 @@ class Stored:
     @classmethod
     @entry_point
     def read(cls, run: str | os.PathLike[str]) -> "Stored":
-        path = Path(run) if Path(run).is_file() else Path(run) / "prior.json"
-        if not path.is_file():
-            raise ValueError(f"{run} is not a run folder: it has no prior.json")
-        content = read_json(path)
-        if content.get("format") != FORMAT:
+        path, content = _prior_file(run)
+        if content.get("family") == NetworkPrior.family:
             raise ValueError(
-                f"{path} has format {content.get('format')!r}, and this version of torchbounds "
-                f"reads format {FORMAT}"
+                f"{run} holds a prior for a whole network, which only nn.Adapted can use, as in "
+                "tb.nn.Adapted(module, tb.load_prior(run))"
             )
         values = runs.documents.PriorValues.parse(content, path)
         try:
@@ -162,12 +178,14 @@ class Stored:
             ) from error
 
 
-def load_prior(run: str | os.PathLike[str]) -> Prior:
+def load_prior(run: str | os.PathLike[str]) -> Prior | NetworkPrior:
     """The prior in a run folder or a `prior.json`, with float64 hyperparameters on the CPU.
+
+    A run of `nn.tune` gives a `NetworkPrior`.
 
     >>> design = tb.Design.ball(100, tb.Logistic())
     >>> _ = tb.evaluate(tb.Laplace(0.5), torch.ones(4, 3), design, run="laplace")
     >>> tb.load_prior("laplace").scale.item()
     0.5
     """
-    return Stored.read(run).prior
+    return read_network_prior(Path(run)) if is_of_a_network(run) else Stored.read(run).prior

@@ -1,4 +1,4 @@
-"""What a tuned bound or a ranking is worth, in words."""
+"""What a tuned bound, a ranking or a network's prior is worth, in words."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,15 @@ from torchbounds import runs
 # A tight bound can always fall back on guessing, so coming in just under it shows nothing.
 _NEAR_GUESSING = 0.9
 _NEGLIGIBLE = 1e-3  # of a held-out score
+_LITTLE_EXPLAINED = 0.02
+SHARES_NOTHING = (
+    "the checkpoints' moves share nothing that holds for a left-out one, so the prior is plain "
+    "weight decay towards the base, with a scale for each layer"
+)
+NETWORK_CAUTION = (
+    "for a network the bound is a criterion and no guarantee, and a new task of another kind can "
+    "do worse than under weight decay, so compare the two on a few held-out rows"
+)
 
 
 def beats_guessing(bound: float, guessing: float | None) -> bool | None:
@@ -49,3 +58,12 @@ def ranking_in_words(ranking: Sequence["runs.documents.RankedPrior"]) -> str:
             "families may not be told apart. Rank by the mean to find out."
         )
     return f"The best is {best.name}, by more than two standard errors."
+
+
+def network_in_words(explained: float, is_weight_decay: bool) -> str:
+    if is_weight_decay:
+        return SHARES_NOTHING
+    verdict = f"the prior explains {explained:.1%} of a left-out checkpoint's move from the base"
+    if explained < _LITTLE_EXPLAINED:
+        return f"{verdict}, so expect little more of it than of weight decay for each layer"
+    return verdict
