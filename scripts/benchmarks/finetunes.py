@@ -1,4 +1,4 @@
-"""A prior from past fine-tunes: what it gains, what tuning costs, and what a step under it costs."""
+"""A prior from past fine-tunes: what it gains, and what tuning it and training under it cost."""
 
 import copy
 import importlib.util

@@ -26,7 +26,8 @@ _CONTAINERS = "state_dict.", "model_state_dict.", "model_state."
 # What a trainer saves beside the weights, and statistics that are not learned by descent.
 _NOT_WEIGHTS = re.compile(
     r"(opt|optim(i[sz]er)?s?(_\w+)?|(lr_)?schedulers?(_\w+)?|(amp_|grad_)?scaler(_\w+)?|callbacks|"
-    r"loops|ema(_\w+)?|(model|state_dict)_ema)\..*|(.*\.)?running_(mean|var)|.*_extra_state(\..*)?"
+    r"loops|ema(_\w+)?|(model|state_dict)_ema)\..*|(.*\.)?(running_(mean|var)|num_batches_tracked)|"
+    r".*_extra_state(\..*)?"
 )
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 

@@ -62,6 +62,13 @@ class NetworkPrior:
         vectors: μ and then F's columns, as float32 of shape (1 + rank, N). They are mapped from
             a file, so they take memory only once they are used.
         checksum: Of `vectors`.
+
+    Example:
+        >>> base = torch.nn.Linear(20, 3)
+        >>> past = [{k: x + 1 + torch.randn_like(x) for k, x in base.state_dict().items()}
+        ...         for _ in range(10)]
+        >>> tb.nn.tune(base, past, rank=2).prior.directions["weight"].shape
+        torch.Size([2, 3, 20])
     """
 
     family: ClassVar[str] = "network"

@@ -38,7 +38,7 @@ def sections(result: NetworkResult) -> Iterator[Section]:
             [x.scale for x in tensors.values()], [x.explained for x in tensors.values()]
         ),
         caption="Each tensor's scale, and the share of a left-out checkpoint's move that the mean "
-        "and the directions explain there, in the base's order.",
+        "and the directions explain there, in the table's order.",
         footnote=f"result.json has the other {len(tensors) - len(rows):,}."
         * (len(tensors) > len(rows)),
     )

@@ -274,6 +274,7 @@ class TensorResult(Document):
 class NetworkResult(SearchResult):
     objective: Number
     initial: Number
+    weight_decay: Number
     steps: StrictInt
     explained: Number
     shrinkage: Number

@@ -155,11 +155,16 @@ class _Tuning:
         ranks, steps = self.passes.ranks, iter(range(self.max_steps + 1))
         events: Events | None = folder.events() if folder and ranks.leads else None
 
-        def on_step(objective: float, scales: Tensor, shrinkage: float) -> None:
+        def on_step(objective: float, gain: float, scales: Tensor, shrinkage: float) -> None:
             step = next(steps)
             if events:
                 each = {f"scale/{x.name}": s for x, s in zip(layers, scales.tolist(), strict=True)}
-                events.scalars({"objective": objective, "prior/shrinkage": shrinkage, **each}, step)
+                whole = {
+                    "objective": objective,
+                    "objective/gain": gain,
+                    "prior/shrinkage": shrinkage,
+                }
+                events.scalars(whole | each, step)
             if self.progress:
                 self.progress(step, objective)
 
@@ -245,6 +250,7 @@ def _document(
         history=choice.history,
         objective=choice.history[-1],
         initial=choice.history[0],
+        weight_decay=choice.weight_decay,
         steps=steps,
         explained=choice.explained,
         shrinkage=choice.shrinkage,

@@ -17,7 +17,7 @@ from torchbounds.optimize.search import minimize
 
 DEFAULT_RANK = 8
 _MOST_FOLDS = 64  # More checkpoints than this are left out a few at a time.
-_CURVATURE = 1e6  # h, times the moves' mean square: large, and free of units
+_CURVATURE = 1e12  # h, times the least mean square of a tensor's moves: too large to matter
 _LEAST_SCALE = 1e-4  # of a tensor's moves. Less is rounding.
 _LARGEST_SCALE = 1e3
 _LEAST_GAIN = 10.0  # nats over all the checkpoints. Chance gives a mean about 1.
@@ -34,6 +34,7 @@ class Choice:
         explained: The share of a left-out move's sum of squares that the prior accounts for.
         explained_by_tensor: (tensors,) The same, within each tensor.
         history: The bound at each step.
+        weight_decay: The bound of plain weight decay, with a scale for each tensor.
     """
 
     combinations: Tensor
@@ -42,6 +43,7 @@ class Choice:
     explained: float
     explained_by_tensor: Tensor
     history: list[float]
+    weight_decay: float
     exhausted: bool
 
 
@@ -50,24 +52,24 @@ def choose(
     sizes: Tensor,
     rank: int,
     max_steps: int,
-    on_step: Callable[[float, Tensor, float], None],
+    on_step: Callable[[float, float, Tensor, float], None],
 ) -> Choice:
     """The first of three priors whose bound is clearly below that of plain weight decay.
 
     They are a mean and `rank` directions, a mean alone, and weight decay itself. `on_step` gets
-    the bound, s and a at each step of the descent.
+    the bound, its gain over weight decay's, s and a, at each step of the descent.
     """
     count = grams.shape[1]
     decay = LeftOut(grams, sizes, 0, has_mean=False)
-    to_beat = decay(decay.start()).value - _LEAST_GAIN / count
+    plain = decay(decay.start()).value
     candidates = (LeftOut(grams, sizes, size) for size in (min(rank, count), 0))
-    bound = next((x for x in candidates if x(x.start()).value < to_beat), decay)
+    bound = next((x for x in candidates if x(x.start()).value < plain - _LEAST_GAIN / count), decay)
     history = []
 
     def note(point: Point) -> None:
         scales, shrinkage = _split(torch.from_numpy(point.x))
         history.append(point.value)
-        on_step(point.value, scales, float(shrinkage))
+        on_step(point.value, plain - point.value, scales, float(shrinkage))
 
     note(start := bound(bound.start()))
     search = minimize(
@@ -80,7 +82,14 @@ def choose(
     explained = float(1 - left.sum() / bound.squares.sum())
     by_tensor = 1 - left / bound.squares
     return Choice(
-        combinations, scales, float(shrinkage), explained, by_tensor, history, search.exhausted
+        combinations,
+        scales,
+        float(shrinkage),
+        explained,
+        by_tensor,
+        history,
+        plain,
+        search.exhausted,
     )
 
 
@@ -100,7 +109,7 @@ class LeftOut:
         self.count = grams.shape[1]
         self.squares = grams.diagonal(dim1=1, dim2=2).mean(1)
         self.moves = (self.squares / sizes).sqrt()
-        self.curvature = _CURVATURE * float(sizes.sum() / self.squares.sum())
+        self.curvature = _CURVATURE / float(self.moves.min()) ** 2
         # Each tensor is measured against its own moves, so that no layer's units decide.
         self.metric = self._summed(self.moves**-2)
         self.fold_of = torch.arange(self.count) % _MOST_FOLDS

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from torchbounds.io.arrays import Packed
-from torchbounds.io.names import counted, listed, select
+from torchbounds.io.names import counted, listed, natural_order, select
 from torchbounds.io.rows import InMemory, Rows
 from torchbounds.io.state_dicts import Saved
 from torchbounds.nn import prefixes
@@ -63,7 +63,8 @@ def match(base: Saved, checkpoints: list[Saved], key: Sequence[str] | None) -> M
             others = (name for name, x in saved.tensors.items() if _place(x) not in known)
             extra |= dict.fromkeys(name for name in others if name not in saved.buffers)
     require_two(len(usable), skipped)
-    chosen = [name for name in base.tensors if name not in buffers]
+    # Formats order their tensors differently, and the prior must not depend on that.
+    chosen = sorted(base.tensors.keys() - buffers, key=lambda name: (natural_order(name), name))
     if key:
         wanted = {twin for name in select(key, chosen, base.name, "tensor") for twin in ties[name]}
         chosen, extra = [name for name in chosen if name in wanted], {}

@@ -26,6 +26,7 @@ _PIECE = {"cpu": 2**21, "cuda": 2**26}
 _LEAST_WIDTH = 2**14  # Below this, opening a file costs more than reading from it.
 _BYTES_A_VALUE = 32  # on the host and the device, as read and in float64
 _STAGES = 32  # how often the ranks meet in a pass
+_LEAST_STAGE = 8  # segments, so that 8 ranks all have work
 _SECONDS_BETWEEN_SAVES = 5.0
 
 
@@ -171,7 +172,7 @@ def _read(sources: list[Rows | None], start: int, into: Tensor, threads: int, th
 def _stages(layers: Sequence[Layer]) -> list[list[tuple[int, int]]]:
     """Segments, as a layer's number and a start. They depend on neither `memory` nor the ranks."""
     segments = [(at, start) for at, x in enumerate(layers) for start in range(0, x.size, SEGMENT)]
-    length = max(8, -(-len(segments) // _STAGES))
+    length = max(_LEAST_STAGE, -(-len(segments) // _STAGES))
     return [segments[at : at + length] for at in range(0, len(segments), length)]
 
 

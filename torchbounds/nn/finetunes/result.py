@@ -23,7 +23,8 @@ class TunedNetwork(Tuned):
         explained: The share of a left-out checkpoint's squared move that the prior's mean and
             directions account for. It is 0 where the prior is plain weight decay.
         shrinkage: The prior's mean over the checkpoints' mean move.
-        verdict: What that is worth, in words.
+        weight_decay: The objective of plain weight decay, with a scale for each tensor.
+        verdict: What the prior is worth, in words.
         checkpoints: The names of those that were used.
         skipped: The name of each that was not, and why.
     """
@@ -31,6 +32,7 @@ class TunedNetwork(Tuned):
     prior: NetworkPrior  # type: ignore[assignment]
     explained: float
     shrinkage: float
+    weight_decay: float
     verdict: str
     checkpoints: tuple[str, ...] = dataclasses.field(repr=False)
     skipped: tuple[tuple[str, str], ...] = ()
@@ -61,7 +63,10 @@ class TunedNetwork(Tuned):
                 "  mean",
                 f"{self.shrinkage:.2f} of the mean move of {counted(self.rows, 'checkpoint')}",
             ),
-            ("Criterion", f"{self.objective:,.1f} nats on a left-out checkpoint"),
+            (
+                "Criterion",
+                f"{self.objective:,.1f} nats, and {self.weight_decay:,.1f} for weight decay",
+            ),
             ("Search", self.message),
             ("Caution", worth.NETWORK_CAUTION),
             *(("Warning", warning) for warning in self.warnings),
