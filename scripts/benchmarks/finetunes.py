@@ -1,7 +1,6 @@
 """A prior from past fine-tunes: what it gains, and what tuning it and training under it cost."""
 
 import copy
-import importlib.util
 import statistics
 import tempfile
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.nn import functional
 
 import torchbounds as tb
 from benchmarks import fashion
+from benchmarks.resnet import resnet18
 from benchmarks.scale import _extra_bytes
 from benchmarks.timing import Bench
 
@@ -98,12 +98,7 @@ def _stream(bench: Bench, base: Path, files: list[Path], is_target: bool) -> flo
 
 def step(bench: Bench) -> None:
     """ResNet-18 with every weight moving, at rank 8, on 64 images."""
-    if not importlib.util.find_spec("timm"):
-        print("timm is not installed, so ResNet-18 is left out")
-        return
-    import timm
-
-    base = timm.create_model("resnet18").to(bench.device)
+    base = resnet18().to(bench.device)
     weights = dict(base.named_parameters())
     past = [
         {k: x + 0.001 * (at + torch.randn_like(x)) for k, x in weights.items()} for at in range(9)
