@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbounds.likelihoods import Likelihood, Smooth, Softmax
+from torchbounds.likelihoods import Likelihood
 from torchbounds.numerics import records
 from torchbounds.numerics.tensors import (
     TensorLike,
@@ -101,7 +101,7 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor 
     """The ball's budget H for one task or class, or else each coordinate's hᵢ = c (XᵀX)ᵢᵢ."""
     likelihood = design.likelihood
     horizon, c, *radius = _factors(design, device)
-    predictors, extras = layout_of(likelihood)
+    predictors, extras = likelihood._layout
     width, left_over = (features - extras) // predictors, (features - extras) % predictors
     if left_over or width < 1:
         raise ValueError(
@@ -116,7 +116,7 @@ def curvature_of(design: Design, features: int, device: torch.device) -> Tensor 
     _require_width(design.inputs, width)
     energy = widened(design.inputs, device).square().sum(-2)
     energy = torch.cat([energy] * predictors + [horizon.expand(*energy.shape[:-1], extras)], -1)
-    return c * (energy.unsqueeze(-2) if isinstance(likelihood, Softmax) else energy)
+    return c * (energy.unsqueeze(-2) if likelihood._has_classes else energy)
 
 
 def examples_in(design: Design, features: int, device: torch.device) -> Tensor:
@@ -142,7 +142,7 @@ def _factors(design: Design, device: torch.device) -> list[Any]:
         if None not in numbers:
             return numbers
     broadcast_shape({name: value.shape for name, value in values.items()})
-    if isinstance(design.likelihood, Softmax) and any(
+    if design.likelihood._has_classes and any(
         value.ndim > 1 and value.shape[-2] != 1 for value in values.values()
     ):
         raise ValueError(
@@ -154,8 +154,3 @@ def _factors(design: Design, device: torch.device) -> list[Any]:
     return [
         widened(value, design.horizon.device if on_host else device) for value in values.values()
     ]
-
-
-def layout_of(likelihood: Likelihood) -> tuple[int, int]:
-    """How many predictors and extras share the last axis of θ."""
-    return (likelihood.predictors, likelihood.extras) if isinstance(likelihood, Smooth) else (1, 0)

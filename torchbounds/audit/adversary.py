@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchbounds.audit.games import Games
 from torchbounds.audit.learners import ROUGH, center_and_spread, learner_for
-from torchbounds.likelihoods import Likelihood, Linear, Softmax
+from torchbounds.likelihoods import Likelihood
 from torchbounds.priors import Prior
 
 # Each game's θ is this many prior scales from the centre, times a random direction.
@@ -39,7 +39,7 @@ class Adversary:
         (count, tasks, n), self.radius = theta.shape, radius
         self.theta, self.likelihood, distinct = theta, likelihood, max(2, n)
         self.counts = ((horizons[:, None] + torch.arange(distinct).flip(0)) // distinct).double()
-        sharing = 1 if isinstance(likelihood, Softmax) else tasks
+        sharing = 1 if likelihood._has_classes else tasks
         shape = count, sharing, distinct, n
         self.directions = torch.randn(shape, generator=random, dtype=torch.float64)
         self.replies = torch.zeros(count, tasks, distinct, dtype=torch.float64)
@@ -53,16 +53,16 @@ class Adversary:
         if not self.likelihood._is_smooth:
             inputs = inputs / (self.theta.norm(dim=-1) / _LOG_RATE).clamp(min=1)[..., None, None]
         z, counts = (inputs * self.theta.unsqueeze(-2)).sum(-1), self.counts[:, None].clamp(min=1)
-        if isinstance(self.likelihood, Linear):
+        if self.likelihood._has_noise:
             targets = z + self.replies / (counts * self.likelihood._curvature()).sqrt()
-        elif isinstance(self.likelihood, Softmax):
+        elif self.likelihood._has_classes:
             targets = (z.clamp(-8, 8) + self.replies).softmax(1)
         elif not self.likelihood._is_smooth:
             targets = (z + self.replies).clamp(max=8).exp()
         else:
             targets = (z.clamp(-8, 8) + self.replies).sigmoid()
-        if whole_labels and not isinstance(self.likelihood, Linear):
-            targets = _whole(targets, counts, running=isinstance(self.likelihood, Softmax))
+        if whole_labels and not self.likelihood._has_noise:
+            targets = _whole(targets, counts, running=self.likelihood._has_classes)
         return Games(self.likelihood, self.theta, inputs, self.counts, targets)
 
     def attack(self, prior: Prior, steps: int) -> Games:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from torchbounds.audit.games import Games
-from torchbounds.likelihoods import Softmax
 from torchbounds.numerics.quadrature import unit_interval
-from torchbounds.priors import Prior, SpikeAndSlab
+from torchbounds.priors import Prior
 
 
 class Grid:
@@ -28,7 +27,7 @@ class Grid:
         points, log_widths = theta.new_zeros(count, 1, 0), theta.new_zeros(count, 1)
         for axis in range(theta.shape[1]):
             peak = theta[:, axis, None].expand_as(log_widths)
-            if isinstance(games.likelihood, Softmax) and axis >= n:
+            if games.likelihood._has_classes and axis >= n:
                 # A softmax sees only differences, so the peak moves with the first class.
                 peak = peak + points[..., axis % n] - theta[:, axis % n, None]
             elif settled and axis == n - 1 > 0:
@@ -38,7 +37,7 @@ class Grid:
                 slopes = gram[:, :axis, axis:] / gram[:, axis:, axis:].clamp(min=1e-12)
                 peak = peak - ((points - theta[:, None, :axis]) @ slopes)[..., 0]
             places, widths = _rule(peak, center.flatten()[axis], spread.flatten()[axis], nodes)
-            if isinstance(prior, SpikeAndSlab):
+            if prior._has_point_mass:
                 pad = torch.nn.functional.pad
                 places, widths = pad(places, (0, 1)), pad(widths, (0, 1), value=1.0)
             earlier = points.repeat_interleave(places.shape[-1], 1)

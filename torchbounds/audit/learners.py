@@ -12,8 +12,7 @@ from torchbounds.audit.integration import Grid
 from torchbounds.inference.learner import Learner
 from torchbounds.inference.online.components import Resolution
 from torchbounds.inference.online.model import Model
-from torchbounds.likelihoods import Linear
-from torchbounds.priors import Mixture, Prior, base
+from torchbounds.priors import Prior, base
 from torchbounds.priors.fields import Declaration
 
 Regret = Callable[[Games], Tensor]
@@ -50,12 +49,12 @@ def center_and_spread(prior: Prior, shape: tuple[int, ...]) -> tuple[Tensor, Ten
 def learner_for(prior: Prior, games: Games, accuracy: int) -> Regret:
     """The Bayesian learner's regret in games with these θ. No approximate learner will do."""
     shape = tuple(games.theta.shape[1:])
-    if isinstance(prior, Mixture):
-        parts = [learner_for(part, games, accuracy) for part in prior.components]
-        log_weights = prior.weights.reshape(-1, 1).log()
+    if weighted := prior._mixture_parts():
+        parts = [learner_for(part, games, accuracy) for _, part in weighted]
+        log_weights = torch.stack([log_weight.reshape(1) for log_weight, _ in weighted])
         return lambda games: -(log_weights - torch.stack([p(games) for p in parts])).logsumexp(0)
     flat, size = flattened(prior, shape), math.prod(shape)
-    if isinstance(games.likelihood, Linear):
+    if games.likelihood._has_noise:
         model = Model(flat, games.likelihood, shape[-1], classes=None)
         learner = Learner._of(model, Resolution(_STEPS[accuracy], _MOST_GAUSSIANS, local=True))
         if learner._is_bayesian:

@@ -11,11 +11,12 @@ from torch import Tensor
 from torchbounds.audit.adversary import Adversary, comparators
 from torchbounds.audit.games import Games
 from torchbounds.audit.learners import FINE, FINEST, learner_for
+from torchbounds.bounds.plan import row_axes
 from torchbounds.design import Design
 from torchbounds.devices import entry_point
-from torchbounds.likelihoods import Linear, Softmax
+from torchbounds.likelihoods import Linear
 from torchbounds.numerics import records
-from torchbounds.priors import HierarchicalGaussian, Mixture, Prior
+from torchbounds.priors import Prior
 from torchbounds.priors.fields import Declaration
 
 _RESOLVED = 1e-3  # A regret counts if two quadratures agree to this share of it.
@@ -25,9 +26,6 @@ _LONGEST = {"linear": 10**9, "logistic": 10**4, "softmax": 10**4, "poisson": 10*
 
 def small_copy(prior: Prior, tasks: int, features: int) -> Prior:
     """The prior on the first tasks or classes and the first features."""
-    if isinstance(prior, Mixture):
-        parts = tuple(small_copy(part, tasks, features) for part in prior.components)
-        return records.changed(prior.to("cpu").to(torch.float64), components=parts)
 
     def first(name: str, value: Tensor, declared: Declaration) -> Tensor:
         value, axes = value.detach().cpu().double(), value.ndim - declared.stacked
@@ -37,10 +35,7 @@ def small_copy(prior: Prior, tasks: int, features: int) -> Prior:
         index = (slice(None),) * declared.stacked + (0,) * (axes - len(sizes))
         return value[index + tuple(slice(size) for size in sizes)]
 
-    small = prior._map(first)
-    if isinstance(small, HierarchicalGaussian):
-        return records.changed(small, groups=tuple(level[:tasks] for level in small.groups))
-    return small
+    return prior._map(first)._on_first_tasks(tasks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +51,7 @@ class Trials:
 
     @property
     def theta(self) -> Tensor:
-        flat = self.prior._event_axes == 1 and not isinstance(self.design.likelihood, Softmax)
+        flat = row_axes(self.prior, self.design) == 1
         return self.games.theta[:, 0] if flat else self.games.theta
 
     @entry_point
@@ -131,7 +126,7 @@ def play(
             )
             for accuracy in (FINE, FINEST)
         )
-    axes = 2 if prior._event_axes == 2 or isinstance(likelihood, Softmax) else 1
+    axes = row_axes(prior, design)
     asked = records.changed(
         design, horizon=rounds.double().view(-1, *(1,) * axes), likelihood=likelihood
     )
@@ -142,7 +137,7 @@ def play(
             x = games.each_input()
         else:  # Repeating an input adds to XᵀX exactly as stretching it does.
             x = games.inputs * games.counts.sqrt()[:, None, :, None]
-        per_task = prior._event_axes == 2 and not isinstance(likelihood, Softmax)
+        per_task = prior._event_axes == 2 and not likelihood._has_classes
         asked = Design.from_inputs(x if per_task else x[:, 0], likelihood)
     error = (fine - finest).abs().nan_to_num(math.inf)
     return Trials(prior, asked, games, lengths, finest.view(-1, count), error.view(-1, count))

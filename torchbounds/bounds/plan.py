@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import SPEC_TENSORS, BoundSpec, Method
-from torchbounds.design import Design, curvature_of, examples_in, layout_of
+from torchbounds.design import Design, curvature_of, examples_in
 from torchbounds.devices import HOST
 from torchbounds.likelihoods import Logistic, Softmax
 from torchbounds.numerics.tensors import (
@@ -37,7 +37,7 @@ def row_axes(prior: Prior, design: Design | None) -> int:
         return prior._event_axes
     if not isinstance(design, Design):
         raise ValueError(f"design must be a Design, such as Design.ball(…); got {design!r:.80}")
-    return 2 if isinstance(design.likelihood, Softmax) else prior._event_axes
+    return 2 if design.likelihood._has_classes else prior._event_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ def plan(
         return _new_plan(*arguments)
     fields = [(name, value.shape, declared) for name, value, declared in prior._hyperparameters()]
     of_prior = prior._event_axes, prior._is_traceable, *fields
-    loss = type(design.likelihood), layout_of(design.likelihood)
+    loss = type(design.likelihood), design.likelihood._layout
     of_design = design is _NO_INPUTS, design.kind, loss, getattr(curvature, "shape", ())
     of_call = tuple(shape), None if phi is None else phi.shape, method, dtype, device
     signature: Any = of_prior, of_design, of_call, torch.is_grad_enabled()
@@ -190,7 +190,7 @@ def _new_plan(
         listed = ", ".join(f"{name} {tuple(s)}" for name, s in shapes.items() if len(s))
         raise ValueError(f"theta has rows of shape {row}, which is too small for {listed}")
     layout = Layout(common[:-axes], row, merged, device)
-    ball, classes = design.kind == "ball", row[0] if isinstance(design.likelihood, Softmax) else 0
+    ball, classes = design.kind == "ball", row[0] if design.likelihood._has_classes else 0
     varies = {
         name: len(shapes[name]) > 1 and shapes[name][-2] > 1
         for name, _, declared in prior._hyperparameters()
@@ -208,7 +208,7 @@ def _new_plan(
         only_kl=design is _NO_INPUTS,
         classes=0 if any(varies.values()) else classes,
         by_class=tuple(name for name in varies if varies[name] and merged),
-        predictors=classes if merged else layout_of(design.likelihood)[0],
+        predictors=classes if merged else design.likelihood._layout[0],
         loss=design.likelihood.name if uses_the_loss else "",
         loss_classes=classes if uses_the_loss else 0,
         **_spec_tensors(layout, prior, design, method, phi, curvature),
@@ -267,7 +267,7 @@ def _over_tasks(layout: Layout, design: Design, counts: Tensor) -> Tensor:
 
 def _rank(layout: Layout, design: Design) -> Tensor | None:
     """How many directions of the weights T inputs can span, or None if it is known to be all."""
-    (predictors, extras), features = layout_of(design.likelihood), layout.row[-1]
+    (predictors, extras), features = design.likelihood._layout, layout.row[-1]
     horizon = None if is_transforming() else number_in(design.horizon)
     if horizon is not None and horizon * predictors + extras >= features:
         return None

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import io
 import signal
 import sys
@@ -41,15 +42,30 @@ app = typer.Typer(
 
 
 def _command(name: str) -> Callable[..., None]:
-    """The command, which first takes its run folder. Ranks take theirs once they have met."""
+    """The command, which first takes its run folder. Ranks take theirs once they have met.
+
+    A parameter that is a `NamedTuple` of options stands for them all, so commands can share them.
+    """
     command = importlib.import_module(f"{__name__}.{name}").command
+    groups, flags = {}, list[inspect.Parameter]()
+    for parameter in inspect.signature(command).parameters.values():
+        if hasattr(parameter.annotation, "_fields"):
+            groups[parameter.name] = parameter.annotation
+            flags += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            flags.append(parameter)
 
     @functools.wraps(command)
     def holding(**given: Any) -> None:
+        for key, group in groups.items():
+            given[key] = group(*map(given.pop, group._fields))
         is_rank = name in ("tune", "evaluate") and output.is_one_of_several_ranks()
         with locked(given[_WRITERS[name]] if name in _WRITERS and not is_rank else None):
             command(**given)
 
+    keywords = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]
+    holding.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    holding.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return output.interruptible(holding)
 
 

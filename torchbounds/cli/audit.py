@@ -57,17 +57,15 @@ def command(
         ownership.require_replaceable(origin.folder, "audit.json", "audit.png")
     flags = {"horizon": horizon, "likelihood": likelihood, "noise": noise, "radius": radius}
     chosen, level = building.design_from(origin, {}, None, design=design, method=method, **flags)
-    if as_printed and (origin.prior.family, chosen.kind, row_axes(origin.prior, chosen)) != (
-        "laplace",
-        "ball",
-        1,
-    ):
+    has_tasks = row_axes(origin.prior, chosen) == 2
+    if as_printed and (origin.prior.family != "laplace" or chosen.kind != "ball" or has_tasks):
         raise ValueError("--as-printed needs a laplace prior, the ball design and no softmax")
-    whole = [tasks, 64, *(origin.document.row_shape or [tasks, 64])]
-    shape = 1, min(features or 2, whole[-1])
-    if row_axes(origin.prior, chosen) == 2:
-        count = min(tasks, whole[-2]) if len(whole) > 3 else tasks
-        shape = count, min(features or 1, whole[-1])
+    # The game is no larger than the weights that the run was tuned on, if it says.
+    *own_tasks, own_features = origin.document.row_shape or [tasks, 64]
+    if has_tasks:
+        shape = min([tasks, *own_tasks]), min(features or 1, own_features)
+    else:
+        shape = 1, min(features or 2, own_features)
 
     def bound(prior: "Prior", theta: "Tensor", design: "Design") -> "Tensor":
         return regret_bound(prior, theta, design, method=level).value
@@ -114,20 +112,11 @@ def _show(result: dict[str, Any], plot: Path | None) -> None:
     from torchbounds.runs.readable import assumptions_in_words
 
     closest, skipped = result["closest"], result["unresolved"]
-    output.show_facts(
-        [
-            ("Audit", result["summary"]),
-            (
-                "Closest",
-                "regret {regret:.6g}, bound {bound:.6g}, at T = {horizon}".format(**closest),
-            ),
-            (
-                "Not counted",
-                f"{skipped} trials whose regret could not be integrated accurately"
-                if skipped
-                else None,
-            ),
-            ("Assumptions", assumptions_in_words(result["assumptions"])),
-            ("Plot", str(plot) if plot else None),
-        ]
+    inaccurate = f"{skipped} trials whose regret could not be integrated accurately"
+    output.show_result(
+        ("Audit", result["summary"]),
+        ("Closest", "regret {regret:.6g}, bound {bound:.6g}, at T = {horizon}".format(**closest)),
+        ("Not counted", inaccurate if skipped else None),
+        ("Assumptions", assumptions_in_words(result["assumptions"])),
+        ("Plot", plot),
     )

@@ -1,7 +1,6 @@
 """From flags to a prior, a design and a source of weights."""
 
 import dataclasses
-import difflib
 import json
 from collections.abc import Sequence
 from importlib import resources
@@ -14,9 +13,10 @@ from torch import Tensor
 from torchbounds.cli import output
 from torchbounds.design import Design
 from torchbounds.engine.sampler import Sampler
+from torchbounds.io.names import did_you_mean
 from torchbounds.io.rows import Rows
 from torchbounds.io.weights import open_weights
-from torchbounds.likelihoods import Likelihood, Softmax
+from torchbounds.likelihoods import Likelihood
 from torchbounds.priors import Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
@@ -31,7 +31,7 @@ def _offered() -> dict[str, type[Prior]]:
 
 
 def _unknown(flag: str, value: str, choices: Sequence[str]) -> ValueError:
-    near = "".join(f" Did you mean {c}?" for c in difflib.get_close_matches(value, choices, 1))
+    near = did_you_mean(value, choices)
     return ValueError(f"{flag} must be one of {', '.join(choices)}; got {value!r}.{near}")
 
 
@@ -172,7 +172,7 @@ def design_from(
 
 
 def location_shape(design: Design, source: Rows) -> tuple[int, ...]:
-    return source.shape[-2 if isinstance(design.likelihood, Softmax) else -1 :]
+    return source.shape[-2 if design.likelihood._has_classes else -1 :]
 
 
 def source_from(

@@ -11,15 +11,12 @@ _SHOWN = 20
 
 
 def command(
+    *,
     folder: fit_options.FittedRun,
     table: Annotated[
         Path, Argument(metavar="TABLE", help="New tasks, with the columns that were fitted.")
     ],
-    delimiter: reading.Delimiter = None,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
-    header: reading.Header = None,
-    sheet: reading.Sheet = None,
+    layout: reading.TableLayout,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -29,8 +26,7 @@ def command(
     from torchbounds.runs.stored import Stored
 
     assumptions = Stored.read(folder).assumptions
-    marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    rows = fit_options.open_table(table, header=header, sheet=sheet, **marks)
+    rows = fit_options.open_table(table, layout)
     result = certify(folder, rows, device=options.take_device(device))
     each = result.per_task.tolist()
     if as_json:
@@ -40,16 +36,11 @@ def command(
     title = "Task" if len(each) == result.tasks else "Group"
     if len(each) > _SHOWN:
         title += f" (the highest {_SHOWN}; --json gives all)"
-    output.show_table([title, "Log-loss"], ((name, _rounded_up(loss)) for name, loss in worst))
-    output.show_facts(
-        [
-            (
-                "Log-loss",
-                f"{'' if result.exact else 'at most '}{_rounded_up(result.log_loss)} nats",
-            ),
-            ("Covers", f"{counted(result.rows, 'row')} of {counted(result.tasks, 'task')}"),
-            ("Assumptions", f"{assumptions['likelihood']} regression; these rows, in any order"),
-        ]
+    output.show_result(
+        output.Tabulated([title, "Log-loss"], [(name, _rounded_up(loss)) for name, loss in worst]),
+        ("Log-loss", f"{'' if result.exact else 'at most '}{_rounded_up(result.log_loss)} nats"),
+        ("Covers", f"{counted(result.rows, 'row')} of {counted(result.tasks, 'task')}"),
+        ("Assumptions", f"{assumptions['likelihood']} regression; these rows, in any order"),
     )
 
 

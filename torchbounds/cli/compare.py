@@ -10,28 +10,13 @@ from torchbounds.cli import fit_options, options, output, reading
 
 
 def command(
+    *,
     table: fit_options.TableFile = None,
-    task: fit_options.Task = None,
-    target: fit_options.Target = None,
-    features: fit_options.Features = None,
-    formula: fit_options.Formula = None,
-    standard_error: fit_options.StandardError = None,
-    weights: fit_options.Weights = None,
-    likelihood: fit_options.Likelihood = None,
-    prior: fit_options.Prior = "gaussian",
-    freeze: options.Freeze = None,
-    covariance: fit_options.Covariance = None,
-    noise: fit_options.Noise = None,
-    fallback: fit_options.Fallback = None,
-    reml: fit_options.Reml = None,
-    exchangeable: fit_options.Exchangeable = False,
+    roles: fit_options.Roles,
+    model: fit_options.ModelChoices,
     folds: Annotated[int, Option("--folds", min=2, help="How many folds of tasks.")] = 5,
     seed: options.Seed = 0,
-    delimiter: reading.Delimiter = None,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
-    header: reading.Header = None,
-    sheet: reading.Sheet = None,
+    layout: reading.TableLayout,
     device: options.Device = "auto",
     folder: Annotated[
         Path | None,
@@ -48,64 +33,41 @@ def command(
         raise ValueError(f"{folder} is a file, so it cannot be a run folder")
     if folder is not None:
         require_replaceable(folder, "comparison.json")
-    likelihood = likelihood or ("softmax" if exchangeable else None)
-    marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    roles = fit_options.Roles(task, target, features, formula, standard_error, weights)
-    tasks, likelihood = fit_options.open_tasks(
-        table, roles, likelihood, header=header, sheet=sheet, **marks
-    )
-    start, family = fit_options.open_prior(prior)
-    model: dict[str, Any] = {
+    tasks, likelihood = fit_options.open_tasks(table, roles, model, layout)
+    start, family = fit_options.open_prior(model.prior)
+    assumptions: dict[str, Any] = {
         "likelihood": likelihood,
         "task": list(tasks.task),
         "target": tasks.target,
+        "features": tasks.features,
+        "prior": family,
+        "exchangeable": model.exchangeable,
     }
-    model |= {"features": list(tasks._columns), "prior": family, "exchangeable": exchangeable}
-    model |= {"formula": tasks._formula.text} if tasks._formula else {}
+    if tasks.formula:
+        assumptions["formula"] = tasks.formula
     if folder is not None and (folder / "prior.json").exists():
-        _require_same_model(folder, model)
+        _require_same_model(folder, assumptions)
     place = options.take_device(device)
     with output.status() as say:
         result = compare(
             tasks,
             likelihood,
-            covariance=covariance,
-            noise=noise,
-            fallback=fallback,
-            reml=reml,
-            exchangeable=exchangeable,
+            **model.keywords(),
             prior=start,
-            freeze=options.names_in(freeze),
             folds=folds,
             seed=seed,
             device=place,
             progress=say,
         )
-    document = dataclasses.asdict(result) | {"assumptions": model}
+    document = dataclasses.asdict(result) | {"assumptions": assumptions}
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
         runs.documents.Comparison.model_validate(document).write(folder / "comparison.json")
     if as_json:
         output.show_json(document)
-        return
-    if exchangeable:
-        output.show_result(result)
-        return
-    output.show_table(
-        ["Prior", "Log-loss a task", "Above the fitted"],
-        (
-            (
-                entry["name"],
-                f"{entry['log_loss']:.6g}",
-                f"{entry['difference']:+.3g} ± {entry['standard_error']:.2g}"
-                if entry["name"] != "fitted"
-                else "",
-            )
-            for entry in result.results
-        ),
-    )
-    held = f"{result.tasks:,} {likelihood} tasks in {result.folds} folds; nats, ± a standard error"
-    output.show_facts([("Held out", held), ("Verdict", result.verdict)])
+    else:
+        held_out = f"{result.tasks:,} {likelihood} tasks in {result.folds} folds"
+        output.show_result(result, ("Held out", f"{held_out}; ± is a standard error"))
 
 
 def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
@@ -124,7 +86,8 @@ def _require_same_model(folder: Path, model: dict[str, Any]) -> None:
         theirs["formula"] = fitted.encoding.formula and fitted.encoding.formula.text
     for name, value in dict[str, Any]({"formula": None} | model).items():
         other = theirs[name]
-        if sorted(value) != sorted(other) if name == "features" else value != other:
+        is_same = sorted(value) == sorted(other) if name == "features" else value == other
+        if not is_same:
             raise ValueError(
                 f"{folder} was fitted with {name} {other!r:.200}, and this comparison has "
                 f"{value!r:.200}; store it in another folder"

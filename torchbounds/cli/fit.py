@@ -1,5 +1,6 @@
 """torchbounds fit"""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
@@ -14,29 +15,14 @@ _SHOWN, _WIDTH = 12, 28
 
 
 def command(
+    *,
     context: Context,
     table: fit_options.TableFile = None,
-    task: fit_options.Task = None,
-    target: fit_options.Target = None,
-    features: fit_options.Features = None,
-    formula: fit_options.Formula = None,
-    standard_error: fit_options.StandardError = None,
-    weights: fit_options.Weights = None,
-    likelihood: fit_options.Likelihood = None,
-    prior: fit_options.Prior = "gaussian",
-    freeze: options.Freeze = None,
-    covariance: fit_options.Covariance = None,
-    noise: fit_options.Noise = None,
-    fallback: fit_options.Fallback = None,
-    reml: fit_options.Reml = None,
-    exchangeable: fit_options.Exchangeable = False,
+    roles: fit_options.Roles,
+    model: fit_options.ModelChoices,
     max_steps: Annotated[int, Option("--max-steps", min=1, help="When to give up.")] = 1000,
     seed: options.Seed = 0,
-    delimiter: reading.Delimiter = None,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
-    header: reading.Header = None,
-    sheet: reading.Sheet = None,
+    layout: reading.TableLayout,
     device: options.Device = "auto",
     run: options.RunFolder = None,
     resume: options.Resume = False,
@@ -51,25 +37,15 @@ def command(
         return _print(Fitted.load(run), as_json)
     if resume and run is None:
         raise ValueError("--resume needs --run DIR, the folder to continue")
-    likelihood = likelihood or ("softmax" if exchangeable else None)
-    marks = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    roles = fit_options.Roles(task, target, features, formula, standard_error, weights)
-    tasks, likelihood = fit_options.open_tasks(
-        table, roles, likelihood, header=header, sheet=sheet, **marks
-    )
-    start, _ = fit_options.open_prior(prior)
+    tasks, likelihood = fit_options.open_tasks(table, roles, model, layout)
+    start, _ = fit_options.open_prior(model.prior)
     place = options.take_device(device)
     with folder.or_new(run, "fit") as path, output.status() as say:
         result = fit(
             tasks,
             likelihood,
-            covariance=covariance,
-            noise=noise,
-            fallback=fallback,
-            reml=reml,
-            exchangeable=exchangeable,
+            **model.keywords(),
             prior=start,
-            freeze=options.names_in(freeze),
             run=path,
             resume=resume,
             max_steps=max_steps,
@@ -88,54 +64,49 @@ def _print(result: "Fitted", as_json: bool) -> None:
             output.note(choice)
         output.show_json(result._model.document().plain())
     elif isinstance(result._model, RegressionModel):
-        _show_tables(result, result._model.mixed)
+        output.show_result(*_regression(result, result._model.mixed))
     else:
         output.show_result(result, ("Run", result.run))
 
 
-def _show_tables(result: "Fitted", model: "MixedModel") -> None:
+def _regression(
+    result: "Fitted", model: "MixedModel"
+) -> Iterator[tuple[str, object] | output.Tabulated]:
+    """What Python prints, with the estimates as a table, and what only a run folder holds."""
     from torchbounds.fitting.regression import words
     from torchbounds.io.atomic import read_json
 
-    family, likelihood = model.family, model.encoding.likelihood
-    noise, formula = None, model.encoding.formula
+    likelihood, formula = model.encoding.likelihood, model.encoding.formula
+    yield "Prior", f"{model.family}, {result.covariance_model} covariance, for {likelihood} tasks"
+    yield "Formula", formula.text if formula else None
     if result.noise is not None:
         spread = f"per task, with a spread of {result.noise_spread:.3g} in its logarithm"
-        noise = f"{result.noise:.4g}, {spread if result.noise_spread else 'pooled'}"
+        yield "Noise", f"{result.noise:.4g}, {spread if result.noise_spread else 'pooled'}"
     size = f"{result.tasks:,} tasks of {result.rows:,} rows in all"
-    output.show_facts(
-        [
-            ("Prior", f"{family}, {result.covariance_model} covariance, for {likelihood} tasks"),
-            ("Formula", formula.text if formula else None),
-            ("Noise", noise),
-            ("Log-loss", f"{result.log_loss:.8g} nats on the past {size}"),
-            *(("Choice", choice) for choice in result.choices),
-            ("Search", result.message),
-            ("Run", str(result.run)),
-        ]
-    )
-    header, *rows = words.coefficient_rows(
-        {"coefficients": result.coefficients, "spreads": result.spreads}
-    )
-    output.show_table(header, rows)
-    if correlations := words.correlation_lines(model):
-        output.show_facts(correlations)
+    yield "Log-loss", f"{result.log_loss:.8g} nats on the past {size}"
+    yield from (("Choice", choice) for choice in result.choices)
+    yield "Search", result.message
+    yield "Run", result.run
+    estimates = {"coefficients": result.coefficients, "spreads": result.spreads}
+    header, *rows = words.coefficient_rows(estimates)
+    yield output.Tabulated(header, rows)
+    yield from words.correlation_lines(model)
     stored = read_json(result.run / "result.json") if result.run else {}
     if (tasks := stored.get("task_intervals")) and tasks["weights"]:
-        weight, ends = next(iter(tasks["weights"].items()))
+        weight, intervals = next(iter(tasks["weights"].items()))
         heading = f"Departure in {weight}" if tasks.get("departures") else weight
-        output.show_table(*_caterpillar(tasks["names"], heading, ends))
+        yield _caterpillar(tasks["names"], heading, intervals)
     if stored.get("calibration"):
-        output.show_facts(
-            [("Calibration", " ".join(words.calibration_in_words(stored["calibration"])))]
-        )
+        yield "Calibration", " ".join(words.calibration_in_words(stored["calibration"]))
 
 
 def _caterpillar(
-    names: list[str], weight: str, found: dict[str, list[float]]
-) -> tuple[list[str], list[list[str]]]:
+    names: list[str], weight: str, intervals: dict[str, list[float]]
+) -> output.Tabulated:
     """Tasks at evenly spaced ranks, each with its interval drawn in text."""
-    ranked = sorted(zip(found["median"], found["low"], found["high"], names, strict=True))
+    ranked = sorted(
+        zip(intervals["median"], intervals["low"], intervals["high"], names, strict=True)
+    )
     last, count = len(ranked) - 1, min(len(ranked), _SHOWN)
     shown = [ranked[round(last * at / max(count - 1, 1))] for at in range(count)]
     least, most, rows = min(x[1] for x in shown), max(x[2] for x in shown), []
@@ -144,4 +115,4 @@ def _caterpillar(
         line = "." * low + "-" * (middle - low) + "o" + "-" * (high - middle)
         rows.append([name, *(f"{x:.4g}" for x in values), line.ljust(_WIDTH + 1, ".")])
     title = "Task" if count == len(ranked) else f"{count} tasks, by rank"
-    return [title, weight, "2.5%", "97.5%", ""], rows
+    return output.Tabulated([title, weight, "2.5%", "97.5%", ""], rows)

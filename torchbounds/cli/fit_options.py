@@ -1,4 +1,4 @@
-"""What fit, compare and certify share: their options, and reading the table."""
+"""What the commands on a table of tasks share: their options, and reading the table."""
 
 import importlib.resources
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-from torchbounds.cli import output
+from torchbounds.cli import options, output, reading
 
 if TYPE_CHECKING:
     from torchbounds.data.tasks import Tasks
@@ -19,74 +19,96 @@ TableFile = Annotated[
         help="CSV, TSV, xlsx or Parquet, one observation a row.  [default: the packaged example]",
     ),
 ]
-Task = Annotated[
-    str | None,
-    Option("--task", metavar="COL", help="The column that names the task; nested, lea/school."),
-]
-Target = Annotated[str | None, Option("--target", metavar="COL", help="The column to predict.")]
-Features = Annotated[
-    list[str] | None,
-    Option("--features", metavar="A,B", help="'' for none.  [default: all other columns]"),
-]
-Formula = Annotated[
-    str | None,
-    Option(
-        "--formula",
-        metavar="TEXT",
-        help="The model as in lme4, 'y ~ x + (1 + x | group)', in place of the three above.",
-    ),
-]
-StandardError = Annotated[
-    str | None,
-    Option("--standard-error", metavar="COL", help="Each target's known error: a meta-analysis."),
-]
-Weights = Annotated[
-    str | None, Option("--weights", metavar="COL", help="Each row's weight, as in lme4.")
-]
-Reml = Annotated[
-    bool | None,
-    Option(
-        "--reml/--no-reml",
-        help="Estimate the spreads by REML.  [default: for a linear formula, if Gaussian]",
-    ),
-]
 FittedRun = Annotated[Path, Argument(metavar="RUN", help="The run folder of a fit.")]
-Likelihood = Annotated[
-    str | None,
-    Option(
-        "--likelihood",
-        metavar="NAME",
-        help="linear, logistic, poisson or softmax.  [default: linear, but asks for two values]",
-    ),
-]
-Prior = Annotated[
-    str,
-    Option(
-        "--prior",
-        metavar="PRIOR",
-        help="gaussian, low-rank-gaussian, student-t, laplace, spike-and-slab, horseshoe, "
-        "scale-mixture; if nested, hierarchical. Or a run folder, whose prior is the start.",
-    ),
-]
-Covariance = Annotated[
-    str | None,
-    Option("--covariance", metavar="FORM", help="scalar, diagonal or full.  [default: chosen]"),
-]
-Noise = Annotated[
-    str | None, Option("--noise", metavar="MODEL", help="pooled or per-task.  [default: chosen]")
-]
-Exchangeable = Annotated[
-    bool,
-    Option("--exchangeable", help="Few-shot heads: class labels mean nothing across tasks."),
-]
-Fallback = Annotated[
-    float | None,
-    Option(
-        "--fallback",
-        metavar="WEIGHT",
-        help="The wide prior's weight.  [default: 1/(tasks + 1) under 30 tasks, otherwise 0]",
-    ),
-]
+
+
+class Roles(NamedTuple):
+    """The options that say what each column is."""
+
+    task: Annotated[
+        str | None,
+        Option("--task", metavar="COL", help="The column that names the task; nested, lea/school."),
+    ] = None
+    target: Annotated[
+        str | None, Option("--target", metavar="COL", help="The column to predict.")
+    ] = None
+    features: Annotated[
+        list[str] | None,
+        Option("--features", metavar="A,B", help="'' for none.  [default: all other columns]"),
+    ] = None
+    formula: Annotated[
+        str | None,
+        Option(
+            "--formula",
+            metavar="TEXT",
+            help="The model as in lme4, 'y ~ x + (1 + x | group)', in place of the three above.",
+        ),
+    ] = None
+    standard_error: Annotated[
+        str | None,
+        Option(
+            "--standard-error", metavar="COL", help="Each target's known error: a meta-analysis."
+        ),
+    ] = None
+    weights: Annotated[
+        str | None, Option("--weights", metavar="COL", help="Each row's weight, as in lme4.")
+    ] = None
+
+
+class ModelChoices(NamedTuple):
+    """The options that say what to fit."""
+
+    likelihood: Annotated[
+        str | None,
+        Option(
+            "--likelihood",
+            metavar="NAME",
+            help="linear, logistic, poisson or softmax.  "
+            "[default: linear, but asks for two values]",
+        ),
+    ] = None
+    prior: Annotated[
+        str,
+        Option(
+            "--prior",
+            metavar="PRIOR",
+            help="gaussian, low-rank-gaussian, student-t, laplace, spike-and-slab, horseshoe, "
+            "scale-mixture; if nested, hierarchical. Or a run folder, whose prior is the start.",
+        ),
+    ] = "gaussian"
+    freeze: options.Freeze = None
+    covariance: Annotated[
+        str | None,
+        Option("--covariance", metavar="FORM", help="scalar, diagonal or full.  [default: chosen]"),
+    ] = None
+    noise: Annotated[
+        str | None,
+        Option("--noise", metavar="MODEL", help="pooled or per-task.  [default: chosen]"),
+    ] = None
+    fallback: Annotated[
+        float | None,
+        Option(
+            "--fallback",
+            metavar="WEIGHT",
+            help="The wide prior's weight.  [default: 1/(tasks + 1) under 30 tasks, otherwise 0]",
+        ),
+    ] = None
+    reml: Annotated[
+        bool | None,
+        Option(
+            "--reml/--no-reml",
+            help="Estimate the spreads by REML.  [default: for a linear formula, if Gaussian]",
+        ),
+    ] = None
+    exchangeable: Annotated[
+        bool,
+        Option("--exchangeable", help="Few-shot heads: class labels mean nothing across tasks."),
+    ] = False
+
+    def keywords(self) -> dict[str, Any]:
+        """For `fit` and `compare`, all but the likelihood and the prior, which must be opened."""
+        given = self._asdict() | {"freeze": options.names_in(self.freeze)}
+        return {name: x for name, x in given.items() if name not in ("likelihood", "prior")}
 
 
 def open_prior(name: str) -> tuple[Any, str]:
@@ -104,30 +126,21 @@ def open_prior(name: str) -> tuple[Any, str]:
     return stored.prior, stored.prior.family
 
 
-def open_table(path: Path, **reading: Any) -> "Table":
+def open_table(path: Path, layout: reading.TableLayout) -> "Table":
     from torchbounds.io.tables import read_table
 
-    table = read_table(path, **reading)
+    table = read_table(path, **layout._asdict())
     for note in table.notes:
         output.note(note)
     return table
 
 
-class Roles(NamedTuple):
-    """The flags that say what each column is."""
-
-    task: str | None
-    target: str | None
-    features: list[str] | None
-    formula: str | None
-    standard_error: str | None
-    weights: str | None
-
-
 def open_tasks(
-    path: Path | None, roles: Roles, likelihood: str | None, **reading: Any
+    path: Path | None, roles: Roles, model: ModelChoices, layout: reading.TableLayout
 ) -> tuple["Tasks", str]:
     """The tasks, and the likelihood's name."""
+    from torchbounds.data import targets
+
     if roles.formula is not None and any(x is not None for x in roles[:3]):
         raise ValueError(
             "--formula names the columns, so leave out --task, --target and --features"
@@ -136,30 +149,19 @@ def open_tasks(
         output.note("no table given, so using the packaged example: 11 firms' yearly investment")
         path = Path(str(importlib.resources.files("torchbounds.examples") / "grunfeld.csv"))
         roles = roles._replace(task=roles.task or "firm", target=roles.target or "log_investment")
-    tasks = _tasks(open_table(path, **reading), roles)
-    if likelihood is None and tasks._formula and tasks._formula.failures:
-        likelihood = "logistic"
-    elif likelihood is None and not roles.standard_error:
-        _refuse_two_values(tasks)
+    tasks = _tasks(open_table(path, layout), roles)
+    if model.likelihood or model.exchangeable:
+        return tasks, model.likelihood or "softmax"
+    if targets.counts_successes(tasks):
+        return tasks, "logistic"
+    if not roles.standard_error:
+        if targets.has_two_values(tasks):
+            raise ValueError(
+                f"the target {tasks.target!r} has only two values, so give --likelihood: logistic "
+                "for a yes or no, or linear to fit it as a number"
+            )
         output.note("no --likelihood given, so assuming linear")
-    return tasks, likelihood or "linear"
-
-
-def _refuse_two_values(tasks: "Tasks") -> None:
-    import numpy as np
-
-    from torchbounds.data import columns
-
-    assert tasks.target is not None
-    try:
-        values = columns.numbers(tasks._table, tasks.target)
-    except ValueError:
-        values = columns.labels(tasks._table, tasks.target).codes
-    if len(np.unique(values[tasks._order])) == 2:
-        raise ValueError(
-            f"the target {tasks.target!r} has only two values, so give --likelihood: logistic for "
-            "a yes or no, or linear to fit it as a number"
-        )
+    return tasks, "linear"
 
 
 def _tasks(table: "Table", roles: Roles) -> "Tasks":

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
@@ -59,13 +59,32 @@ def show_facts(facts: Iterable[tuple[str, str | None]]) -> None:
     for label, value in facts:
         if value is not None:
             table.add_row(visible(label), visible(value))
-    _print(table)
+    if table.row_count:
+        _print(table)
 
 
-def show_result(result: "Readable", *more: tuple[str, object]) -> None:
-    """A result as Python prints it, and `more` lines. Its warnings go to standard error."""
-    lines = [line for line in result._lines() if line[0] != "Warning"]
-    show_facts([*lines, *((label, str(value)) for label, value in more if value is not None)])
+class Tabulated(NamedTuple):
+    header: Sequence[str]
+    rows: Iterable[Sequence[str]]
+
+
+def show_result(*parts: "Readable | tuple[str, object] | Tabulated") -> None:
+    """Print a command's result, from these parts in turn.
+
+    A `Readable` prints as it does in Python, but for its warnings, which have gone to standard
+    error. A (label, value) is one more line, which is left out if the value is None.
+    """
+    lines: list[tuple[str, str | None]] = []
+    for part in parts:
+        if isinstance(part, Tabulated):
+            show_facts(lines)
+            show_table(*part)
+            lines = []
+        elif not isinstance(part, tuple):
+            lines += [line for line in part._lines() if line[0] != "Warning"]
+        elif part[1] is not None:
+            lines.append((part[0], str(part[1])))
+    show_facts(lines)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

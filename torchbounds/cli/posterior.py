@@ -9,6 +9,7 @@ from torchbounds.cli import fit_options, frames, options, reading
 
 
 def command(
+    *,
     folder: fit_options.FittedRun,
     table: Annotated[
         Path, Argument(metavar="TABLE", help="Tasks' rows, with the columns that were fitted.")
@@ -16,11 +17,7 @@ def command(
     out: frames.Out = None,
     overwrite: options.Overwrite = False,
     level: frames.Level = 0.95,
-    delimiter: reading.Delimiter = None,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
-    header: reading.Header = None,
-    sheet: reading.Sheet = None,
+    layout: reading.TableLayout,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -28,10 +25,6 @@ def command(
     from torchbounds.fitting.fitted import Fitted
 
     frames.require_writable(out, overwrite, [table])
-    fitted, marks = (
-        Fitted.load(folder),
-        {"delimiter": delimiter, "decimal": decimal, "encoding": encoding},
-    )
-    rows = fit_options.open_table(table, header=header, sheet=sheet, **marks)
-    found = fitted.posterior(rows, device=options.take_device(device))
-    frames.write(found.to_frame(level), out, overwrite, as_json)
+    fitted, rows = Fitted.load(folder), fit_options.open_table(table, layout)
+    posterior = fitted.posterior(rows, device=options.take_device(device))
+    frames.write(posterior.to_frame(level), out, overwrite, as_json)

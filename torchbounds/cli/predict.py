@@ -9,6 +9,7 @@ from torchbounds.cli import fit_options, frames, options, reading
 
 
 def command(
+    *,
     folder: fit_options.FittedRun,
     table: Annotated[Path, Argument(metavar="TABLE", help="The rows to predict.")],
     given: Annotated[
@@ -24,11 +25,7 @@ def command(
     out: frames.Out = None,
     overwrite: options.Overwrite = False,
     level: frames.Level = 0.95,
-    delimiter: reading.Delimiter = None,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
-    header: reading.Header = None,
-    sheet: reading.Sheet = None,
+    layout: reading.TableLayout,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -36,13 +33,8 @@ def command(
     from torchbounds.fitting.fitted import Fitted
 
     frames.require_writable(out, overwrite, [table, given])
-    fitted, marks = (
-        Fitted.load(folder),
-        {"delimiter": delimiter, "decimal": decimal, "encoding": encoding},
-    )
-    rows, seen = (
-        path and fit_options.open_table(path, header=header, sheet=sheet, **marks)
-        for path in (table, given)
-    )
-    found = fitted.predict(rows, seen, population, point=point, device=options.take_device(device))
-    frames.write(found.to_frame(level), out, overwrite, as_json)
+    fitted, rows = Fitted.load(folder), fit_options.open_table(table, layout)
+    seen = None if given is None else fit_options.open_table(given, layout)
+    place = options.take_device(device)
+    prediction = fitted.predict(rows, seen, population, point=point, device=place)
+    frames.write(prediction.to_frame(level), out, overwrite, as_json)

@@ -1,6 +1,6 @@
 """Options that say how to read a file."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Option
 
@@ -41,3 +41,13 @@ Index = Annotated[
         "--index/--no-index", help="Whether the first column is a row index.", show_default=False
     ),
 ]
+
+
+class TableLayout(NamedTuple):
+    """The keywords of `read_table`."""
+
+    delimiter: Delimiter = None
+    decimal: Decimal = None
+    encoding: Encoding = None
+    header: Header = None
+    sheet: Sheet = None

@@ -24,4 +24,4 @@ def command(
     if as_json:
         output.show_json({"report": str(path)})
     else:
-        output.show_facts([("Report", str(path))])
+        output.show_result(("Report", path))

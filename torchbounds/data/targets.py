@@ -40,6 +40,21 @@ def read_targets(tasks: Tasks, likelihood: Likelihood, classes: list[str] | None
     return values
 
 
+def counts_successes(tasks: Tasks) -> bool:
+    """Whether the target is a formula's cbind(successes, failures)."""
+    return bool(tasks._formula and tasks._formula.failures)
+
+
+def has_two_values(tasks: Tasks) -> bool:
+    """Whether the target takes exactly two values, as numbers or as labels."""
+    assert tasks.target is not None
+    try:
+        values = columns.numbers(tasks._table, tasks.target)
+    except ValueError:
+        values = columns.labels(tasks._table, tasks.target).codes
+    return len(np.unique(values[tasks._order])) == 2
+
+
 def trials_of(tasks: Tasks, likelihood: Likelihood) -> np.ndarray | None:
     binary = likelihood._support is constraints.boolean
     return tasks._exposure.trials if binary and tasks._exposure else None
@@ -47,7 +62,7 @@ def trials_of(tasks: Tasks, likelihood: Likelihood) -> np.ndarray | None:
 
 def require_formula_suits(tasks: Tasks, likelihood: Likelihood) -> None:
     formula, name = tasks._formula, likelihood.name
-    if formula and formula.failures and likelihood._support is not constraints.boolean:
+    if counts_successes(tasks) and likelihood._support is not constraints.boolean:
         raise ValueError(f"cbind(successes, failures) needs the logistic likelihood; got {name}")
     if formula and formula.standard_error and not likelihood._has_noise:
         raise ValueError(f"estimates with standard errors need the linear likelihood; got {name}")

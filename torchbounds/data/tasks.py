@@ -274,12 +274,22 @@ class Tasks:
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self), 'task')}, {counted(self.rows, 'row')}"
-        return f"Tasks({sizes}, target={self.target!r}, features={list(self._columns)})"
+        return f"Tasks({sizes}, target={self.target!r}, features={self.features})"
 
     @property
     def rows(self) -> int:
         """How many rows are used."""
         return len(self._order)
+
+    @property
+    def features(self) -> list[str]:
+        """The columns that predict the target, before any coding of categories."""
+        return list(self._columns)
+
+    @property
+    def formula(self) -> str | None:
+        """The model in lme4's syntax, if the tasks were read with one."""
+        return self._formula.text if self._formula else None
 
     @property
     def names(self) -> list[str]:

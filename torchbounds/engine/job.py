@@ -94,5 +94,5 @@ def reusable_summary(
 def can_condense(prior: Prior, summary: Tensor, spec: BoundSpec, row_axis: int) -> bool:
     """Whether the bound is one smooth, rising function of the summary for all of these rows."""
     alike = math.prod(batch_shape(prior, (1,) * summary.ndim, spec)[row_axis:]) == 1
-    smooth = prior._summary_is_norm and spec.method != "tight"
+    smooth = prior._norm_power is not None and spec.method != "tight"
     return smooth and alike and summary.numel() >= _FEWEST_CONDENSED

@@ -29,6 +29,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def did_you_mean(name: str, choices: Sequence[str]) -> str:
+    """A sentence to end a message with, if one of the choices is near."""
+    return "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, choices, 1))
+
+
 def suggestion(name: str, names: Sequence[str]) -> str:
     folded = {fold(known): known for known in names}
     nearest = difflib.get_close_matches(fold(name), folded, n=1, cutoff=0.5)

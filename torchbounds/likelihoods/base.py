@@ -55,6 +55,11 @@ class Likelihood:
         """c, a ceiling on the log-loss's second derivative in η, in float64."""
         raise NotImplementedError
 
+    @property
+    def _layout(self) -> tuple[int, int]:
+        """How many predictors share the last axis of θ, and how many extra weights follow them."""
+        return 1, 0
+
     def _curvature_about(self, eta: Tensor) -> Tensor:
         """The curvature of a parabola that touches the loss at η and lies above it, shaped as η."""
         return widened(self._curvature(), eta.device).expand_as(eta)

@@ -37,5 +37,9 @@ class Smooth(Likelihood):
             if not isinstance(count, numbers.Integral) or count < least:
                 raise ValueError(f"{name} must be a whole number, {least} or more; got {count!r}")
 
+    @property
+    def _layout(self) -> tuple[int, int]:
+        return self.predictors, self.extras
+
     def _curvature(self) -> Tensor:
         return in_float64(as_tensor(self.curvature, "curvature"))

@@ -49,7 +49,8 @@ class Prior:
 
     _event_axes: ClassVar[int] = 1
     _declared: ClassVar[dict[str, Declaration]] = {}
-    _summary_is_norm: ClassVar[bool] = False  # one number, in which the bound rises smoothly
+    _norm_power: ClassVar[int | None] = None  # p, if the summary is Σ|θᵢ − locᵢ|ᵖ and nothing else
+    _has_point_mass: ClassVar[bool] = False  # whether a weight is exactly 0 with some probability
     _traceable: ClassVar[bool] = False  # whether its formulas may become kernels
     _carried: ClassVar[tuple[str, ...]] = ()  # fields that those formulas never read
     _keeps_ratios: ClassVar[bool] = False  # for components, which equal scales would merge
@@ -162,6 +163,14 @@ class Prior:
             parts = enumerate(getattr(self, field))
             changes[field] = tuple(part._map(function, f"{path}{field}.{i}.") for i, part in parts)
         return records.changed(self, **changes)
+
+    def _on_first_tasks(self, count: int) -> Self:
+        """The prior for only the first tasks, as far as any labels that it has of them go."""
+        nested = {
+            field: tuple(part._on_first_tasks(count) for part in getattr(self, field))
+            for field in self._nested
+        }
+        return records.changed(self, **nested)
 
     # The speed-ups below are optional. They see hyperparameters in float64, on θ's device and
     # with θ's number of axes, while θ keeps its own dtype.

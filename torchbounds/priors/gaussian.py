@@ -36,7 +36,7 @@ class Gaussian(Prior):
     family = "gaussian"
     factorized = True
     _traceable = True
-    _summary_is_norm = True
+    _norm_power = 2
     _is_gaussian = _has_contrast_form = True
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)

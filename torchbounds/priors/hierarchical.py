@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from torchbounds.bound import Bound, BoundSpec, lower_of
 from torchbounds.kernels import tree_sums
+from torchbounds.numerics import records
 from torchbounds.numerics.primitives import precise, sum_up
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.numerics.tensors import centered
@@ -106,6 +107,9 @@ class HierarchicalGaussian(Prior):
             noise = normal_like(scale, (*shape[:-2], size, shape[-1]), generator)
             draws = tree.spread(draws, level - 1) + scale * noise
         return shifted(draws, self.loc)
+
+    def _on_first_tasks(self, count: int) -> Self:
+        return records.changed(self, groups=tuple(level[:count] for level in self.groups))
 
     def _gaussian_levels(self, size: int) -> list[Covariance]:
         return [Diagonal(scale.flatten().expand(size)) for scale in self.scales]

@@ -49,7 +49,7 @@ class Laplace(Prior):
     family = "laplace"
     factorized = True
     _traceable = True
-    _summary_is_norm = True
+    _norm_power = 1
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 

@@ -10,7 +10,6 @@ from torchbounds.kernels.fusion import fused
 from torchbounds.priors.base import Prior, one_draw_shape
 from torchbounds.priors.common.routes import compute_bound, kl_by_route
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.spike_and_slab import SpikeAndSlab
 
 
 class Mixture(Prior):
@@ -90,7 +89,7 @@ class Mixture(Prior):
 def _has_only_spikes(prior: Prior) -> bool:
     if isinstance(prior, Mixture):
         return all(map(_has_only_spikes, prior.components))
-    return isinstance(prior, SpikeAndSlab)
+    return prior._has_point_mass
 
 
 def _of_component(spec: BoundSpec, prefix: str) -> BoundSpec:

@@ -44,6 +44,7 @@ class SpikeAndSlab(Prior):
     family = "spike-and-slab"
     factorized = True
     _traceable = True
+    _has_point_mass = True
     spike: Tensor = hyperparameter(probability, start=0.5)
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
 

@@ -53,7 +53,7 @@ class StudentT(Prior):
     """
 
     family = "student-t"
-    _summary_is_norm = True
+    _norm_power = 2
     _traceable = True
     _has_contrast_form = True
     df: Tensor = hyperparameter(constraints.positive, per_feature=False, start=4.0)

@@ -15,7 +15,6 @@ from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
 from torchbounds.priors.common.routes import summarize
-from torchbounds.priors.gaussian import Gaussian
 from torchbounds.priors.independent.coordinatewise import has_columns, loc_of
 from torchbounds.tuning.batch import Batch
 
@@ -48,7 +47,7 @@ def compression_for(
         return None
     if summary is not None and job.can_condense(prior, summary.expand(rows, -1), spec, 0):
         return Norms(prior, spec)
-    if isinstance(prior, Gaussian):
+    if prior._is_gaussian and prior.factorized:
         by_contrasts = spec.method == "tight" and spec.classes
         return None if by_contrasts or rows * spec.features < _FEWEST_GAUSSIAN else MeanAndSpread()
     columns = spec.features if has_columns(prior, spec) else 1

@@ -1,11 +1,11 @@
 """A prior's hyperparameters as unconstrained `nn.Parameter`s, for users' own training loops."""
 
-import difflib
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.distributions import transform_to
 
+from torchbounds.io.names import did_you_mean
 from torchbounds.priors.base import Prior
 from torchbounds.priors.fields import Declaration
 
@@ -20,9 +20,7 @@ def moving_names(prior: Prior, freeze: str | Iterable[str]) -> list[str]:
 
     for entry in frozen:
         if entry not in prior._declared and not any(covers(entry, name) for name in names):
-            near = "".join(
-                f" Did you mean {n}?" for n in difflib.get_close_matches(entry, names, 1)
-            )
+            near = did_you_mean(entry, names)
             raise ValueError(
                 f"cannot freeze {entry!r}: this {prior.family} prior has {', '.join(names)}.{near}"
             )

@@ -21,8 +21,6 @@ from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
 from torchbounds.priors.common.blocks import select_rows
 from torchbounds.priors.common.routes import summarize, summary_reads
-from torchbounds.priors.gaussian import Gaussian
-from torchbounds.priors.student_t import StudentT
 from torchbounds.tuning.batch import Batch, Kept
 from torchbounds.tuning.compression import Compression, LargestRows, compression_for
 from torchbounds.tuning.tails import FEWEST_HELD
@@ -232,8 +230,7 @@ def _squares(theta: Tensor) -> Tensor:
 
 def _is_squared_norm(prior: Prior, spec: BoundSpec) -> bool:
     """Whether the summary is that of `_squares`, which then needs no pass of its own."""
-    plain = isinstance(prior, Gaussian | StudentT) and not summary_reads(prior)
-    return plain and not spec.classes
+    return prior._norm_power == 2 and not summary_reads(prior) and not spec.classes
 
 
 def _shares(weights: TensorLike | None, batch: tuple[int, ...], device: torch.device) -> Tensor:
