@@ -20,7 +20,7 @@ from scripts.benchmarks.counting import counting
 from scripts.benchmarks.families import BALL, families, layer
 from scripts.gpu.pretend_card import pretend_driver
 from torchbounds.kernels import dispatch, schedule
-from torchbounds.tuning.objective import Objective
+from torchbounds.tuning.objective import BoundObjective
 
 _SHAPE = 4096, 256
 
@@ -45,7 +45,7 @@ def _launching_nothing() -> Iterator[None]:
 
 def _tuning_step(prior: tb.Prior, theta: torch.Tensor, method: str) -> Callable[[], object]:
     """One evaluation of the objective and its gradient."""
-    seen = mock.patch.object(Objective, "__call__", autospec=True, side_effect=StopIteration)
+    seen = mock.patch.object(BoundObjective, "__call__", autospec=True, side_effect=StopIteration)
     with seen as called, dispatch.using("reference"), contextlib.suppress(StopIteration):
         tb.tune(prior, theta, BALL, method=method)
     objective, x = called.call_args.args

@@ -10,9 +10,9 @@ from torch import Tensor
 import torchbounds as tb
 from scripts.benchmarks.families import BALL, STANDARDIZED
 from torchbounds.bounds.plan import plan
-from torchbounds.kernels.moments import Moments
+from torchbounds.kernels.moments import PanelMoments
 from torchbounds.priors.common.routes import from_summary, summarize
-from torchbounds.tuning.batch import Batch
+from torchbounds.tuning.batch import WeightBatch
 from torchbounds.tuning.compression import MeanAndSpread
 
 USUAL, LAYER = (2**23, 256), (4096, 4096)
@@ -67,11 +67,11 @@ def _equal_shares(theta: Tensor) -> Tensor:
 
 
 def _mean_and_spread(theta: Tensor) -> None:
-    MeanAndSpread().add(Batch(theta, slice(0, len(theta)), _equal_shares(theta)))
+    MeanAndSpread().add(WeightBatch(theta, slice(0, len(theta)), _equal_shares(theta)))
 
 
 def _bins(theta: Tensor) -> None:
-    Moments(2.0**-14, 3, theta.device).add(theta, None, _equal_shares(theta)[:, None])
+    PanelMoments(2.0**-14, 3, theta.device).add(theta, None, _equal_shares(theta)[:, None])
 
 
 def _grid(theta: Tensor) -> None:

@@ -10,8 +10,13 @@ from tests import oracles
 from tests.families import ALL, wide
 from torchbounds.audit import trials
 from torchbounds.audit.games import Games
-from torchbounds.audit.integration import Grid
-from torchbounds.audit.learners import FINEST, center_and_spread, flattened, learner_for
+from torchbounds.audit.learners import (
+    FINEST,
+    IntegratedLearner,
+    center_and_spread,
+    flattened,
+    learner_for,
+)
 
 LIKELIHOODS = [tb.Linear(0.7), tb.Logistic(), tb.Softmax()]
 
@@ -140,7 +145,7 @@ def test_the_linear_learner_against_closed_forms():
 def test_the_two_linear_learners_agree(name):
     prior = flattened(trials.small_copy(ALL[name], 1, 2), (1, 2))
     game = one_game(tb.Linear(0.8), [0.5, -1.0], [[1.0, 0.2], [-0.3, 0.9]], [4, 3], [0.7, -1.5])
-    integrated = Grid(prior, game, *center_and_spread(prior, (1, 2)), 150).regret(game)
+    integrated = IntegratedLearner(prior, game, *center_and_spread(prior, (1, 2)), 150).regret(game)
     assert learner_for(prior, game, FINEST)(game).item() == pytest.approx(
         integrated.item(), rel=1e-7
     )

@@ -20,7 +20,7 @@ from tests.families import ALL, row_shape, wide
 from torchbounds.engine import checkpoint
 from torchbounds.engine import evaluate as engine
 from torchbounds.engine.checksum import MODULUS, checksum
-from torchbounds.engine.histogram import Histogram
+from torchbounds.engine.running_stats import FineHistogram
 
 BALL = tb.Design.ball(200, tb.Logistic())
 THETA = tb.StudentT(3.0, 1.0).sample((301, 5), torch.Generator().manual_seed(0))
@@ -162,7 +162,7 @@ def test_a_sampler_depends_on_its_seed_alone():
 @given(st.integers(1, 3000), st.floats(0.001, 1), st.floats(1e-6, 3))
 def test_histogram_answers_err_upward_by_at_most_a_bin(count, level, spread):
     values = np.random.default_rng(count).lognormal(2, spread, count)
-    histogram, other = Histogram(torch.device("cpu")), Histogram(torch.device("cpu"))
+    histogram, other = FineHistogram(torch.device("cpu")), FineHistogram(torch.device("cpu"))
     histogram.add(wide(values[::2]))
     other.add(wide(values[1::2]))
     histogram.merge(other.state())

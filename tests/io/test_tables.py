@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from torchbounds.io import limits
-from torchbounds.io.tables import match_column, read_table
+from torchbounds.io.names import match_column
+from torchbounds.io.tables import read_table
 from torchbounds.io.tables.labels import meant_as_numbers
 from torchbounds.io.tables.numerals import Notation
 

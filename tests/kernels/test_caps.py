@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import torchbounds as tb
 from tests.kernels.cases import weights
 from torchbounds.kernels import dispatch
-from torchbounds.numerics.primitives import Table
+from torchbounds.numerics.primitives import LookupTable
 from torchbounds.priors.independent import caps
 
 SHARES = torch.logspace(-2, 0, 9, dtype=torch.float64)
@@ -48,7 +48,7 @@ def test_the_cap_is_the_best_one(n, search):
     if search == "sorting":
         found = caps.capped(option, caps.first_within_cap(kl, cost, SHARES))
     else:
-        limits = Table(torch.from_numpy(caps.price_limits(SHARES.numpy())))
+        limits = LookupTable(torch.from_numpy(caps.price_limits(SHARES.numpy())))
         found = caps.least_capped(option, SHARES.new_full((1, 1), len(SHARES)), limits)
     expected = [by_linear_program(row) for row in theta]
     np.testing.assert_allclose(found.value[:, 0], expected, rtol=1e-7)

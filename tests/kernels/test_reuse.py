@@ -108,7 +108,10 @@ def test_counted_bins_stand_for_the_weights(loc, dtype, monkeypatch):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     theta = weights((90, 50), dtype).to(device)
     center = None if loc is None else torch.full((1, 50), loc, dtype=torch.float64, device=device)
-    counted, shares = moments.Moments(2.0**-14, 3, device), torch.full((1, 1), 0.5, device=device)
+    counted, shares = (
+        moments.PanelMoments(2.0**-14, 3, device),
+        torch.full((1, 1), 0.5, device=device),
+    )
     with dispatch.using("cuda"), np.errstate(all="ignore"):
         for half in theta.split(45):
             counted.add(half, center, shares.double().expand(45, 1))

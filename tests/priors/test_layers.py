@@ -11,7 +11,7 @@ import torchbounds as tb
 from scripts.benchmarks.families import families, layer, shaped
 from torchbounds.kernels import dispatch
 from torchbounds.priors import scale_mixture
-from torchbounds.priors.independent import mixture_table
+from torchbounds.priors.independent import mixture_kl
 
 MIXTURE = [0.5, 0.3, 0.2], [0.01, 0.5, 20.0]
 
@@ -77,7 +77,7 @@ def test_each_weights_kl_against_quadrature(fused, name):
     ],
 )
 def test_a_mixtures_table_against_quadrature(weights, scales, most, device, monkeypatch):
-    monkeypatch.setattr(mixture_table, "is_cheap_to_read", lambda device: False)
+    monkeypatch.setattr(mixture_kl, "is_cheap_to_read", lambda device: False)
     monkeypatch.setattr(scale_mixture, "FEWEST_TERMS", 1)
     logs, scales = np.log(weights) - np.log(scales) - math.log(2 * math.pi) / 2, np.array(scales)
     crossing = scales[0] * math.sqrt(2 * abs(logs[0] - logs[1]))

@@ -14,7 +14,7 @@ import torchbounds as tb
 from tests.events import read_events, series
 from tests.families import ALL, row_shape
 from torchbounds.runs import stored
-from torchbounds.tuning.objective import Objective
+from torchbounds.tuning.objective import BoundObjective
 
 BALL = tb.Design.ball(200, tb.Logistic())
 THETA = tb.StudentT(6.0, 0.7).sample((80, 4), torch.Generator().manual_seed(0))
@@ -78,8 +78,10 @@ def test_the_design_is_stored_whole(design):
 
 @pytest.mark.parametrize("objective", ["mean", "cvar:0.2"])
 def test_ctrl_c_keeps_the_best_prior_and_resume_repeats_no_work(objective, monkeypatch):
-    calls, inner = [], Objective.__call__
-    monkeypatch.setattr(Objective, "__call__", lambda *a, **k: calls.append(1) or inner(*a, **k))
+    calls, inner = [], BoundObjective.__call__
+    monkeypatch.setattr(
+        BoundObjective, "__call__", lambda *a, **k: calls.append(1) or inner(*a, **k)
+    )
     whole, all_calls = tune(run="whole", objective=objective), len(calls)
     with pytest.raises(KeyboardInterrupt) as caught:
         tune(progress=stop_at(4), objective=objective)

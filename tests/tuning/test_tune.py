@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchbounds as tb
 from tests.events import series
 from tests.families import ALL, CORE, row_shape, wide
-from torchbounds.tuning.batch import Batch
+from torchbounds.tuning.batch import WeightBatch
 
 BALL = tb.Design.ball(200, tb.Logistic())
 pytestmark = pytest.mark.filterwarnings("ignore:the largest")
@@ -250,8 +250,8 @@ def test_shortcuts_for_many_rows_end_at_the_true_optimum(prior):
 
 def test_logging_adds_no_transfers_to_a_step(monkeypatch):
     """Steps are logged from the numbers that the line search has already fetched."""
-    calls, inner = [], Batch.bound
-    monkeypatch.setattr(Batch, "bound", lambda *a: calls.append(1) or inner(*a))
+    calls, inner = [], WeightBatch.bound
+    monkeypatch.setattr(WeightBatch, "bound", lambda *a: calls.append(1) or inner(*a))
     monkeypatch.setattr("torchbounds.tuning.pictures.curves", lambda *a: {})
     arguments = tb.Laplace(torch.ones(4), torch.zeros(4)), heavy(), BALL
     steps, plain = tb.tune(*arguments, objective="max").steps, len(calls)

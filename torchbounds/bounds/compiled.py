@@ -37,7 +37,7 @@ _AUTOGRAD = (
 
 
 @dataclass
-class _Call:
+class _CompiledCall:
     """All of a call but its tensors and sizes."""
 
     function: Function
@@ -69,15 +69,15 @@ class _Call:
                 )
 
             with ThreadPoolExecutor(1) as thread:  # which has none of the compiler's modes
-                found = thread.submit(run).result()
-            self._patterns[key] = [[size != 1 for size in part.shape] for part in found]
+                results = thread.submit(run).result()
+            self._patterns[key] = [[size != 1 for size in part.shape] for part in results]
         prior, theta, spec = self.arguments(tensors, counts)
         full = *batch_shape(prior, theta.shape, spec), *theta.shape[-prior._event_axes :]
         patterns = self._patterns[key]
         return [[n if long else 1 for n, long in zip(full, x, strict=True)] for x in patterns]
 
 
-_calls: list[_Call] = []
+_calls: list[_CompiledCall] = []
 _recorded: dict[int, "_Recording"] = {}
 _tickets = itertools.count(1)
 
@@ -131,8 +131,11 @@ def _rebuilt(structure: Any, tensors: Iterator[Tensor], others: Iterator[Any]) -
 
 @torch.compiler.assume_constant_result
 def _register(function: Function, structure: Hashable, *others: Any) -> int:
-    """This runs once, as the code is compiled, while the compiler holds every object in it."""
-    _calls.append(_Call(function, structure, [_object_at(x) for x in others]))
+    """Store a call, and return the number by which the operator will find it.
+
+    This runs once, as the code is compiled, while the compiler holds every object in it.
+    """
+    _calls.append(_CompiledCall(function, structure, [_object_at(x) for x in others]))
     return len(_calls) - 1
 
 
@@ -220,12 +223,12 @@ def _forward(
 
 def _unshared(tensors: Sequence[Tensor]) -> list[Tensor]:
     """An operator's results may not alias each other."""
-    seen, found = set(), []
+    seen, separate = set(), []
     for tensor in tensors:
         storage = tensor.untyped_storage().data_ptr()
-        found.append(tensor.clone() if storage in seen else tensor)
+        separate.append(tensor.clone() if storage in seen else tensor)
         seen.add(storage)
-    return found
+    return separate
 
 
 @_forward.register_fake
@@ -258,8 +261,8 @@ def _backward(
         return [leaf.new_zeros(leaf.shape) for leaf in leaves]
     with _with_autograd():
         outputs, weights = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, leaves, weights, True, materialize_grads=True)
-    return _unshared([*upstream, *(x.detach().contiguous() for x in found)])[len(upstream) :]
+        gradients = torch.autograd.grad(outputs, leaves, weights, True, materialize_grads=True)
+    return _unshared([*upstream, *(x.detach().contiguous() for x in gradients)])[len(upstream) :]
 
 
 @_backward.register_fake
@@ -284,8 +287,8 @@ def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
         ctx.saved_tensors,
         [i for i, g in enumerate(upstream[:-1]) if g is not None],
     )
-    found = iter(_backward(ticket, tensors, ctx.needs, used, [upstream[i] for i in used]))
-    return None, [next(found) if need else None for need in ctx.needs], None, None
+    gradients = iter(_backward(ticket, tensors, ctx.needs, used, [upstream[i] for i in used]))
+    return None, [next(gradients) if need else None for need in ctx.needs], None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)

@@ -259,7 +259,7 @@ def guessing_loss(layout: Layout, design: Design) -> Tensor | None:
 
 
 def _over_tasks(layout: Layout, design: Design, counts: Tensor) -> Tensor:
-    """Each task has examples of its own, while a softmax's classes share theirs."""
+    """A row's count of examples. Each task has its own, while a softmax's classes share theirs."""
     if len(layout.row) == 1 or design.likelihood._has_classes:
         return counts
     return counts * layout.row[0] if counts.shape[-2] == 1 else counts.sum(-2, keepdim=True)

@@ -149,13 +149,13 @@ def refuse_outline(table: Table, name: str) -> None:
 
 def label_notes(labelled: Mapping[str, Sequence[Any]]) -> list[str]:
     """Notes on those of each column's distinct labels that may stand for a gap."""
-    found = {
+    maybe_missing = {
         name: sorted(conventions.MAYBE_MISSING.intersection(labels))
         for name, labels in labelled.items()
     }
     return [
         f"in {name!r}, {listed(doubtful)} counts as a label; if it means missing, empty those cells"
-        for name, doubtful in found.items()
+        for name, doubtful in maybe_missing.items()
         if doubtful
     ]
 

@@ -67,7 +67,9 @@ class Encoding:
         correlated: bool | None = None,
         centered: bool = True,
     ) -> Self:
-        """`covariates` asks for columns that are constant within every task to be found.
+        """The encoding that standardises these tasks.
+
+        `covariates` makes a column's effect shared if it is constant within every task.
 
         Unless `centered`, columns are only scaled, so that a weight of 0 is 0 in the table too.
         """
@@ -133,7 +135,9 @@ class Encoding:
     def _layout(self) -> tuple[list[Product], Effects]:
         if self.formula:
             return self.formula.layout(self.categories, self.correlated)
-        terms = [()] * (self.target is not None) + [(name,) for name in self.categories]
+        terms: list[tuple[str, ...]] = [(name,) for name in self.categories]
+        if self.target is not None:
+            terms.insert(0, ())  # the intercept
         products = list(coded(terms, self.categories))
         varying = [x for x in products if not (x and x[0][0] in self.covariates)]
         return products, Effects.of(products, products, [[varying]] * len(self.task))
@@ -147,7 +151,7 @@ class Encoding:
         return self._layout[1]
 
     def positions(self, features: list[int]) -> list[int]:
-        """Of these features' weights in the flat vector."""
+        """Where these features' weights lie in the flat vector of all weights."""
         return [row * len(self.scale) + at for row in range(self.predictors) for at in features]
 
     @functools.cached_property
@@ -177,7 +181,7 @@ class Encoding:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one task's weights."""
+        """The shape of one task's weights."""
         return (self.predictors, len(self.scale)) if self.classes else (len(self.scale),)
 
     @property
@@ -277,7 +281,7 @@ def _levels(column: columns.Column, rows: np.ndarray) -> list[str] | None:
 
 
 def _classes(tasks: Tasks, target: str) -> list[str]:
-    """Those that the rows have, or all that a `category` column declares."""
+    """A softmax's classes: those in the rows, or all that a `category` column declares."""
     dtype = tasks._table.frame[target].dtype
     if isinstance(dtype, pd.CategoricalDtype):
         return list(dict.fromkeys(map(columns.text, dtype.categories)))
@@ -311,7 +315,7 @@ def _moments(values: np.ndarray, centered: bool) -> tuple[float, float]:
     """The mean and standard deviation, or 0 and the root mean square. A constant becomes 0."""
     if values.min() == values.max() and (centered or not values[0]):
         return float(values[0]), 1.0
-    center = float(values.mean()) * centered
+    center = float(values.mean()) if centered else 0.0
     reach = float(np.abs(values - center).max())
     return center, reach * float(np.sqrt(np.mean(((values - center) / reach) ** 2)))
 

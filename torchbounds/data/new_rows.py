@@ -12,7 +12,10 @@ from torchbounds.io.names import listed
 def read_like(
     encoding: Encoding, source: Any, *, targets: bool = True, unnamed: bool = False
 ) -> Tasks:
-    """If `unnamed`, one task needs no task column."""
+    """New rows as tasks with the past ones' columns and categories.
+
+    If `unnamed`, a table without the task column is read as one task.
+    """
     given = source if isinstance(source, Tasks) else None
     if given and encoding.formula and not given._estimates:
         source, given = given._table, None

@@ -222,7 +222,10 @@ class Tasks:
         classes: Collection[str] = (),
         exposure: Exposure | None = None,
     ) -> Self:
-        """`categorical` names the columns of labels, and `classes` a softmax's, once a fit has."""
+        """Group a table's rows into tasks, leaving out those with a missing value.
+
+        For new rows, `categorical` names the fit's columns of labels, and `classes` its classes.
+        """
         table = functools.reduce(columns.with_distinct_labels, task, table)
         frame, values = table.frame, dict[str, columns.Column]()
         if not len(frame):
@@ -302,7 +305,7 @@ class Tasks:
 
     @property
     def _owners(self) -> np.ndarray:
-        """The task of each of `_order`."""
+        """The task index of each row in `_order`, of shape (rows,)."""
         return np.repeat(np.arange(len(self)), self._lengths)
 
     def _label_columns(self, tasks: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
@@ -310,7 +313,7 @@ class Tasks:
         return {name: labels[tasks] for name, labels in zip(self.task, self._labels, strict=False)}
 
     def _with_rows(self, kept: np.ndarray) -> Self:
-        """Only these of `_order`, and the tasks that have any."""
+        """The tasks with only the `kept` rows of `_order`. A task that has none is dropped."""
         lengths = np.bincount(self._owners[kept], minlength=len(self))
         labels, order = tuple(level[lengths > 0] for level in self._labels), self._order[kept]
         return dataclasses.replace(
@@ -319,6 +322,7 @@ class Tasks:
 
     @functools.cached_property
     def _nodes(self) -> np.ndarray:
+        """Each task's node at each level of nesting, of shape (levels, tasks)."""
         return number_nodes(self._labels)
 
 

@@ -19,10 +19,9 @@ from torchbounds.engine.grid_results import GridMeans, Index
 from torchbounds.engine.job import bounds_per_row
 from torchbounds.engine.opening import mapped_files, open_source
 from torchbounds.engine.outputs import Outputs
-from torchbounds.engine.pieces import Pieces
 from torchbounds.engine.ranks import Ranks
 from torchbounds.engine.running_stats import RunningStats
-from torchbounds.engine.sweep import Sweep
+from torchbounds.engine.sweep import Pieces, Sweep
 from torchbounds.numerics.tensors import TensorLike
 from torchbounds.priors.base import Prior
 from torchbounds.runs import ownership, stored

@@ -74,10 +74,10 @@ class Iterated(Source):
             raise self._miscounted(start)
         self.rows = start
 
-    def _miscounted(self, found: object) -> ValueError:
+    def _miscounted(self, count: object) -> ValueError:
         return ValueError(
             f"the source should give {self.rows} rows, going by the design or an earlier pass, "
-            f"but gave {found}"
+            f"but gave {count}"
         )
 
     def _compare_starts(self, theta: Tensor, ranks: Ranks) -> None:

@@ -32,14 +32,14 @@ def plan_job(
         layout, spec, route = plan(prior, shape, design, method, None, dtype, source.device)
     except ValueError as error:
         raise ValueError(f"{source.name}: {error}") from error
-    found = (*layout.batch, *layout.row)
-    if source.rows is None and len(found) == len(shape):
-        source.rows = found[len(leading)] if found[len(leading)] > 1 else None
+    broadcast = (*layout.batch, *layout.row)
+    if source.rows is None and len(broadcast) == len(shape):
+        source.rows = broadcast[len(leading)] if broadcast[len(leading)] > 1 else None
         shape = (*leading, source.rows or 1, *source.row_shape)
-    if found != shape:
+    if broadcast != shape:
         raise ValueError(
             f"the prior and design must give one bound for each row of {source.name}, but they "
-            f"broadcast its shape to {found}; to try many settings, pass a grid to evaluate"
+            f"broadcast its shape to {broadcast}; to try many settings, pass a grid to evaluate"
         )
     if differs_by_row(layout.prior(prior), spec, len(leading)):
         source.require_fixed_order("a prior or design with values for each row")

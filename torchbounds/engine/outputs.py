@@ -61,7 +61,8 @@ class Outputs:
             stamp = _stamp(writer.path)
             allowed = stamp in self.replaceable or (resuming and writer.wrote_the_path())
             require_free(writer.path, self.overwrite or allowed, self.inputs)
-            stamps += [stamp] if stamp else []
+            if stamp:
+                stamps.append(stamp)
         self.replaceable = stamps
 
     def expect(self, value: Tensor, phi: Tensor | None) -> None:

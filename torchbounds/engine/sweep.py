@@ -1,6 +1,8 @@
 """One chunk of rows under every setting of a grid, with no tensor of settings × rows × n."""
 
+import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.design import Design
-from torchbounds.devices import is_cheap_to_read
+from torchbounds.devices import does_not_fit, is_cheap_to_read
 from torchbounds.engine import job
 from torchbounds.engine.grid import Grid
 from torchbounds.engine.outputs import Outputs
@@ -27,9 +29,12 @@ _PIECE_BYTES = {False: 2**23, True: 2**26}  # to stay in cache if read, or else 
 _SUMMARIES = 2**19  # More to a chunk would gain nothing, and make progress coarse.
 _SHARED_CALL = 2**17  # Any settings share a call while copies of the data stay under this size.
 _FOR_SETTINGS, _BOUND_BYTES = 1 / 4, 48  # the budget's share for their bounds, and one's size
+_WRITTEN_BYTES, _PHI_BYTES = 24, 32  # of a bound that is to be written and of a φ, with copies
 
 
 class Sweep:
+    """Bounds chunks of a source under each setting, and adds them to statistics and outputs."""
+
     def __init__(
         self,
         prior: Prior,
@@ -65,8 +70,9 @@ class Sweep:
             job.require_budget(memory)
             self._shared_bounds = int(memory * _FOR_SETTINGS / _BOUND_BYTES)
             memory *= 1 - _FOR_SETTINGS
-        kept = self.grid.size * job.bounds_per_row(source, layout) * bool(self.outputs.writers)
-        extra = 24 * kept + 32 * self.phi_size
+        extra = _PHI_BYTES * self.phi_size
+        if self.outputs.writers:
+            extra += _WRITTEN_BYTES * self.grid.size * job.bounds_per_row(source, layout)
         size = job.rows_per_chunk(source, layout, memory, extra)
         size = job.within_working_room(size, source, layout, self.prior, self.spec, memory)
         on_host = source.device.type == "cpu" and not source.resident and not needs_weights
@@ -135,7 +141,8 @@ class Sweep:
             )
             sums.append(bound.value.flatten(1).sum(1, dtype=torch.float64))
             peaks.append(bound.value.flatten(1).amax(1))
-            kept += [bound.value] if self.outputs.writers else []
+            if self.outputs.writers:
+                kept.append(bound.value)
         every = Bound(torch.cat(kept), bound.kl, bound.phi) if len(kept) > 1 else bound
         return torch.cat(sums), torch.cat(peaks), every
 
@@ -159,7 +166,7 @@ class Sweep:
         return torch.cat(sums), torch.cat(peaks)
 
     def _groups(self, prior: Prior, data: Tensor, spec: BoundSpec, is_summary: bool) -> list[slice]:
-        """The settings that share a call.
+        """Slices of the grid's settings, each of which is bounded in one call.
 
         One formula serves many with no more memory than their bounds take. Any other route would
         copy the data for each, or lose the table that each has by itself.
@@ -180,3 +187,32 @@ class Sweep:
             start += int(theta.flatten(1).nan_to_num(math.inf, math.inf).amax(1).argmax())
             theta = self.source.row(start)
         self.source.refuse_rows(theta, start)
+
+
+class Pieces:
+    """Adds chunks to the statistics, halving the rows taken at once until they fit.
+
+    The chunks keep their size, because the ranks must agree on it and only one may be short.
+    """
+
+    def __init__(
+        self, source: Source, stats: RunningStats, add: Callable[[RunningStats, Tensor, int], None]
+    ) -> None:
+        self.source, self.stats, self.add_piece, self.most = source, stats, add, sys.maxsize
+        source.may_spill = True
+
+    def add(self, theta: Tensor, start: int) -> None:
+        while len(theta):
+            count = min(self.most, len(theta))
+            try:
+                self.add_piece(self.stats, theta[:count].to(self.source.device), start)
+            except torch.OutOfMemoryError as error:
+                # Outputs are written by position, so only the statistics could count a row twice.
+                self.stats.undo()
+                if count == 1:
+                    raise does_not_fit(error, f"even one row of {self.source.name}") from error
+                self.most, self.source.spilled = count // 2, True
+                logging.getLogger("torchbounds").info("out of memory at %d rows; halving", count)
+            else:
+                self.stats.commit()
+                theta, start = theta[count:], start + count

@@ -23,7 +23,10 @@ _BLOCK_BYTES = 2**22
 
 
 class NpyWriter:
-    """Until it is sealed, the header's place names the job, as others may write here too."""
+    """Writes rows to a partial file, which `seal` makes an array and `publish` renames.
+
+    Until then the header's place names the job, since another job may write to the same path.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.partial, self.job = path, partial_path(path), ""
@@ -56,7 +59,7 @@ class NpyWriter:
         return before
 
     def digest(self) -> str | None:
-        """Of the sealed file, wherever it now is."""
+        """The SHA-256 of the sealed file, before or after it is published."""
         for path in self.partial, self.path:
             if path.exists():
                 with path.open("rb") as file:

@@ -13,19 +13,20 @@ _ERROR = r"(b?se|sd|std|err|error|stderr|std[ ._]?error)"
 _ERROR_AFFIX = re.compile(rf"^{_ERROR}[ ._(]+|[ ._]+{_ERROR}$|\)$", re.IGNORECASE)
 
 
-def order_of(wanted: Sequence[Any], found: Sequence[Any], name: str) -> list[int]:
-    """Where each wanted name lies among those found, as `age` does at `age_se`.
+def order_of(wanted: Sequence[Any], present: Sequence[Any], name: str) -> list[int]:
+    """Where each wanted name lies among those present, as `age` does at `age_se`.
 
     Unrelated names keep their positions.
     """
-    same = list(range(len(found)))
+    same = list(range(len(present)))
     for key in str, lambda x: fold(_ERROR_AFFIX.sub("", str(x))):
-        ours, theirs = list(map(key, wanted)), {key(x): at for at, x in enumerate(found)}
-        if len(theirs) == len(found) == len(ours) and set(ours) == set(theirs):
+        ours, theirs = list(map(key, wanted)), {key(x): at for at, x in enumerate(present)}
+        if len(theirs) == len(present) == len(ours) and set(ours) == set(theirs):
             return [theirs[x] for x in ours]
     if len(ours) == len(theirs) and any(theirs.get(x, at) != at for at, x in enumerate(ours)):
         raise ValueError(
-            f"{name} has {listed(list(found))}, which cannot be paired with {listed(list(wanted))}"
+            f"{name} has {listed(list(present))}, "
+            f"which cannot be paired with {listed(list(wanted))}"
         )
     return same
 

@@ -39,24 +39,24 @@ def find_files(location: str | os.PathLike[str], of: str) -> tuple[list[Path], l
     if path.is_file():
         return [path], []
     if path.is_dir():
-        found = _entries(path)
+        entries = _entries(path)
     elif path.exists():
         raise ValueError(
             f"{path} is a pipe or a device; weights are read more than once, so save them to a file"
         )
     elif re.search(r"[*?[]", str(path)):
-        found = [Path(name) for name in glob.glob(os.path.expanduser(path), recursive=True)]
-        if not found:
+        entries = [Path(name) for name in glob.glob(os.path.expanduser(path), recursive=True)]
+        if not entries:
             raise ValueError(f"no file matches {path}")
     else:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    found.sort(key=lambda file: (natural_order(file), file))
-    usable = [x for x in found if not x.is_dir() and not _NOT_A_SHARD.fullmatch(x.name)]
+    entries.sort(key=lambda file: (natural_order(file), file))
+    usable = [x for x in entries if not x.is_dir() and not _NOT_A_SHARD.fullmatch(x.name)]
     files = (path.is_dir() and _model_files(usable)) or [x for x in usable if by_name(x)]
-    others = [x.name + "/" * x.is_dir() for x in sorted(set(found) - set(files))]
+    others = [f"{x.name}/" if x.is_dir() else x.name for x in sorted(set(entries) - set(files))]
     if not files:
         held = f", only {listed(others)}" if others else ""
-        advice = "; a pattern with ** looks in subfolders" * (of == "weights")
+        advice = "; a pattern with ** looks in subfolders" if of == "weights" else ""
         raise ValueError(f"{path} holds no file of {of}{held}{advice}")
     for file in files:
         if by_name(file) != by_name(files[0]):
@@ -136,8 +136,8 @@ def gaps_in(files: Sequence[Path]) -> Iterator[Gap]:
 
 def _listing(folder: Path) -> list[Path]:
     """The finished files, if the folder may be listed."""
-    found = folder.iterdir() if os.access(folder, os.R_OK) else ()
-    return [file for file in found if not _NOT_A_SHARD.fullmatch(file.name)]
+    entries = folder.iterdir() if os.access(folder, os.R_OK) else ()
+    return [file for file in entries if not _NOT_A_SHARD.fullmatch(file.name)]
 
 
 def _numbered(files: Sequence[Path]) -> dict[tuple[Path, str, int], dict[int, re.Match[str]]]:
@@ -145,9 +145,9 @@ def _numbered(files: Sequence[Path]) -> dict[tuple[Path, str, int], dict[int, re
     sets: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = collections.defaultdict(dict)
     for file in files:
         matches = (pattern.fullmatch(file.name) for pattern in (_ONE_OF, _PART, _NUMBERED))
-        if found := next(filter(None, matches), None):
-            total = int(found[4]) if found.re is _ONE_OF else 0
-            sets[file.parent, found[1], total][int(found[2])] = found
+        if match := next(filter(None, matches), None):
+            total = int(match[4]) if match.re is _ONE_OF else 0
+            sets[file.parent, match[1], total][int(match[2])] = match
     return sets
 
 

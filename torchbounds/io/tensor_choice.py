@@ -95,7 +95,7 @@ def _scales_of(name: str, owners: dict[str, list[str]]) -> list[str]:
 def _quantisation(entries: dict[str, Entry]) -> tuple[set[str], set[str]]:
     """The tensors of codes, and those of the scales and offsets that decode them."""
     owners = _scales_by_owner(entries)
-    codes = {found[1] for name in entries if (found := _DECODER.fullmatch(name))} & entries.keys()
+    codes = {match[1] for name in entries if (match := _DECODER.fullmatch(name))} & entries.keys()
     for name, entry in entries.items():
         owner, _, last = name.rpartition(".")
         if len(entry.shape) < 2 or "bool" in entry.dtype.lower() or _SCALES.fullmatch(last):
@@ -112,7 +112,10 @@ def _quantisation(entries: dict[str, Entry]) -> tuple[set[str], set[str]]:
 
 
 def _starts_with_whole_numbers(rows: Rows) -> bool:
-    """As codes do that were cast to floats. A layer's zeros, ones or identity are not codes."""
+    """Whether the first values look like codes that were cast to floats.
+
+    A layer's zeros, ones or identity do not count.
+    """
     count = min(rows.shape[0], max(1, _SAMPLE // max(1, math.prod(rows.shape[1:]))))
     head = torch.empty(count, *rows.shape[1:], dtype=rows.dtype, device="cpu")
     rows.read(0, head)

@@ -59,8 +59,8 @@ def open_weights(
     layout |= {"header": header, "sheet": sheet}
     files, notes = [], []
     for location in locations:
-        found, passed_over = find_files(location, "weights")
-        files += found
+        own_files, passed_over = find_files(location, "weights")
+        files += own_files
         notes += passed_over
     for gap in gaps_in(files):
         if gap.is_clear:  # A folder or a pattern has been refused, so these were named one by one.
@@ -85,7 +85,8 @@ def open_weights(
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES:,} more notes on what was skipped"]
     rows = parts[0]
     if len(parts) > 1:
-        rows = Shards(f"{locations[0]}{' and others' * (len(locations) > 1)}", parts)
+        name = f"{locations[0]} and others" if len(locations) > 1 else str(locations[0])
+        rows = Shards(name, parts)
         rows.details = [f"{len(parts):,} files, from {parts[0].name} to {parts[-1].name}"]
     rows.paths = list(dict.fromkeys([*rows.paths, *files]))
     rows.notes = [_summary(rows), *notes]

@@ -1,1 +1,1 @@
-"""Operations that read θ: a torch reference here, numba in cpu/ and Triton in cuda/."""
+"""Operations that read θ: traced formulas and torch references, LLVM in cpu/, Triton in cuda/."""

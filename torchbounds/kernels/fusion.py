@@ -24,7 +24,7 @@ from torchbounds.kernels.tracing.graph import COLUMN, ROW
 from torchbounds.kernels.tracing.instructions import SHORT_ROW, Format
 from torchbounds.kernels.tracing.symbolic import Untraceable
 from torchbounds.numerics import records
-from torchbounds.numerics.primitives import Table
+from torchbounds.numerics.primitives import LookupTable
 from torchbounds.numerics.tensors import is_plain_memory
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def fused(
     """formula(*arguments), in kernels if it can be traced and `like` is where they run.
 
     Args:
-        formula: A module-level function of tensors, `Table`s and records of them.
+        formula: A module-level function of tensors, `LookupTable`s and records of them.
         like: Has the shape (*batch, columns), or (*batch, tasks, columns) if `axes` is 2. The other
             tensors broadcast against it, and may have one more axis in front.
         wide: Asks for float64 arithmetic on each weight, which is otherwise float32 unless a
@@ -120,9 +120,9 @@ def _call_for(
         if type(leaf) is records.Count:
             described.append(leaf)
         elif type(leaf) is not records.Carried:
-            if not is_plain_memory(tensor := leaf.terms if type(leaf) is Table else leaf):
+            if not is_plain_memory(tensor := leaf.terms if type(leaf) is LookupTable else leaf):
                 return None
-            described.append((type(leaf) is Table, signature(tensor)))
+            described.append((type(leaf) is LookupTable, signature(tensor)))
     key = torch.is_grad_enabled(), launch_settings(), *described
     try:
         return _calls[key]
@@ -151,7 +151,7 @@ def _run(call: _Call, leaves: list[Any]) -> Any:
 
 
 def _tensors(leaves: Sequence[Any], given: Sequence[int]) -> list[Tensor]:
-    return [leaves[i].terms if type(leaves[i]) is Table else leaves[i] for i in given]
+    return [leaves[i].terms if type(leaves[i]) is LookupTable else leaves[i] for i in given]
 
 
 def _new_call(
@@ -163,7 +163,9 @@ def _new_call(
     wide: bool,
     backend: dispatch.Backend,
 ) -> _Call | None:
-    tensors = _tensors(leaves, [i for i, x in enumerate(leaves) if isinstance(x, Tensor | Table)])
+    tensors = _tensors(
+        leaves, [i for i, x in enumerate(leaves) if isinstance(x, Tensor | LookupTable)]
+    )
     needs = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors)
     domain = _domain(leaves, like, axes, any(needs))
     patterns = tuple(_pattern(leaf, domain, axes) for leaf in leaves)
@@ -200,7 +202,7 @@ def _domain(leaves: Sequence[Any], like: Tensor, axes: int, needs_gradients: boo
 
 
 def _pattern(leaf: Any, domain: Domain, axes: int) -> Pattern | str:
-    if isinstance(leaf, Table):
+    if isinstance(leaf, LookupTable):
         return Pattern(Format(torch.float64, terms=len(leaf.terms)), 0, 0, frozenset())
     if not isinstance(leaf, Tensor):
         return COUNT if isinstance(leaf, records.Count) else OPAQUE
@@ -233,7 +235,10 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, leaves: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, kept = call.runner.forward(inputs)
         # Tensors are held only through `save_for_backward`, so that hooks can move them away.
-        ctx.call, ctx.leaves = call, [None if isinstance(x, Tensor | Table) else x for x in leaves]
+        ctx.call, ctx.leaves = (
+            call,
+            [None if isinstance(x, Tensor | LookupTable) else x for x in leaves],
+        )
         copied = call.runner.forward_pass.copied
         ctx.save_for_backward(*kept, *[inputs[i] for i, _ in copied])
         ctx.set_materialize_grads(False)

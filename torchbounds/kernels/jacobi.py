@@ -23,7 +23,10 @@ def must_not_wait(matrices: Tensor) -> bool:
 
 
 def squared_singular_values(matrices: Tensor) -> Tensor:
-    """Those of (…, m, n) matrices, in any order, as (…, min(m, n)). They have two derivatives."""
+    """The squared singular values (…, min(m, n)) of (…, m, n) matrices, in any order.
+
+    They are twice differentiable.
+    """
     if not must_not_wait(matrices) or not matrices.numel():
         return torch.linalg.svdvals(matrices).square()
     rows = matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mT

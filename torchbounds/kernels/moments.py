@@ -10,7 +10,7 @@ from torchbounds.kernels import dispatch, self_check
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import OCTAVES, TERMS, Interpolant, basis, origin_below, unit_points
 from torchbounds.numerics import records
-from torchbounds.numerics.primitives import Table, column_index, surrogate
+from torchbounds.numerics.primitives import LookupTable, column_index, surrogate
 from torchbounds.numerics.tensors import centered, is_plain_memory, widened
 
 _FEWEST_COUNTED = 2**22  # weights. Fewer are quicker to add one by one than the bins are to read.
@@ -19,7 +19,7 @@ _CONDENSED_BITS = 3
 _CHECKED = 256  # rows and columns
 
 
-class Moments:
+class PanelMoments:
     """Weighted powers of each value's position in its panel, which stand for all of the values.
 
     Σ share f(x) = Σ weight f(point) then holds for every f that a table could hold, at once.
@@ -63,7 +63,9 @@ class Moments:
     def _add_each(self, x: Tensor, loc: Tensor | None, shares: Tensor) -> None:
         """The moments are the gradient of a table's sum in its coefficients."""
         blank = torch.zeros_like(self.sums, requires_grad=True)
-        table = Interpolant(Table(blank), self.origin.clone().view((1,) * x.ndim), self.bits, 1)
+        table = Interpolant(
+            LookupTable(blank), self.origin.clone().view((1,) * x.ndim), self.bits, 1
+        )
         arguments = table, self.sums.shape[2] > 1, x.detach(), loc, records.Count(x.shape[-1])
         total = fused(_table_sum, *arguments, like=x, wide=True)
         self.sums += torch.autograd.grad(total, blank, shares.expand(total.shape))[0]
@@ -107,7 +109,7 @@ def condense(
     weights are NaN if x spans too many octaves, or is not all numbers.
     """
     smallest = torch.where(x > 0, x, math.inf).amin(0).nan_to_num(posinf=1.0)
-    moments = Moments(smallest, _CONDENSED_BITS, x.device)
+    moments = PanelMoments(smallest, _CONDENSED_BITS, x.device)
     moments.add(x, None, x.new_ones(1, 1) if shares is None else shares.reshape(-1, 1))
     points, weights = moments.points(only_occupied)
     return points, weights[:, 0]

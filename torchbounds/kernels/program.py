@@ -47,7 +47,7 @@ class Program:
             for place, node in zip(pattern.places(f"output {i}"), nodes, strict=True):
                 value = node.plain * _NEXT_UP if rounds else node.plain
                 effects.append(stages.store(place, value, pattern.axes))
-        cut = stages.Stages(effects, {}, saves=any(needs), short_rows=short_rows)
+        cut = stages.KernelStages(effects, {}, saves=any(needs), short_rows=short_rows)
         given, made = _named("input", inputs), _named("output", self.outputs)
         self.forward = Pipeline(cut, given, made, narrow, backend)
         self._kept = cut.kept
@@ -86,7 +86,7 @@ class Program:
             for place in pattern.places(name):
                 gradient = slopes.get(graph.load(place, pattern.axes), graph.constant(0))
                 effects.append(stages.store(place._replace(tensor=target), gradient, pattern.axes))
-        cut = stages.Stages(effects, self._kept, saves=False, short_rows=self._short_rows)
+        cut = stages.KernelStages(effects, self._kept, saves=False, short_rows=self._short_rows)
         buffers = {name: self.forward.buffers[name] for name in self.saved}
         given = {**self.forward.given, **buffers, **_named("upstream", upstream)}
         return Pipeline(cut, given, made, self.narrow, self.backend)

@@ -37,10 +37,10 @@ def again(
         return [None] * len(inputs)
     outputs, weights = zip(*used, strict=True)
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    found = iter(
+    gradients = iter(
         torch.autograd.grad(outputs, wanted, weights, create_graph=keep_graph, allow_unused=True)
     )
-    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+    return [next(gradients) if tensor.requires_grad else None for tensor in inputs]
 
 
 def needs_reference(tensors: Sequence[Tensor | None]) -> bool:

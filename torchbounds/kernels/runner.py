@@ -49,7 +49,7 @@ def _copy(tensor: Tensor, format: Format) -> Tensor:
 
 
 class Runner:
-    """Its inputs have the shapes and strides of those that it was made with."""
+    """Runs a program on inputs with the shapes and strides of those that it was made with."""
 
     def __init__(
         self,

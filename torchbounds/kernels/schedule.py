@@ -11,7 +11,7 @@ from torchbounds.kernels import dispatch
 from torchbounds.kernels.layout import Domain, Pattern, dense_strides, strided
 from torchbounds.kernels.tracing.graph import COLUMN
 from torchbounds.kernels.tracing.instructions import Format, Sizes, Strided
-from torchbounds.kernels.tracing.stages import Stages
+from torchbounds.kernels.tracing.stages import KernelStages
 
 
 class Pipeline:
@@ -25,7 +25,7 @@ class Pipeline:
 
     def __init__(
         self,
-        stages: Stages,
+        stages: KernelStages,
         given: Mapping[str, Pattern],
         results: Mapping[str, Pattern],
         narrow: bool,
@@ -128,7 +128,8 @@ class Schedule:
         elif name.endswith("sums"):
             make, shape = torch.zeros, (pattern.levels, self._copies, width)
             layout = Strided(index, self._copies * width, width, 0, 1)
-            self._totalled += [index] if self._copies > 1 else []
+            if self._copies > 1:
+                self._totalled.append(index)
         elif name.endswith("scratch"):
             height = backend.scratch_rows(domain.rows, self._copies)
             shape = pattern.levels, domain.settings, height, width

@@ -32,8 +32,8 @@ def forward(trace: Trace, runner: Runner, leaves: Sequence[Any], inputs: Sequenc
         return
     sample = _Sample(trace, runner, leaves, inputs)
     expected = _on_the_host(lambda: trace.reference(sample.leaves, *sample.host_inputs))
-    for found, true in zip(sample.outputs, expected, strict=True):
-        _compare(trace.backend, found, true, _IN_VALUES, _EACH_WEIGHT * sample.domain.columns)
+    for computed, true in zip(sample.outputs, expected, strict=True):
+        _compare(trace.backend, computed, true, _IN_VALUES, _EACH_WEIGHT * sample.domain.columns)
     _passed.add(identity)
 
 
@@ -66,16 +66,18 @@ def backward(
         if seed is not None:
             total += _size(output * seed) + _size(seed) * sample.domain.columns
     expected = _on_the_host(reference)
-    for i, (found, true) in enumerate(zip(gradients, expected, strict=True)):
-        if found is None or true is None:
+    for i, (computed, true) in enumerate(zip(gradients, expected, strict=True)):
+        if computed is None or true is None:
             continue
         x = sample.host_inputs[i].detach()
         if trace.inputs[i].format.terms:
             # Rounding may move a weight to the next entry, which changes neither of these sums.
-            found, true = (torch.stack([g[0].sum(), (g * x).sum()]) for g in (found.cpu(), true))
-            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total)
+            computed, true = (
+                torch.stack([g[0].sum(), (g * x).sum()]) for g in (computed.cpu(), true)
+            )
+            _compare(trace.backend, computed, true, _IN_GRADIENTS, _EACH_WEIGHT * total)
         elif _size(x) > 0:
-            _compare(trace.backend, found, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _size(x))
+            _compare(trace.backend, computed, true, _IN_GRADIENTS, _EACH_WEIGHT * total / _size(x))
     _passed.add(identity)
 
 
@@ -93,9 +95,9 @@ def written_by_hand(
     host_inputs = [x if x is None else x.detach().cpu() for x in inputs]
     with dispatch.compiling(backend), torch.no_grad():
         results = kernel(*inputs)
-    for found, true in zip(results, _on_the_host(lambda: reference(*host_inputs)), strict=True):
-        if found is not None and true is not None:
-            _compare(backend, found, true, _IN_VALUES, 0.0)
+    for computed, true in zip(results, _on_the_host(lambda: reference(*host_inputs)), strict=True):
+        if computed is not None and true is not None:
+            _compare(backend, computed, true, _IN_VALUES, 0.0)
     _passed.add(identity)
 
 
@@ -156,10 +158,10 @@ def _size(values: Tensor) -> float:
 
 
 def _compare(
-    backend: dispatch.Backend, found: Tensor, true: Tensor, relative: float, absolute: float
+    backend: dispatch.Backend, computed: Tensor, true: Tensor, relative: float, absolute: float
 ) -> None:
     """Outside its range a kernel gives NaN or infinity on purpose, so only numbers are compared."""
-    error = _size(found.cpu().double() - true)
+    error = _size(computed.cpu().double() - true)
     if error > relative * _size(true) + absolute:
         cause = f"an error of {error:.3g} in results of about {_size(true):.3g}"
         raise dispatch.give_up(backend, "A kernel gives wrong results on this device", cause)

@@ -19,7 +19,7 @@ from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import (
-    Table,
+    LookupTable,
     exponent,
     look_up,
     polynomial,
@@ -71,7 +71,7 @@ _GRIDS = {"cpu": functools.lru_cache(64)(_grid), "cuda": functools.cache(_grid)}
 class Interpolant:
     """Polynomials for each panel, option, column and output, in that order."""
 
-    table: Table
+    table: LookupTable
     origin: Tensor  # a power of two
     bits: int  # each octave of x + origin has 2**bits panels
     outputs: int
@@ -129,7 +129,7 @@ def tabulate(
     values = function(*_GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device))
     by_term = values.view(len(values), TERMS, -1)
     coefficients = fused(_coefficients, by_term, like=by_term, axes=2)
-    return Interpolant(Table(coefficients.transpose(1, 3)), origin, bits, len(values))
+    return Interpolant(LookupTable(coefficients.transpose(1, 3)), origin, bits, len(values))
 
 
 def _octaves(data: Tensor, loc: Tensor | None, origin: Tensor) -> int:

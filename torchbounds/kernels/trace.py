@@ -1,4 +1,4 @@
-"""Running a formula once on stand-ins for its tensors, which records what it computes."""
+"""Running a formula once on symbols in place of its tensors, to record what it computes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from torchbounds.kernels.tracing.symbolic import (
     Untraceable,
 )
 from torchbounds.numerics import records
-from torchbounds.numerics.primitives import Table
+from torchbounds.numerics.primitives import LookupTable
 
 MOST_TASKS = 16  # Tasks are unrolled, and so are the levels of a hyperparameter.
 MOST_LEVELS = 64
@@ -69,7 +69,7 @@ class Trace:
 
     def _record(self, patterns: Sequence[Pattern | str], narrow: bool) -> None:
         names = {leaf: f"input {i}" for i, leaf in enumerate(self.given)}
-        leaves = [_stand_in(x, names.get(i, ""), self.axes, narrow) for i, x in enumerate(patterns)]
+        leaves = [_symbolic(x, names.get(i, ""), self.axes, narrow) for i, x in enumerate(patterns)]
         results: list[Any] = []
         arguments = records.unflatten(self.structure, iter(leaves))
         self.returned = records.flatten(self.formula(*arguments), results)
@@ -95,20 +95,21 @@ class Trace:
         """The kernels' outputs for these inputs, from the formula as torch code."""
         rebuilt = list(leaves)
         for i, tensor, pattern in zip(self.given, inputs, self.inputs, strict=True):
-            rebuilt[i] = Table(tensor) if pattern.format.terms else tensor
+            rebuilt[i] = LookupTable(tensor) if pattern.format.terms else tensor
         results: list[Tensor] = []
         records.flatten(self.formula(*records.unflatten(self.structure, iter(rebuilt))), results)
         outputs = range(len(inputs), len(inputs) + len(self.outputs))
         return [results[self.sources.index(output)] for output in outputs]
 
 
-def _stand_in(pattern: Pattern | str, name: str, axes: int, narrow: bool) -> Any:
+def _symbolic(pattern: Pattern | str, name: str, axes: int, narrow: bool) -> Any:
     if pattern == COUNT:
         return Symbolic(np.full((1,) * (axes + 1), graph.node("number", (), None, ())), narrow)
     if not isinstance(pattern, Pattern):
         return Opaque()
     if pattern.format.terms:
         return Entries(name, pattern.format.terms)
-    shape = [pattern.levels] * bool(pattern.levels) + [1] + [pattern.tasks] * (axes - 1) + [1]
+    levels, tasks = [pattern.levels] if pattern.levels else [], [pattern.tasks] if axes > 1 else []
+    shape = [*levels, 1, *tasks, 1]
     nodes = [graph.load(place, pattern.axes) for place in pattern.places(name)]
     return Symbolic(np.reshape(np.array(nodes, dtype=object), shape), narrow)

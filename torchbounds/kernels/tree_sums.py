@@ -21,7 +21,7 @@ from torchbounds.numerics.tree import Messages, Tree
 _CHECKED_WIDTH = 32  # Wider rows take another kernel on a GPU.
 
 
-class Layout(NamedTuple):
+class InnerNodes(NamedTuple):
     """The inner nodes of a tree, root first and parents before their children."""
 
     tasks: Tensor  # (K,) the tasks, sorted by the inner node that holds them
@@ -53,7 +53,9 @@ def center_and_spread(theta: Tensor, loc: Tensor | None) -> tuple[Tensor, Tensor
         count = theta.shape[-2]
         index = torch.arange(count + 1, device=theta.device)
         one = torch.ones(1, dtype=torch.float64, device=theta.device)
-        star = Layout(index[:-1], index[::count].contiguous(), index[:1], index[:1], one, 0 * one)
+        star = InnerNodes(
+            index[:-1], index[::count].contiguous(), index[:1], index[:1], one, 0 * one
+        )
         return list(_run(_OneLevel, theta, loc, star).split(1, -1))
 
     center, spread = _guarded(walk, 2, theta, loc)
@@ -109,7 +111,7 @@ def _own_saved_tensors() -> contextlib.AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
-def _layout(tree: Tree, variances: Tensor, messages: Messages) -> Layout:
+def _layout(tree: Tree, variances: Tensor, messages: Messages) -> InnerNodes:
     *inner, holders = (whole_numbers(level, variances.device) for level in tree.parents)
     firsts = list(itertools.accumulate(tree.sizes[:-1], initial=0))
     parents = [holders.new_zeros(1), *(p + first for p, first in zip(inner, firsts, strict=False))]
@@ -123,7 +125,7 @@ def _layout(tree: Tree, variances: Tensor, messages: Messages) -> Layout:
     joined = (
         torch.cat([part.flatten() for part in parts]) for parts in (parents, levels, shares, slacks)
     )
-    return Layout(tasks, starts, *joined)
+    return InnerNodes(tasks, starts, *joined)
 
 
 def _run(function: Any, theta: Tensor, loc: Tensor | None, *arguments: Any) -> Tensor:
@@ -133,7 +135,9 @@ def _run(function: Any, theta: Tensor, loc: Tensor | None, *arguments: Any) -> T
     return sums.view(*theta.shape[:-2], 1, -1)
 
 
-def _energies(ctx: Any, theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> Tensor:
+def _energies(
+    ctx: Any, theta: Tensor, loc: Tensor | None, layout: InnerNodes, levels: int
+) -> Tensor:
     """Each level's summed squared steps from parent to child, as (rows, levels)."""
     backend = dispatch.backend_for(theta)
     ctx.kernel = dispatch.load(backend, "tree_sums")
@@ -155,7 +159,7 @@ def _gradients(ctx: Any, on_step: Tensor, on_node: Tensor) -> tuple[Tensor | Non
 
 class _OneLevel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, theta: Tensor, loc: Tensor | None, layout: Layout) -> Tensor:
+    def forward(ctx: Any, theta: Tensor, loc: Tensor | None, layout: InnerNodes) -> Tensor:
         ctx.save_for_backward(theta, loc)
         return _energies(ctx, theta, loc, layout, 2)
 
@@ -172,7 +176,7 @@ class _Quadratic(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, theta: Tensor, loc: Tensor | None, layout: Layout, variances: Tensor
+        ctx: Any, theta: Tensor, loc: Tensor | None, layout: InnerNodes, variances: Tensor
     ) -> Tensor:
         energies = _energies(ctx, theta, loc, layout, len(variances))
         ctx.save_for_backward(theta, loc, variances, energies)
@@ -183,5 +187,5 @@ class _Quadratic(torch.autograd.Function):
         if upstream is None:
             return None, None, None, None
         variances, energies = ctx.saved_tensors[2:]
-        found = _gradients(ctx, 2 * upstream / variances[-1], torch.zeros_like(upstream))
-        return *found, None, -(upstream @ energies) / variances.square()
+        gradients = _gradients(ctx, 2 * upstream / variances[-1], torch.zeros_like(upstream))
+        return *gradients, None, -(upstream @ energies) / variances.square()

@@ -63,7 +63,7 @@ def normal_draws(size: int, count: int = DRAWS) -> Tensor:
 
 
 def gaussian_draws(mean: Tensor, covariance: Tensor, normal: Tensor | None = None) -> Tensor:
-    """Those draws, or the given ones, for each mean (…, K) and its covariance: (…, draws, K)."""
+    """Draws (…, draws, K) from N(mean, covariance), made from `normal` or `normal_draws`."""
     values, vectors = in_slices(torch.linalg.eigh, covariance.flatten(0, -3))
     root = (vectors * values.clamp(min=0).sqrt()[:, None]).reshape(covariance.shape)
     normal = normal_draws(mean.shape[-1]) if normal is None else normal

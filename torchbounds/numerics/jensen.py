@@ -19,13 +19,13 @@ from torchbounds.numerics.special import log1p_gap, one_minus_exp
 from torchbounds.numerics.tensors import sum_features
 
 
-class _Rule(NamedTuple):
+class _Trapezoid(NamedTuple):
     step: float
     first: float
     negligible: float  # ln of the integrand where the range may end
 
 
-_FINE, _COARSE = _Rule(0.25, -3.0, -36.0), _Rule(0.55, -1.5, -13.0)
+_FINE, _COARSE = _Trapezoid(0.25, -3.0, -36.0), _Trapezoid(0.55, -1.5, -13.0)
 _COARSE_ERROR = 3e-5  # relative, and taken off
 _ENDS = (3.0, 4.0, 6.0, 9.0, 14.0, 22.0, 40.0)
 _MOST_NODES = 304
@@ -135,7 +135,7 @@ def _integrals(
     lam: Tensor,
     n: int,
     wanted: Tensor | None = None,
-    rule: _Rule = _FINE,
+    rule: _Trapezoid = _FINE,
 ) -> list[Tensor]:
     """The trapezoid rule in t, where u (1 + E W) = exp(t − e^(−t))."""
     q, lam = q.detach(), lam.detach()
@@ -154,7 +154,7 @@ def _integrals(
     return sum_over(count, terms, _MOST_NODES)
 
 
-def _node_count(unit: Tensor, q: Tensor, lam: Tensor, n: int, rule: _Rule) -> Tensor:
+def _node_count(unit: Tensor, q: Tensor, lam: Tensor, n: int, rule: _Trapezoid) -> Tensor:
     """How many nodes the rule takes before the integrand is negligible."""
     # M falls at least as fast as a chi-square's transform with this many degrees of freedom.
     freedom = torch.full_like(unit, 1.0) * (n if lam.shape[-1] == 1 else 1)

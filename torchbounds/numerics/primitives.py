@@ -26,7 +26,7 @@ _ROUNDING = 2.0**-21  # eight float32 roundings: a few in a term, and a few befo
 _BLIND_STEPS = 30  # where no value may be read, so that a loop cannot tell when it is done
 
 
-class Table:
+class LookupTable:
     """Entries of a few terms each, as a tensor of shape (terms, *entries). `terms` is 2ᵏ."""
 
     is_leaf = True
@@ -135,7 +135,7 @@ def sum_over(count: Tensor, terms: Callable[[Tensor], Sequence[Tensor]], most: i
 
 
 @_primitive
-def look_up(index: Tensor, table: Table) -> list[Tensor]:
+def look_up(index: Tensor, table: LookupTable) -> list[Tensor]:
     """The terms of each index's entry. An index out of range, or NaN, gives the first entry."""
     entries = table.terms.flatten(1)
     known = (index >= 0) & (index < entries.shape[1])

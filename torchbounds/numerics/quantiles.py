@@ -7,7 +7,7 @@ _HALVINGS = 44
 
 
 def of_gaussians(shares: Tensor, mean: Tensor, deviation: Tensor, level: float) -> Tensor:
-    """By bisection between the parts' own quantiles. A deviation may be 0."""
+    """A quantile of a mixture of Gaussians, by bisection. A deviation may be 0."""
     own = mean + deviation * torch.special.ndtri(mean.new_full((), level))
     if len(own) == 1:
         return own[0]
@@ -21,6 +21,7 @@ def of_gaussians(shares: Tensor, mean: Tensor, deviation: Tensor, level: float) 
 
 
 def of_draws(shares: Tensor, draws: Tensor, level: float) -> Tensor:
+    """A quantile of weighted draws."""
     ordered, order = draws.sort(0)
     passed = (shares.expand_as(draws).gather(0, order).cumsum(0) < level).sum(0, keepdim=True)
     return ordered.gather(0, passed.clamp(max=len(draws) - 1))[0]

@@ -53,7 +53,7 @@ def stirling_remainder(x: Tensor) -> Tensor:
 
 
 def stirling_series(x: Tensor) -> Tensor:
-    """That remainder, for x ≥ 15."""
+    """`stirling_remainder` by its series, which needs x ≥ 15."""
     inverse = 1 / x
     y = inverse * inverse
     return inverse * (1 / 12 - y * (1 / 360 - y * (1 / 1260 - y * (1 / 1680 - y / 1188))))

@@ -31,7 +31,7 @@ class Moments:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _FieldMap:
     """value = shift + unit × transform(origin + x), where None is no shift or no unit."""
 
     declared: Declaration
@@ -54,16 +54,19 @@ class _Axis:
 
 
 class Coordinates:
+    """Maps a vector x to the prior whose `moving` hyperparameters it sets, and back."""
+
     def __init__(self, prior: Prior, moving: list[str], moments: Moments) -> None:
         self.template = prior._map(lambda name, value, _: value.detach().cpu().double())
         self.moving, self.size = moving, 0
-        self._axes: dict[str, _Axis] = {}
+        self._axes: dict[str, _FieldMap] = {}
         fields = {name: (value, d) for name, value, d in self.template._hyperparameters()}
         logs = [_diagonal(*fields[n]).log().mean() for n in moving if fields[n][1].units == "scale"]
         common = torch.stack(logs).mean().exp() if logs and prior._keeps_ratios else None
         for name in self.moving:
             value, declared = fields[name]
-            beside = name.rpartition(".")[0] + "." * ("." in name) + "loc"
+            owner, dot, _ = name.rpartition(".")
+            beside = f"{owner}{dot}loc"
             center = fields[beside][0] if beside in fields else value.new_zeros(())
             if beside in self.moving and not prior._keeps_ratios:
                 center = _average(moments.mean, center.shape)
@@ -93,7 +96,7 @@ class Coordinates:
         twin._axes = {}
         for name, axis in self._axes.items():
             unit, shift = (x if x is None else x.to(device) for x in (axis.unit, axis.shift))
-            twin._axes[name] = _Axis(
+            twin._axes[name] = _FieldMap(
                 axis.declared, axis.place, padded(axis.origin, axis.declared), unit, shift
             )
         return twin
@@ -113,6 +116,7 @@ class Coordinates:
         )
 
     def box(self) -> Box:
+        """How far each coordinate may go, which keeps every hyperparameter a finite number."""
         low, high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
         for axis in self._axes.values():
             if axis.declared.constraint not in (constraints.real, matrix):
@@ -123,6 +127,7 @@ class Coordinates:
         return Box(low, high, np.ones(self.size))
 
     def blocks(self) -> list[Block]:
+        """The coordinates of each hyperparameter, or of each level or triangle of one."""
         blocks = []
         for name, axis in self._axes.items():
             constraint, first = axis.declared.constraint, axis.place.start
@@ -133,7 +138,8 @@ class Coordinates:
                 blocks.append(
                     Block(f"{name}.diagonal", places.diagonal(0, -2, -1).flatten(), ("0", "∞"))
                 )
-                blocks += [Block(f"{name}.below", below)] if len(below) else []
+                if len(below):
+                    blocks.append(Block(f"{name}.below", below))
             elif axis.declared.stacked:
                 width = axis.origin[0].numel()
                 for level in range(len(axis.origin)):
@@ -170,7 +176,7 @@ def _axis(
     center: Tensor,
     squares: Tensor,
     common: Tensor | None,
-) -> _Axis:
+) -> _FieldMap:
     """`common` is the typical given scale, where the scales are to keep their ratios."""
     zero = torch.zeros_like(value)
     free = transform_to(declared.constraint).inv
@@ -180,7 +186,7 @@ def _axis(
             if common is not None or declared.stacked
             else torch.full_like(value, declared.start)
         )
-        return _Axis(declared, place, free(start))
+        return _FieldMap(declared, place, free(start))
     if declared.is_matrix:
         spread = squares.reshape(-1, value.shape[-2]).mean(0).unsqueeze(-1)
     else:
@@ -188,9 +194,9 @@ def _axis(
     typical = squares.mean() if squares.any() else value.square().mean() + (declared.units == "loc")
     unit = torch.where(spread > 0, spread, typical).sqrt()
     if declared.units == "loc":
-        return _Axis(declared, place, zero, unit, center)
+        return _FieldMap(declared, place, zero, unit, center)
     if declared.constraint is matrix:
-        return _Axis(declared, place, _first_factor(value), unit)
+        return _FieldMap(declared, place, _first_factor(value), unit)
     if common is not None:
-        return _Axis(declared, place, free(value / common), unit)
-    return _Axis(declared, place, zero, unit / math.sqrt(len(value) if declared.stacked else 1))
+        return _FieldMap(declared, place, free(value / common), unit)
+    return _FieldMap(declared, place, zero, unit / math.sqrt(len(value) if declared.stacked else 1))

@@ -14,6 +14,8 @@ _TRIALS = 30
 
 @dataclass(frozen=True)
 class Point:
+    """A function's value and gradient at x. `parts` holds any numbers to log beside them."""
+
     x: np.ndarray
     value: float
     gradient: np.ndarray
@@ -29,6 +31,8 @@ Function = Callable[[np.ndarray], Point]
 
 @dataclass(frozen=True)
 class Box:
+    """The limits of a search, and what is known of the objective before it starts."""
+
     low: np.ndarray
     high: np.ndarray
     inverse_curvature: np.ndarray  # how flat the objective is expected to be along each axis
@@ -64,6 +68,7 @@ class Box:
         return replace(self, low=low, high=high)
 
     def steepness(self, point: Point) -> float:
+        """The largest slope downhill and inside the box, in units of the expected curvature."""
         downhill = self.inward(point.x, -point.gradient)
         return float(np.abs(downhill * np.sqrt(self.inverse_curvature)).max(initial=0.0))
 

@@ -111,9 +111,8 @@ class Prior:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The same prior with `Tensor.to` applied to each hyperparameter."""
-        device = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})[
-            0
-        ]
+        without_copy = {key: value for key, value in kwargs.items() if key != "copy"}
+        device = torch._C._nn._parse_to(*args, **without_copy)[0]
         # Apple's GPUs have no float64, so a tensor leaves one before it widens.
         return self._map(
             lambda name, value, _: (value.to(device) if value.is_mps else value).to(*args, **kwargs)
@@ -202,7 +201,7 @@ class Prior:
         return torch.full_like(factor, torch.inf)
 
     def _covariance_of(self, spec: BoundSpec) -> Invertible | Diagonal:
-        """For a Gaussian or a Student-t, Σ over all the weights of a row."""
+        """The matrix Σ of a Gaussian or a Student-t, over all the weights of a row."""
         raise NotImplementedError
 
     @property
@@ -221,7 +220,7 @@ class Prior:
         return None
 
     def _mixture_parts(self) -> list[tuple[Tensor, "Prior"]]:
-        """If all the weights are drawn from one of several priors, each with its log weight."""
+        """The log weight and the prior of each component of a mixture. Other priors have none."""
         return []
 
     def _variance_over_scale(self) -> float | None:
@@ -233,7 +232,10 @@ class Prior:
         return None
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt | None:
-        """For independent weights, P(w) exp(−precision · u²/2) with u = w − estimate."""
+        """The posterior of each independent weight, given a Gaussian estimate of it.
+
+        That is P(w) exp(−precision · u²/2), normalised, where u = w − estimate.
+        """
         return None
 
 
@@ -292,6 +294,7 @@ def center_and_spread(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def normal_like(like: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    """Standard normal draws with the dtype and the device of `like`."""
     return like.new_empty(tuple(shape)).normal_(generator=generator)
 
 

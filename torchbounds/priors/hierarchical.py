@@ -38,7 +38,7 @@ class TreeCovariance(Invertible):
         return self.tree.quadratic(tasks, self.tree.upward(variances, 1 / variances[-1])).sum(-1)
 
     def colored(self, inputs: Tensor) -> Tensor:
-        """Each node's own noise reaches the inputs of all the tasks below it."""
+        """inputs · R for Σ = R Rᵀ. A node's own noise reaches the inputs of all tasks below it."""
         sums = [inputs.unflatten(-1, (self.tree.sizes[-1], -1))]
         for level in reversed(range(len(self.scales) - 1)):
             sums.insert(0, self.tree.gather(sums[0], level))

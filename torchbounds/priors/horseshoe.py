@@ -89,7 +89,10 @@ class Horseshoe(Prior):
         return Tilt(log_mass, mean * self.scale, variance * self.scale.square())
 
     def _as_mixture(self, offset: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Any, Tensor]:
-        """Both in units of the scale, the rule in the local scale that they need, and its mass."""
+        """The prior as a mixture of Gaussians, by a quadrature over its local scale.
+
+        Returns the offset and h in units of the scale, the mixture, and the mixture's total weight.
+        """
         # Raising h from 0 is on the safe side, and bounds the range of scales that matter.
         offset, h = offset / self.scale, h * self.scale.square() + 1e-22
         noise = -h.detach().log() / 2

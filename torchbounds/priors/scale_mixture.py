@@ -10,12 +10,17 @@ from torch.distributions import constraints
 from torchbounds.bound import Bound, BoundSpec
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
-from torchbounds.numerics.mixture_kl import TYPICAL_NODES, mixture_kl
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors.base import Prior, normal_like
 from torchbounds.priors.common.blocks import at_valid_phi, over_rows
 from torchbounds.priors.fields import hyperparameter, shares
-from torchbounds.priors.independent.mixture_table import FEWEST_TERMS, MixtureTable, mixture_table
+from torchbounds.priors.independent.mixture_kl import (
+    FEWEST_TERMS,
+    TYPICAL_NODES,
+    MixtureTable,
+    mixture_kl,
+    mixture_table,
+)
 from torchbounds.priors.independent.tight_bound import tight_bound
 from torchbounds.priors.independent.tilted import (
     Coordinate,

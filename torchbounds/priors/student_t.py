@@ -256,7 +256,7 @@ def _exact_phi(
     return find_root(stationarity, start, low - 1e-6, start + _SEARCH_WIDTH, *arguments).exp()
 
 
-class _Spectrum(NamedTuple):
+class _DesignSpectrum(NamedTuple):
     """The λⱼ of a design: a Gaussian's bound at precision s has the terms ½ ln(1 + λⱼ/s)."""
 
     values: Tensor  # (…, m)
@@ -264,27 +264,27 @@ class _Spectrum(NamedTuple):
     constant: Tensor | float
 
 
-def _spectrum(scale: Tensor, spec: BoundSpec) -> _Spectrum:
+def _spectrum(scale: Tensor, spec: BoundSpec) -> _DesignSpectrum:
     if spec.classes:
         single, contrasts = one_contrast(spec), spec.classes - 1
         values, copies, constant = _spectrum(scale[..., : single.features], single)
-        return _Spectrum(values, copies * contrasts, constant * contrasts)
+        return _DesignSpectrum(values, copies * contrasts, constant * contrasts)
     if spec.ball:
         spec = spec.within_rank() if scale.shape[-1] == 1 else spec
         precision = (scale**-2).mean(-1, keepdim=True)
         uneven = spec.sum(ratio_gap(scale**-2 / precision)) / 2
-        return _Spectrum(spec.per_coordinate / precision, spec.features, uneven)
+        return _DesignSpectrum(spec.per_coordinate / precision, spec.features, uneven)
     diagonal = spec.curvature * scale.square()
     if spec.inputs is None:
-        return _Spectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
+        return _DesignSpectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
     values = squared_singular_values(whitened_blocks(scale, spec))
     values = values if values.shape[-1] else values.new_zeros(*values.shape[:-1], 1)  # no inputs
     values = values.expand(*values.shape[:-2], spec.predictors, -1).flatten(-2)
     extras = diagonal[..., spec.predictors * spec.inputs.shape[-1] :]
-    return _Spectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
+    return _DesignSpectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
 
 
-def _mixture_bound(distance: Tensor, df: Tensor, design: _Spectrum) -> Bound:
+def _mixture_bound(distance: Tensor, df: Tensor, design: _DesignSpectrum) -> Bound:
     """The tight bound, (…, 1), of the t as a Gaussian whose precision s is Gamma(ν/2, rate ν/2).
 
     −ln E exp(−the Gaussian's bound at s) is valid. That bound is s q/2 + ½ Σⱼ ln(1 + λⱼ/s) plus a

@@ -134,8 +134,8 @@ class _Shape:
     """What is worked out once for each distribution."""
 
     def __init__(self, distribution: Distribution) -> None:
-        found = filter(math.isfinite, _centers(distribution).flatten().tolist())
-        self.peaks = sorted(set(found)) or [0.0]
+        centers = filter(math.isfinite, _centers(distribution).flatten().tolist())
+        self.peaks = sorted(set(centers)) or [0.0]
         sides = contextvars.Context().run(_scanned, _moved(distribution, HOST), self.peaks)
         _require_a_smooth_density(distribution, sides)
         self.has_several_scales = len(self.peaks) > 1 or any(map(_has_several_scales, sides))

@@ -16,22 +16,24 @@ Holds = Literal["weights", "summaries", "sizes"]
 
 
 @dataclass(frozen=True)
-class Batch:
+class WeightBatch:
     """`data` holds θ, its summaries, or "sizes" |θᵢ − locᵢ| that are each a row of one weight."""
 
     data: Tensor
     rows: slice | Tensor  # where they stand in the whole source
     shares: Tensor  # each bound's weight in the objective, shaped like the bounds
     holds: Holds = "weights"
-    is_plain: bool = False  # whether it stands for the bound without the gains of the loss's shape
+    without_shrinking: bool = False  # whether its bound leaves out the gains from the loss's shape
 
-    def take(self, index: Tensor) -> "Batch":
+    def take(self, index: Tensor) -> "WeightBatch":
         rows = index + self.rows.start if isinstance(self.rows, slice) else self.rows[index]
-        return Batch(self.data.index_select(0, index), rows, self.shares[index], self.holds)
+        return WeightBatch(self.data.index_select(0, index), rows, self.shares[index], self.holds)
 
     def bound(self, prior: Prior, spec: BoundSpec, route: Route | None = None) -> Bound:
         """Values and KLs shaped like `shares`, for an aligned prior and the source's plan."""
-        some, asked = select_rows(prior, spec.plain() if self.is_plain else spec, 0, self.rows)
+        some, asked = select_rows(
+            prior, spec.plain() if self.without_shrinking else spec, 0, self.rows
+        )
         if self.holds == "summaries":
             bound = from_summary(some, self.data, asked)
         elif self.holds == "weights":
@@ -47,7 +49,7 @@ class Batch:
         return part if part.shape == self.shares.shape else part.expand_as(self.shares)
 
 
-class Kept:
+class KeptRows:
     """Up to `capacity` rows of many batches, end to end.
 
     One allocation holds them, because a small one that outlives each chunk fragments the heap.
@@ -60,7 +62,7 @@ class Kept:
         self.data = shares.new_empty(0)
         self.holds: Holds = "weights"
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: WeightBatch) -> None:
         if not len(self.data):
             self.data = batch.data.new_empty(self.capacity, *batch.data.shape[1:])
         place, rows = slice(self.count, self.count + len(batch.data)), batch.rows
@@ -70,10 +72,10 @@ class Kept:
                 rows = torch.arange(rows.start, rows.stop, device=self.rows.device)
             self.rows[place] = rows
 
-    def batches(self, size: int) -> list[Batch]:
-        found = []
+    def batches(self, size: int) -> list[WeightBatch]:
+        batches = []
         for start in range(0, self.count, size):
             place = slice(start, min(start + size, self.count))
             rows = place if self.rows is None else self.rows[place]
-            found.append(Batch(self.data[place], rows, self.shares[rows], self.holds))
-        return found
+            batches.append(WeightBatch(self.data[place], rows, self.shares[rows], self.holds))
+        return batches

@@ -9,14 +9,14 @@ from torch import Tensor
 from torchbounds.bound import BoundSpec
 from torchbounds.engine import job
 from torchbounds.kernels.fusion import fused
-from torchbounds.kernels.moments import Moments
+from torchbounds.kernels.moments import PanelMoments
 from torchbounds.kernels.tables import TERMS, interpolation_error
 from torchbounds.numerics.primitives import surrogate
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
 from torchbounds.priors.common.routes import summarize
 from torchbounds.priors.independent.coordinatewise import has_columns, loc_of
-from torchbounds.tuning.batch import Batch
+from torchbounds.tuning.batch import WeightBatch
 
 _BITS = 3
 _BELOW, _TYPICAL_OCTAVES = 2.0**-14, 20  # The bins start this far below a typical weight.
@@ -26,11 +26,11 @@ _MOST_KEPT_ROWS, _MOST_KEPT_WEIGHTS = 2**11, 2**17
 
 
 class Compression(Protocol):
-    def add(self, batch: Batch) -> None: ...
+    def add(self, batch: WeightBatch) -> None: ...
 
-    def batches(self) -> list[Batch]: ...
+    def batches(self) -> list[WeightBatch]: ...
 
-    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+    def error(self, batch: WeightBatch, prior: Prior, spec: BoundSpec) -> Tensor:
         """How far the weighted mean bound on one of those batches may be from that on θ."""
 
 
@@ -66,7 +66,7 @@ class MeanAndSpread:
         self.sums: list[Tensor] = []
 
     @torch.enable_grad()
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: WeightBatch) -> None:
         if self.pivot is None:  # Sums about one of the rows keep their digits.
             self.pivot = batch.data.index_select(0, batch.shares.argmax()[None]).double()
         factors = [torch.zeros_like(self.pivot, requires_grad=True) for _ in range(2)]
@@ -74,20 +74,23 @@ class MeanAndSpread:
         sums = [batch.shares.sum(), *torch.autograd.grad(total, factors, batch.shares[:, None])]
         self.sums = [a + b for a, b in zip(self.sums, sums, strict=True)] if self.sums else sums
 
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[WeightBatch]:
         if self.pivot is None or not self.sums[0] > 0:
             return []
         mass, mean, square = self.sums[0], *(total / self.sums[0] for total in self.sums[1:])
         spread = (square - mean.square()).clamp(min=0).sqrt()
         rows = self.pivot + torch.cat([mean - spread, mean + spread])
-        return [Batch(rows, slice(0, 2), (mass / 2).expand(2))]
+        return [WeightBatch(rows, slice(0, 2), (mass / 2).expand(2))]
 
-    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+    def error(self, batch: WeightBatch, prior: Prior, spec: BoundSpec) -> Tensor:
         return batch.shares.new_zeros(())
 
 
 def _quadratic(theta: Tensor, pivot: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Its gradients in the two factors are the sums that are wanted, and its value is not."""
+    """A function whose gradients in `first` and `second` are Σ offset and Σ offset².
+
+    Its value is never computed.
+    """
     offset = centered(theta, pivot)
     total = (offset * first + offset.square() * second).sum(-1, keepdim=True)
     return surrogate(torch.zeros_like(total), total)
@@ -98,22 +101,22 @@ class Bins:
 
     def __init__(self, loc: Tensor | None, columns: int) -> None:
         self.loc, self.columns = loc, columns
-        self.moments: Moments | None = None
+        self.moments: PanelMoments | None = None
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: WeightBatch) -> None:
         if self.moments is None:
             some = centered(batch.data[:: math.ceil(batch.data.numel() / 2**14)], self.loc).abs()
             typical = float(some[some > 0].median().nan_to_num(1.0))
-            self.moments = Moments(typical * _BELOW, _BITS, some.device, self.columns)
+            self.moments = PanelMoments(typical * _BELOW, _BITS, some.device, self.columns)
         self.moments.add(batch.data, self.loc, batch.shares[:, None])
 
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[WeightBatch]:
         if self.moments is None:
             return []
         points, weights = self.moments.points()
-        return [Batch(points.view(-1, 1, 1), slice(0, 1), weights, "sizes")]
+        return [WeightBatch(points.view(-1, 1, 1), slice(0, 1), weights, "sizes")]
 
-    def error(self, batch: Batch, prior: Prior, spec: BoundSpec) -> Tensor:
+    def error(self, batch: WeightBatch, prior: Prior, spec: BoundSpec) -> Tensor:
         values = batch.bound(prior, spec).value
         each = interpolation_error(values.reshape(1, TERMS, -1))
         interpolation = each.flatten() @ batch.shares.reshape(TERMS, -1).sum(0)
@@ -131,23 +134,29 @@ class Norms(Bins):
         super().__init__(None, 1)
         self.prior, self.spec = prior, spec
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: WeightBatch) -> None:
         norms = summarize(self.prior, batch.data, self.spec)
         assert norms is not None
-        super().add(Batch(norms, batch.rows, batch.shares, "summaries"))
+        super().add(WeightBatch(norms, batch.rows, batch.shares, "summaries"))
 
-    def batches(self) -> list[Batch]:
-        return [Batch(b.data[:, 0], b.rows, b.shares[:, 0], "summaries") for b in super().batches()]
+    def batches(self) -> list[WeightBatch]:
+        return [
+            WeightBatch(b.data[:, 0], b.rows, b.shares[:, 0], "summaries")
+            for b in super().batches()
+        ]
 
 
 class LargestRows:
-    """No compression holds what shrinking θ gains. The largest rows gain first, so are kept."""
+    """The rows of largest norm, which are the first to gain by shrinking θ.
+
+    No compression can hold that gain, so these are kept beside it.
+    """
 
     def __init__(self, features: int) -> None:
         self.most = max(2, min(_MOST_KEPT_ROWS, _MOST_KEPT_WEIGHTS // features))
         self.columns: list[Tensor] = []  # the rows' squared norms, weights, numbers and shares
 
-    def add(self, batch: Batch, squares: Tensor) -> None:
+    def add(self, batch: WeightBatch, squares: Tensor) -> None:
         squares, order = squares.topk(min(self.most, len(squares)))
         taken = batch.take(order)
         assert isinstance(taken.rows, Tensor)
@@ -157,13 +166,16 @@ class LargestRows:
         order = columns[0].topk(min(self.most, len(columns[0]))).indices
         self.columns = [column[order] for column in columns]
 
-    def gains(self, part: slice = slice(None)) -> list[Batch]:
+    def gains(self, part: slice = slice(None)) -> list[WeightBatch]:
         """Batches whose weighted sum is what these rows gain, to add to the compression's."""
         if not self.columns:
             return []
         _, data, rows, shares = (column[part] for column in self.columns)
-        return [Batch(data, rows, shares), Batch(data, rows, -shares, is_plain=True)]
+        return [
+            WeightBatch(data, rows, shares),
+            WeightBatch(data, rows, -shares, without_shrinking=True),
+        ]
 
-    def smaller_half(self) -> list[Batch]:
-        """If these gain anything, so may rows that were not kept."""
+    def smaller_half(self) -> list[WeightBatch]:
+        """The `gains` of the smaller half. If those gain anything, so may rows not kept."""
         return self.gains(slice(len(self.columns[0]) // 2, None)) if self.columns else []

@@ -18,7 +18,7 @@ from torchbounds.optimize.lbfgs import Function, Point
 from torchbounds.optimize.search import Block, SearchResult, minimize
 from torchbounds.priors.base import Prior
 from torchbounds.tuning import learned_phi, pictures
-from torchbounds.tuning.objective import Objective
+from torchbounds.tuning.objective import BoundObjective
 from torchbounds.tuning.tails import Criterion
 from torchbounds.tuning.workload import Workload
 
@@ -34,7 +34,7 @@ _MEAN = Criterion.parse("mean")
 
 
 class _Accuracy(NamedTuple):
-    """Both are relative to the objective. The search must not mistake rounding for a slope."""
+    """How closely to search, relative to the objective, so that rounding is not taken for slope."""
 
     noise: float
     tolerance: float  # the largest gradient at an optimum
@@ -48,7 +48,7 @@ _FLOAT32 = _Accuracy(2e-7, 1e-7)
 @dataclass(frozen=True)
 class _Stage:
     name: str  # Checkpoints know its evaluations by this.
-    objective: Objective
+    objective: BoundObjective
     accuracy: _Accuracy
     is_exact: bool  # whether its values are those of the true objective
 
@@ -83,7 +83,7 @@ class Descent:
         self.coordinates = Coordinates(prior, moving, work.moments())
         self.box, self.blocks = self.coordinates.box(), self.coordinates.blocks()
         self.is_mean = criterion.tail is None
-        self.on_weights = Objective(work, work.spec, self.coordinates, criterion, work.batches)
+        self.on_weights = BoundObjective(work, work.spec, self.coordinates, criterion, work.batches)
         self.on_sample = replace(self.on_weights, batches=lambda: work.sample)
         objective = replace(
             self.on_weights, batches=work.for_mean if self.is_mean else work.batches
@@ -115,20 +115,7 @@ class Descent:
             raise ValueError("the given prior's bound overflows on these weights; rescale them")
         self._log(before, first=True)
 
-        x, search, stages = self._start()
-        for stage in [*stages, _Stage("weights", self.on_weights, _FLOAT32_TABLES, True)]:
-            search = self._minimize(stage, x, search)
-            if search.point.parts["objective"] > before.value * (1 + 1e-7) and not search.exhausted:
-                search = self._minimize(stage, self.box.clip(given), search)
-            if stage.is_exact:
-                break
-            estimate, search = search.point.value, search._replace(point=self._true(search.point))
-            if search.exhausted or math.isclose(estimate, search.point.value, rel_tol=_AGREEMENT):
-                break
-            x = search.point.x
-        if stage.name == "weights" and self.work.spec.loss:
-            self.stage = stage  # No compression holds what shrinking gains, so `curves` reads θ.
-
+        search = self._through_the_stages(given, before.value)
         if search.exhausted and search.point.parts["objective"] > before.value:
             return Optimum(self.coordinates.template, None, search._replace(point=before))
         if not self.is_mean:  # The search saw it with its kinks rounded off.
@@ -143,6 +130,24 @@ class Descent:
         objective = self.on_sample if self.sample_helps else self.stage.objective
         curves = pictures.curves(replace(objective, first_phi=None), x[: self.coordinates.size])
         return {"curves": curves, "curves_use_a_sample": self.sample_helps}
+
+    def _through_the_stages(self, given: np.ndarray, given_value: float) -> SearchResult:
+        """The first stage's search whose value is confirmed, with the true value at its point."""
+        x, earlier, stages = self._start()
+        for stage in stages:
+            search = self._minimize(stage, x, earlier)
+            if search.point.parts["objective"] > given_value * (1 + 1e-7) and not search.exhausted:
+                search = self._minimize(stage, self.box.clip(given), search)
+            if stage.is_exact:
+                return search
+            estimate, earlier = search.point.value, search._replace(point=self._true(search.point))
+            if search.exhausted or math.isclose(estimate, earlier.point.value, rel_tol=_AGREEMENT):
+                return earlier
+            x = search.point.x
+        on_weights = _Stage("weights", self.on_weights, _FLOAT32_TABLES, is_exact=True)
+        if self.work.spec.loss:  # No compression holds what shrinking gains, so `curves` reads θ.
+            self.stage = on_weights
+        return self._minimize(on_weights, x, earlier)
 
     def _start(self) -> tuple[np.ndarray, SearchResult | None, list[_Stage]]:
         """Where to start, any short search that led there, and the stages, cheapest first."""
@@ -192,7 +197,7 @@ class Descent:
         return search(function, point, find_boundaries=True)
 
     def _warm_start(
-        self, objective: Objective, name: str, x: np.ndarray, max_steps: int, tolerance: float
+        self, objective: BoundObjective, name: str, x: np.ndarray, max_steps: int, tolerance: float
     ) -> SearchResult | None:
         """A short search on a few rows, whose steps are neither logged nor counted."""
         function = self._remembered(objective, name)
@@ -210,7 +215,7 @@ class Descent:
         )
         return search._replace(steps=0)
 
-    def _gains_by_shrinking(self, objective: Objective, held: Point) -> bool:
+    def _gains_by_shrinking(self, objective: BoundObjective, held: Point) -> bool:
         value_only = self._remembered(lambda x: objective(x, gradient=False), "few")
         return not math.isclose(value_only(held.x).value, held.value, rel_tol=_AGREEMENT / 10)
 
@@ -243,7 +248,10 @@ class Descent:
         return self.coordinates.prior(torch.from_numpy(x))
 
     def _learned_and_best_phi(self, x: np.ndarray) -> tuple[Tensor, Tensor] | None:
-        """They agree where φ has no effect on the objective. None unless φ is learned."""
+        """The learned φ and the optimal one, or None if φ is not learned.
+
+        They agree wherever φ has no effect on the objective.
+        """
         phi = self.stage.objective.phi(torch.from_numpy(x))
         if phi is None or self.phi_matters is None:
             return None
@@ -265,7 +273,7 @@ class Descent:
         self.checkpoint.step(value, prior, scalars)
 
 
-def _with_mean_held(objective: Objective) -> Objective:
+def _with_mean_held(objective: BoundObjective) -> BoundObjective:
     """The same without shrinking Q's mean, which is never lower and takes fewer passes."""
     return replace(objective, spec=objective.spec.using(examples=None))
 

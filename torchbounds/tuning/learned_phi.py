@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchbounds.optimize.lbfgs import Box
 from torchbounds.priors.base import Prior
-from torchbounds.tuning.objective import Objective
+from torchbounds.tuning.objective import BoundObjective
 from torchbounds.tuning.tails import Criterion
 from torchbounds.tuning.workload import Workload
 
@@ -38,7 +38,7 @@ def start(work: Workload, prior: Prior) -> Tensor:
     return (_HEAD_START * best.log().mean(0).exp()).expand_as(best).contiguous()
 
 
-def where_it_matters(objective: Objective) -> Tensor | None:
+def where_it_matters(objective: BoundObjective) -> Tensor | None:
     """Which of the learned φ have any effect on the bounds. None if φ is not learned."""
     if (phi := objective.first_phi) is None:
         return None

@@ -15,20 +15,20 @@ from torchbounds.numerics.tensors import widened
 from torchbounds.optimize.coordinates import Coordinates
 from torchbounds.optimize.lbfgs import Point
 from torchbounds.priors.base import Prior
-from torchbounds.tuning.batch import Batch
-from torchbounds.tuning.tails import Adversary, Criterion, adversary, likely_range
+from torchbounds.tuning.batch import WeightBatch
+from torchbounds.tuning.tails import Criterion, WorstWeights, likely_range, worst_weights
 from torchbounds.tuning.workload import Workload
 
 
 @dataclass(frozen=True)
-class Objective:
+class BoundObjective:
     """Maps the prior's coordinates, followed by ln φ if that is learned, to a `Point`."""
 
     work: Workload
     spec: BoundSpec
     coordinates: Coordinates
     criterion: Criterion
-    batches: Callable[[], Iterable[Batch]]
+    batches: Callable[[], Iterable[WeightBatch]]
     smoothing: float = 0.0
     first_phi: Tensor | None = None  # where a learned φ starts
 
@@ -44,7 +44,8 @@ class Objective:
         layout = self.work.layout
         return self.coordinates.on(layout.device, len(layout.batch) + len(layout.row))
 
-    def _question(self, x: Tensor) -> tuple[Prior, BoundSpec]:
+    def _prior_and_spec(self, x: Tensor) -> tuple[Prior, BoundSpec]:
+        """The prior and the spec at x, aligned with θ."""
         prior, layout = self._on_device.prior(x), self.work.layout
         spec = self.spec if self.first_phi is None else self.spec.using(phi=self.phi(x))
         return layout.prior(prior) if layout.merged else prior, spec
@@ -69,10 +70,10 @@ class Objective:
         value, kl = float(total[0]), float(total[1])
         return Point(x, value, total[2:], {"objective": value, "kl": kl})
 
-    def _terms(self, batch: Batch, leaf: Tensor, kl_shares: Tensor) -> Tensor:
+    def _terms(self, batch: WeightBatch, leaf: Tensor, kl_shares: Tensor) -> Tensor:
         """The batch's weighted sum of bounds, that of its KLs, and the first one's gradient."""
         with torch.set_grad_enabled(leaf.requires_grad):
-            bound = batch.bound(*self._question(leaf), self.work.route)
+            bound = batch.bound(*self._prior_and_spec(leaf), self.work.route)
         if bound.value.requires_grad:
             (slope,) = torch.autograd.grad(bound.value, leaf, batch.shares, materialize_grads=True)
         else:
@@ -82,11 +83,12 @@ class Objective:
             return torch.cat([*sums, slope])
 
     def _of_the_tail(self, x: np.ndarray, leaf: Tensor) -> Point:
-        work, question = self.work, self._question(leaf.detach())
+        """The maximum or the CVaR: one pass finds the worst weights, and another the gradient."""
+        work, prior_and_spec = self.work, self._prior_and_spec(leaf.detach())
 
         @torch.no_grad()
-        def scored(batch: Batch) -> tuple[Tensor, Tensor]:
-            values = batch.bound(*question, work.route).value.flatten()
+        def scored(batch: WeightBatch) -> tuple[Tensor, Tensor]:
+            values = batch.bound(*prior_and_spec, work.route).value.flatten()
             return values, self.criterion.caps(batch.shares).flatten()
 
         fits = work.rows <= work.room * work.ranks.size
@@ -100,11 +102,11 @@ class Objective:
             none = (work.shares.new_zeros(0),) * 2
             values, caps = map(torch.cat, zip(none, *map(scored, work.sample), strict=True))
             guess = likely_range(values, caps, self.smoothing, work.ranks)
-        smooth = sharp = adversary(pieces, self.smoothing, work.ranks, guess, work.room)
+        smooth = sharp = worst_weights(pieces, self.smoothing, work.ranks, guess, work.room)
         if smooth is not None and self.smoothing:
             # Smoothing spreads the weight over lower bounds, so what is reported is without it.
             among = smooth.low, smooth.high + smooth.width
-            sharp = adversary(smooth.near, 0.0, work.ranks, among, work.room)
+            sharp = worst_weights(smooth.near, 0.0, work.ranks, among, work.room)
         if smooth is None or sharp is None:
             return Point(x, math.nan, np.zeros(len(x)), {"objective": math.nan, "kl": math.nan})
         scores = iter(held)
@@ -124,12 +126,12 @@ class Objective:
 
     def _tail_terms(
         self,
-        batch: Batch,
+        batch: WeightBatch,
         leaf: Tensor,
         values: Tensor,
         caps: Tensor,
-        smooth: Adversary,
-        sharp: Adversary,
+        smooth: WorstWeights,
+        sharp: WorstWeights,
     ) -> Tensor:
         """Σ π, Σ π b, Σ π²/cap, Σ π b without smoothing, and `_terms` of the rows that count."""
         counts = (values > min(smooth.low, sharp.low)) & (caps > 0)
@@ -145,5 +147,5 @@ class Objective:
 
 
 def _weighted_sum(values: Tensor, shares: Tensor) -> Tensor:
-    """As a tensor of shape (1,)."""
+    """Σ share × value, as a tensor of shape (1,)."""
     return torch.mv(values.reshape(1, -1), shares.flatten())

@@ -8,8 +8,8 @@ import torch
 
 from torchbounds.priors.base import Prior
 from torchbounds.runs.events import Events
-from torchbounds.tuning.batch import Batch
-from torchbounds.tuning.objective import Objective
+from torchbounds.tuning.batch import WeightBatch
+from torchbounds.tuning.objective import BoundObjective
 from torchbounds.tuning.workload import Workload
 
 _OFFSETS = (-2.0, -1.3, -0.7, -0.3, 0.0, 0.3, 0.7, 1.3, 2.0)
@@ -18,7 +18,7 @@ _MOST_WEIGHTS = 2**17
 _MOST_CURVES = 8
 
 
-def _thinned(work: Workload) -> list[Batch]:
+def _thinned(work: Workload) -> list[WeightBatch]:
     """Enough of the sample for a picture."""
     step = math.ceil(sum(batch.data.numel() for batch in work.sample) / _MOST_WEIGHTS) | 1
     return [b.take(torch.arange(0, len(b.data), step, device=b.data.device)) for b in work.sample]
@@ -52,7 +52,7 @@ def weight_histogram(work: Workload) -> dict[str, Any]:
     return {"edges": edges.tolist(), "counts": binned, "zeros": zeros, "total": total}
 
 
-def curves(objective: Objective, x: np.ndarray) -> dict[str, Any]:
+def curves(objective: BoundObjective, x: np.ndarray) -> dict[str, Any]:
     """The objective as each hyperparameter moves alone. One with many entries moves as a whole."""
     by_name = {}
     for block in objective.coordinates.blocks()[:_MOST_CURVES]:

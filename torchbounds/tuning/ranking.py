@@ -21,7 +21,7 @@ from torchbounds.runs import stored
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
 from torchbounds.runs.job import Job, Store, run_job
-from torchbounds.tuning.tails import Criterion, adversary
+from torchbounds.tuning.tails import Criterion, worst_weights
 from torchbounds.tuning.tune import Tuned
 from torchbounds.tuning.workload import Workload
 
@@ -113,7 +113,7 @@ def rank(
 
 
 def _worst_shares(values: Tensor, caps: Tensor, ranks: Ranks) -> Tensor:
-    worst = adversary(lambda: [(values, caps)] if len(values) else [], 0.0, ranks)
+    worst = worst_weights(lambda: [(values, caps)] if len(values) else [], 0.0, ranks)
     return worst.weights(values, caps) if worst else torch.full_like(values, math.nan)
 
 

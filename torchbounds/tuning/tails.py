@@ -27,6 +27,8 @@ _NO_ENDS = torch.full((2,), -math.inf, dtype=torch.float64, device="cpu")
 
 @dataclass(frozen=True)
 class Criterion:
+    """Which statistic of the rows' bounds is minimised: the mean, the maximum or a CVaR."""
+
     name: str
     tail: float | None  # None for the mean, and 0 for the maximum
 
@@ -51,8 +53,11 @@ class Criterion:
 
 
 @dataclass(frozen=True)
-class Adversary:
-    """A mix of the weights at two thresholds that are all but equal, which makes them sum to 1."""
+class WorstWeights:
+    """The weights π that the adversary picks, as a function of each bound and its cap.
+
+    They mix those at two thresholds that are all but equal, which makes them sum to 1.
+    """
 
     low: float
     high: float
@@ -65,13 +70,13 @@ class Adversary:
         return less + (more - less) * self.mix
 
 
-def adversary(
+def worst_weights(
     pieces: Pieces,
     smoothing: float,
     ranks: Ranks,
     guess: tuple[float, float] = (0.0, 0.0),
     room: int = FEWEST_HELD,
-) -> Adversary | None:
+) -> WorstWeights | None:
     """The worst weights, or None if a bound is not finite.
 
     One pass over the pieces is enough if the threshold lies within the guess, and no more than
@@ -79,28 +84,28 @@ def adversary(
     """
     width = max(smoothing, 1e-300)
     edges = np.linspace(*guess, _EDGES if guess[0] < guess[1] else 1).tolist()
-    found = _survey(pieces, edges, width, ranks, room)
-    least, largest = ranks.max(found.ends).tolist()
+    survey = _survey(pieces, edges, width, ranks, room)
+    least, largest = ranks.max(survey.ends).tolist()
     if not math.isfinite(least + largest):
         return None
-    passed = sum(mass >= 1 for mass in found.masses)
-    pieces = found.near if 0 < passed < len(edges) else pieces
+    passed = sum(mass >= 1 for mass in survey.masses)
+    pieces = survey.near if 0 < passed < len(edges) else pieces
     bottom = math.nextafter(min(-least, edges[0]) - 2 * width, -math.inf)
     low, high = [bottom, *edges, max(largest, edges[-1])][passed : passed + 2]
     while high - low > max(1e-6 * width, 4 * math.ulp(max(abs(least), abs(largest)))):
         edges = np.linspace(low, high, _EDGES).tolist()
-        found = _survey(pieces, edges, width, ranks, room)
-        passed = sum(mass >= 1 for mass in found.masses[1:-1])
-        pieces, (low, high) = found.near, edges[passed : passed + 2]
+        survey = _survey(pieces, edges, width, ranks, room)
+        passed = sum(mass >= 1 for mass in survey.masses[1:-1])
+        pieces, (low, high) = survey.near, edges[passed : passed + 2]
     (above, below), near, _ = _survey(pieces, [low, high], width, ranks, room)
     mix = float(np.clip((1 - below) / (above - below), 0, 1)) if above > below else 0.0
-    return Adversary(low, high, width, mix, near)
+    return WorstWeights(low, high, width, mix, near)
 
 
 def likely_range(
     values: Tensor, caps: Tensor, smoothing: float, ranks: Ranks
 ) -> tuple[float, float]:
-    """A guess for `adversary`, from this rank's part of a sample: four standard errors wide."""
+    """A guess for `worst_weights`, from this rank's part of a sample: four standard errors wide."""
     ends = _NO_ENDS
     if len(values):
         values, order = values.sort(descending=True)

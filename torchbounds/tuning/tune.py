@@ -85,7 +85,7 @@ class Tuned(Readable):
         ]
         rows = "the rows tuned on" if self._is_weighted else f"{self.rows:,} rows"
         covered = f"{self._statistic} over {rows}, {self.assumptions['method']}"
-        verdicts = int(self.beats_guessing is False)
+        verdicts = 1 if self.beats_guessing is False else 0  # which is then the first warning
         guessing = (
             [] if self.guessing is None else [("Guessing", f"loses {self.guessing:.6g} nats")]
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -21,7 +22,7 @@ from torchbounds.optimize.coordinates import Moments
 from torchbounds.priors.base import Prior
 from torchbounds.priors.common.blocks import select_rows
 from torchbounds.priors.common.routes import summarize, summary_reads
-from torchbounds.tuning.batch import Batch, Kept
+from torchbounds.tuning.batch import KeptRows, WeightBatch
 from torchbounds.tuning.compression import Compression, LargestRows, compression_for
 from torchbounds.tuning.tails import FEWEST_HELD
 
@@ -30,6 +31,7 @@ _SAMPLE_WEIGHTS, _SAMPLE_ROWS = 2**20, 2**15
 _KEPT, _CHUNKS, _TAIL = 3 / 8, 1 / 4, 1 / 8  # shares of the budget, which leave some for the sample
 _TAIL_BYTES = 96  # for each bound that a tail objective holds, with its temporaries
 _PLACE_BYTES = 16  # a kept row's number and its share, where ranks take turns
+_SHARE_BYTES = 16  # a row's share and its size, beside its weights in a chunk
 _FEW_ROWS = 100
 _NO_GAIN = 1e-12  # nats
 
@@ -43,6 +45,10 @@ class Workload:
         compression: What made those, if they are not summaries and so need confirming.
         sample: Evenly spaced rows, whose shares sum to 1 over the ranks.
         room: How many bounds a tail objective may hold at once.
+        count, rows: How many rows θ has, and how many bounds, which is more for tasks in each row.
+        shares: Each bound's weight in the objective. They sum to 1.
+        stride: The sample holds one row in this many.
+        few, share_of_few: So many of the largest rows hold this share of the squared weights.
     """
 
     def __init__(
@@ -68,108 +74,133 @@ class Workload:
         if weights is not None:
             source.require_fixed_order("row weights")
         self.source, self.ranks, self.for_the_mean = source, ranks, for_the_mean
-        self.layout, spec, self.route = job.plan_job(prior, design, source, method, torch.float64)
-        job.require_budget(memory)
-        self.chunk = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16)
-        working = source, self.layout, prior, spec, memory * _CHUNKS
-        self.chunk = job.within_working_room(self.chunk, *working)
-        self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
-        if source.rows is None:
-            for _ in source.chunks(self.chunk, ranks):
-                pass
-            self.layout, spec, self.route = job.plan_job(
-                prior, design, source, method, torch.float64
-            )
-        self.count, self.rows = self.layout.batch[0], math.prod(self.layout.batch)
-        self.spec = spec.using(wants_phi=False, envelope=True)
+        self._plan(prior, design, method, memory)
         self.shares = _shares(weights, self.layout.batch, source.device)
         sampled = max(64, min(_SAMPLE_ROWS, _SAMPLE_WEIGHTS // math.prod(source.row_shape)))
-        self.stride = math.ceil(self.count / sampled)
-        self.stride += self.stride % 2 == 0  # An odd stride is less likely to match a period.
-        aligned, row_budget = self.layout.prior(prior), memory * _KEPT * ranks.size / self.count
-        row_budget -= _PLACE_BYTES * (ranks.size > 1)
+        self.stride = math.ceil(self.count / sampled) | 1  # An odd one seldom matches a period.
+
+        # What is kept is the first that fits the budget: summaries, θ, or nothing.
+        row_budget = memory * _KEPT * ranks.size / self.count
+        if ranks.size > 1:
+            row_budget -= _PLACE_BYTES
+        aligned = self.layout.prior(prior)
         blank = torch.zeros(1, *source.row_shape, dtype=source.dtype, device=source.device)
-        one, asked = select_rows(aligned, self.spec, 0, slice(1))
-        summary = job.reusable_summary(one, self.layout.pad(blank), asked, moving)
+        first_prior, first_spec = select_rows(aligned, self.spec, 0, slice(1))
+        summary = job.reusable_summary(first_prior, self.layout.pad(blank), first_spec, moving)
         self.summarized = not keep_theta and summary is not None and summary.nbytes <= row_budget
         self.streamed = not (self.summarized or source.resident or source.row_bytes <= row_budget)
-        compression = None
+        self.compression: Compression | None = None
         if for_the_mean and len(self.layout.batch) == 1 and not (keep_theta or self.summarized):
-            compression = compression_for(aligned, self.spec, moving, self.count, summary)
-        at_once = job.rows_per_chunk(source, self.layout, memory * _CHUNKS, 16, holds_weights=False)
-        self.sample_at_once = job.within_working_room(self.count, *working)
-        self._first_pass(aligned, compression, min(at_once, self.sample_at_once), fingerprint)
+            self.compression = compression_for(aligned, self.spec, moving, self.count, summary)
 
-    def _first_pass(
-        self, prior: Prior, compression: Compression | None, at_once: int, fingerprint: bool
-    ) -> None:
-        mine = min(self.count, math.ceil(self.count / self.ranks.size) + self.chunk)
-        copies = Kept(mine * (not self.streamed), self.shares, are_all=self.ranks.size == 1)
-        sample = Kept(math.ceil(self.count / self.stride), self.shares)
+        kept = self._first_pass(aligned, fingerprint)
+        self.batches: Callable[[], Iterable[WeightBatch]]
+        self.batches = self._read if self.streamed else lambda: kept
+        self.for_mean = self._smallest_for_the_mean(aligned, kept)
+
+    def _plan(self, prior: Prior, design: Design, method: str, memory: float) -> None:
+        """Line the prior and the design up with the rows, and say how many to take at once."""
+        source, for_chunks = self.source, memory * _CHUNKS
+        layout, spec, route = job.plan_job(prior, design, source, method, torch.float64)
+        job.require_budget(memory)
+        most = job.within_working_room(sys.maxsize, source, layout, prior, spec, for_chunks)
+        self.chunk = min(most, job.rows_per_chunk(source, layout, for_chunks, _SHARE_BYTES))
+        if source.rows is None:  # An iterable's rows must be counted first.
+            for _ in source.chunks(self.chunk, self.ranks):
+                pass
+            layout, spec, route = job.plan_job(prior, design, source, method, torch.float64)
+        self.layout, self.route = layout, route
+        self.spec = spec.using(wants_phi=False, envelope=True)
+        self.count, self.rows = layout.batch[0], math.prod(layout.batch)
+        self.room = max(FEWEST_HELD, int(memory * _TAIL / _TAIL_BYTES))
+        self._sample_at_once = min(most, self.count)
+        in_memory = job.rows_per_chunk(
+            source, layout, for_chunks, _SHARE_BYTES, holds_weights=False
+        )
+        self._kept_at_once = min(self._sample_at_once, in_memory)
+
+    def _first_pass(self, prior: Prior, fingerprint: bool) -> list[WeightBatch]:
+        """Check each row, and gather the sample and any compression. Returns the rows to keep."""
+        own_rows = min(self.count, math.ceil(self.count / self.ranks.size) + self.chunk)
+        capacity = 0 if self.streamed else own_rows
+        copies, views = KeptRows(capacity, self.shares, are_all=self.ranks.size == 1), []
+        sample = KeptRows(math.ceil(self.count / self.stride), self.shares)
         self.largest = LargestRows(self.spec.features)
-        views, total, mass = [], 0, 0.0
-        sizes = torch.zeros(0, dtype=torch.float64, device=self.source.device)
+        digest, total_size = 0, 0.0
+        top_sizes = torch.zeros(0, dtype=torch.float64, device=self.source.device)
         for batch in self._read():
             theta, start = batch.data, batch.rows.start  # type: ignore[union-attr]
-            some, asked = select_rows(prior, self.spec, 0, batch.rows)
-            summary = summarize(some, theta, asked) if self.summarized else None
-            if summary is not None and _is_squared_norm(prior, asked) and theta.ndim == 2:
-                squares = summary[:, 0]
-            else:
-                squares = fused(_squares, theta.flatten(1), like=theta.flatten(1), wide=True)[:, 0]
+            summary, squares = self._summary_and_squares(prior, batch)
             if not squares.sum().isfinite():
-                self.source.refuse_rows(
-                    theta.unflatten(-1, self.layout.row) if self.layout.merged else theta, start
-                )
-            size = squares * batch.shares.reshape(len(theta), -1).mean(1)
-            mass += float(size.sum())
-            sizes = torch.cat([sizes, size.topk(min(len(size), _FEW_ROWS)).values])
-            sizes = sizes.topk(min(len(sizes), _FEW_ROWS)).values
-            total += checksum(theta, start) if fingerprint else 0
-            picks = torch.arange(
-                -start % self.stride,
-                max(len(theta), -start % self.stride),
-                self.stride,
-                device=theta.device,
+                as_given = theta.unflatten(-1, self.layout.row) if self.layout.merged else theta
+                self.source.refuse_rows(as_given, start)
+            sizes = squares * batch.shares.reshape(len(theta), -1).mean(1)
+            total_size += float(sizes.sum())
+            top_sizes = _largest_few(torch.cat([top_sizes, _largest_few(sizes)]))
+            if fingerprint:
+                digest += checksum(theta, start)
+            first = min(-start % self.stride, len(theta))
+            sample.add(
+                batch.take(torch.arange(first, len(theta), self.stride, device=theta.device))
             )
-            sample.add(batch.take(picks))
-            if compression is not None:
-                compression.add(batch)
+            if self.compression is not None:
+                self.compression.add(batch)
                 if self.spec.loss:
                     self.largest.add(batch, squares)
             if summary is not None:
-                copies.add(Batch(summary, batch.rows, batch.shares, "summaries"))
+                copies.add(WeightBatch(summary, batch.rows, batch.shares, "summaries"))
             elif self.source.resident:
                 views.append(batch)
             elif not self.streamed:
                 copies.add(batch)
-        kept = views or copies.batches(at_once)
-        reports = self.ranks.gather((total, mass, sizes.cpu()))
-        self.fingerprint = sum(report[0] for report in reports) % MODULUS
-        self.batches: Callable[[], Iterable[Batch]] = self._read if self.streamed else lambda: kept
-        condensed = [self._condensed(prior, batch) for batch in kept if self.summarized]
-        self.compression: Compression | None = None
-        if compression is not None:
-            condensed = [dataclasses.replace(b, is_plain=True) for b in compression.batches()]
-            if self.total(batch.shares.sum() for batch in condensed).isfinite():
-                self.compression = compression
-        self.compressed = condensed
-        condensed = condensed + self.largest.gains()
-        small = self.summarized or self.compression
-        self.for_mean = (lambda: condensed) if small else self.batches
-        self.sample = self._normalized(sample.batches(self.sample_at_once))
+        every_rank = self.ranks.gather((digest, total_size, top_sizes.cpu()))
+        digests, total_sizes, tops = zip(*every_rank, strict=True)
+        self.fingerprint = sum(digests) % MODULUS
         self.few = min(_FEW_ROWS, self.count // 20)
-        largest = torch.cat([report[2] for report in reports]).sort(descending=True).values
-        self.share_of_few = float(largest[: self.few].sum()) / (sum(r[1] for r in reports) or 1.0)
+        size_of_few = float(_largest_few(torch.cat(tops))[: self.few].sum())
+        self.share_of_few = size_of_few / (sum(total_sizes) or 1.0)
+        self.sample = self._normalized(sample.batches(self._sample_at_once))
+        return views or copies.batches(self._kept_at_once)
 
-    def _read(self) -> Iterator[Batch]:
+    def _summary_and_squares(
+        self, prior: Prior, batch: WeightBatch
+    ) -> tuple[Tensor | None, Tensor]:
+        """Each row's summary, if those are kept, and its sum of squared weights."""
+        theta, summary = batch.data, None
+        if self.summarized:
+            own_prior, own_spec = select_rows(prior, self.spec, 0, batch.rows)
+            summary = summarize(own_prior, theta, own_spec)
+        if summary is not None and _is_squared_norm(prior, self.spec) and theta.ndim == 2:
+            return summary, summary[:, 0]
+        return summary, fused(_squares, theta.flatten(1), like=theta.flatten(1), wide=True)[:, 0]
+
+    def _smallest_for_the_mean(
+        self, prior: Prior, kept: list[WeightBatch]
+    ) -> Callable[[], Iterable[WeightBatch]]:
+        if self.summarized:
+            condensed = [self._condensed(prior, batch) for batch in kept]
+            return lambda: condensed
+        if self.compression is not None:
+            self._compressed = [
+                dataclasses.replace(batch, without_shrinking=True)
+                for batch in self.compression.batches()
+            ]
+            if self.total(batch.shares.sum() for batch in self._compressed).isfinite():
+                with_gains = self._compressed + self.largest.gains()
+                return lambda: with_gains
+            self.compression = None  # Some weight is beyond the range of its bins.
+        return self.batches
+
+    def _read(self) -> Iterator[WeightBatch]:
         for start, stop, theta in self.source.chunks(self.chunk, self.ranks):
             if theta is not None:
                 # Autograd cannot keep a tensor that was made in inference mode.
                 theta = theta.clone() if theta.is_inference() else theta
-                yield Batch(self.layout.pad(theta), slice(start, stop), self.shares[start:stop])
+                yield WeightBatch(
+                    self.layout.pad(theta), slice(start, stop), self.shares[start:stop]
+                )
 
-    def _condensed(self, prior: Prior, batch: Batch) -> Batch:
+    def _condensed(self, prior: Prior, batch: WeightBatch) -> WeightBatch:
         possible = self.for_the_mean and job.can_condense(prior, batch.data, self.spec, 0)
         if not possible:
             return batch
@@ -177,15 +208,17 @@ class Workload:
         if not weights.sum().isfinite():
             return batch
         spare = (1,) * (batch.shares.ndim - 1)
-        return Batch(points.view(-1, *spare, 1), slice(0, 1), weights.view(-1, *spare), "summaries")
+        return WeightBatch(
+            points.view(-1, *spare, 1), slice(0, 1), weights.view(-1, *spare), "summaries"
+        )
 
-    def _normalized(self, batches: list[Batch]) -> list[Batch]:
+    def _normalized(self, batches: list[WeightBatch]) -> list[WeightBatch]:
         total = self.total(batch.shares.sum() for batch in batches)
         if total == 0:  # The row weights miss the whole sample, so count its rows equally.
             return self._normalized([dataclasses.replace(b, shares=b.shares + 1) for b in batches])
         return [dataclasses.replace(batch, shares=batch.shares / total) for batch in batches]
 
-    def thinned_sample(self, rows: int) -> list[Batch]:
+    def thinned_sample(self, rows: int) -> list[WeightBatch]:
         """About this many of the sample's rows, whose shares sum to 1."""
         step = (self.count // (self.stride * rows)) | 1
         taken = [
@@ -195,7 +228,8 @@ class Workload:
 
     def total(self, terms: Iterable[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
         """The sum over every rank's terms. A rank may have none."""
-        if (first := next(terms := iter(terms), None)) is None:
+        terms = iter(terms)
+        if (first := next(terms, None)) is None:
             first = torch.zeros(shape, dtype=torch.float64, device=self.source.device)
         return self.ranks.sum(sum(terms, first))
 
@@ -211,7 +245,7 @@ class Workload:
         )
         if self.spec.loss and self.total(gains) < -_NO_GAIN:
             return math.inf
-        return float(self.total(compression.error(b, aligned, spec) for b in self.compressed))
+        return float(self.total(compression.error(b, aligned, spec) for b in self._compressed))
 
     def moments(self) -> Moments:
         row, size = self.layout.row, math.prod(self.layout.row)
@@ -222,6 +256,10 @@ class Workload:
         center = self.total((shares @ x for shares, x in rows), (size,))
         variance = self.total((shares @ x.sub_(center).square_() for shares, x in rows), (size,))
         return Moments(center.view(row).cpu(), variance.view(row).cpu())
+
+
+def _largest_few(sizes: Tensor) -> Tensor:
+    return sizes.topk(min(len(sizes), _FEW_ROWS)).values
 
 
 def _squares(theta: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ Categories = Mapping[str, Sequence[str] | None]
 
 
 class Effects(NamedTuple):
-    """Features, by their positions."""
+    """Which features have a shared effect and which vary, each given by its position."""
 
     shared: list[int]  # those whose mean is fitted. The rest have mean 0
     blocks: list[list[list[int]]]  # at each level, outermost first, those that vary together

@@ -153,7 +153,8 @@ def _plain_columns(
                 "numbers; convert it, or choose the weights with --key"
             )
     indexes = [column for column in stored_index if isinstance(column, str)]
-    skipped += [f"{listed(indexes)}, pandas' index"] if indexes else []
+    if indexes:
+        skipped.append(f"{listed(indexes)}, pandas' index")
     return [fields[at].name for at in kept], skipped
 
 
@@ -169,7 +170,7 @@ def _sample(file: pq.ParquetFile, fields: list[pa.Field]) -> np.ndarray:
 
 
 def _holds_names(file: pq.ParquetFile, field: pa.Field) -> bool:
-    """False for numbers, and for fractions or vectors that were stored as text or as bytes."""
+    """Whether a column names the rows. Fractions or vectors stored as text or bytes do not."""
     kind = parquet.value_type(field.type)
     if parquet.is_number(field.type) or pa.types.is_null(kind):
         return False

@@ -1,1 +1,1 @@
-"""numba kernels. Each module mirrors the one of the same name in cuda/."""
+"""CPU kernels: LLVM code for traced formulas, and a few numba loops written by hand."""

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchbounds.kernels.cpu.loops import array, gradients, loop, ordered, over_rows, read_ahead
-from torchbounds.kernels.tree_sums import Layout
+from torchbounds.kernels.tree_sums import InnerNodes
 
 _STRIP = 1024  # Features handled together, so that the nodes' values stay in cache.
 
 
-def forward(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> Tensor:
+def forward(theta: Tensor, loc: Tensor | None, layout: InnerNodes, levels: int) -> Tensor:
     out = torch.from_numpy(np.zeros((len(theta), levels)))
     tree = tuple(map(array, layout))
     if len(layout.parent) == 1 and theta.shape[2] <= _STRIP:
@@ -24,7 +24,7 @@ def forward(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> T
 
 
 def backward(
-    theta: Tensor, loc: Tensor | None, layout: Layout, upstream: Tensor, needed: Sequence[bool]
+    theta: Tensor, loc: Tensor | None, layout: InnerNodes, upstream: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     tree = tuple(map(array, layout))
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchbounds.kernels.cuda import launch
-from torchbounds.kernels.tree_sums import Layout
+from torchbounds.kernels.tree_sums import InnerNodes
 from torchbounds.numerics.tensors import result_dtype
 
 _STRIP = 256
@@ -17,13 +17,13 @@ _PROGRAMS = 4096
 _ROOM = 2**24  # float64 values that the programs' nodes may take together
 
 
-def _programs(theta: Tensor, layout: Layout) -> tuple[int, int]:
+def _programs(theta: Tensor, layout: InnerNodes) -> tuple[int, int]:
     """How many programs there are, and how many columns each takes at a time."""
     block = _STRIP if theta.shape[-1] > 32 else 32
     return max(1, min(len(theta), _PROGRAMS, _ROOM // (len(layout.parent) * block))), block
 
 
-def _launch(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int, *rest: Any) -> None:
+def _launch(theta: Tensor, loc: Tensor | None, layout: InnerNodes, levels: int, *rest: Any) -> None:
     (rows, tasks, n), count = theta.shape, len(layout.parent)
     programs, block = _programs(theta, layout)
     nodes = theta.new_empty(programs, count, block, dtype=torch.float64)
@@ -32,14 +32,14 @@ def _launch(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int, *res
     launch.launch(_walk, (programs,), theta, *arguments, **constants)
 
 
-def forward(theta: Tensor, loc: Tensor | None, layout: Layout, levels: int) -> Tensor:
+def forward(theta: Tensor, loc: Tensor | None, layout: InnerNodes, levels: int) -> Tensor:
     out = theta.new_empty(len(theta), levels, dtype=torch.float64)
     _launch(theta, loc, layout, levels, out, None, None, None, 1)
     return out
 
 
 def backward(
-    theta: Tensor, loc: Tensor | None, layout: Layout, upstream: Tensor, needed: Sequence[bool]
+    theta: Tensor, loc: Tensor | None, layout: InnerNodes, upstream: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     in_theta = theta.new_empty(theta.shape, dtype=result_dtype(theta)) if needed[0] else None
     copies = launch.copies(len(theta), theta[0].numel())

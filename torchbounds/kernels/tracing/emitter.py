@@ -33,56 +33,54 @@ class Emitter(Instructions):
             else:
                 self._pass(effect)
 
-    def bits(self, found: Node) -> int:
-        return 32 if self.narrow and (found.axes >= TILE or found in self._rough) else 64
+    def bits(self, node: Node) -> int:
+        return 32 if self.narrow and (node.axes >= TILE or node in self._rough) else 64
 
     def value(self, root: Node, bits: int | None = None) -> Value:
         if root.op == "constant":
             return self.constant(root.detail, bits or 64)
         if root not in self.values:
-            for found in graph.ordered([root], lambda x: self._is_known(x) or x.op in graph.LOOPS):
-                if found not in self.values and found.op != "constant":
-                    self._compute(found)
+            for node in graph.ordered([root], lambda x: self._is_known(x) or x.op in graph.LOOPS):
+                if node not in self.values and node.op != "constant":
+                    self._compute(node)
         value = self.values[root]
         return value if value.bits == 1 else self.cast(value, bits or value.bits)
 
-    def _is_known(self, found: Node) -> bool:
-        return found in self.in_memory or found in self.values
+    def _is_known(self, node: Node) -> bool:
+        return node in self.in_memory or node in self.values
 
-    def _compute(self, found: Node) -> None:
-        op, bits = found.op, self.bits(found)
-        if found in self._has_terms:
-            total = self.load_if(self._has_terms[found], self.in_memory[found])
-            self.values[found] = self.cast(total, bits)
-        elif self._is_known(found) or op == "load":
-            place = self.in_memory.get(found, found.detail)
-            self.values[found] = self.cast(self.load(place, found.axes), bits)
+    def _compute(self, node: Node) -> None:
+        op, bits = node.op, self.bits(node)
+        if node in self._has_terms:
+            total = self.load_if(self._has_terms[node], self.in_memory[node])
+            self.values[node] = self.cast(total, bits)
+        elif self._is_known(node) or op == "load":
+            place = self.in_memory.get(node, node.detail)
+            self.values[node] = self.cast(self.load(place, node.axes), bits)
         elif op == "solution":
-            self._iterate(found)
+            self._iterate(node)
         elif op in graph.REDUCTIONS:
-            (self._pass if found.detail == COLUMN else self._series)(found)
+            (self._pass if node.detail == COLUMN else self._series)(node)
         elif op == "gather":
-            terms = self.gather(found.detail.tensor, self.value(found.arguments[0]))
+            terms = self.gather(node.detail.tensor, self.value(node.arguments[0]))
             for level, term in enumerate(terms):
-                sibling = graph.apply(
-                    op, *found.arguments, detail=found.detail._replace(level=level)
-                )
+                sibling = graph.apply(op, *node.arguments, detail=node.detail._replace(level=level))
                 self.values[sibling] = self.cast(term, bits)
-        elif op == "position" and isinstance(found.detail, Loop):
-            self.values[found] = self.cast(self.step_of[found.detail], bits)
+        elif op == "position" and isinstance(node.detail, Loop):
+            self.values[node] = self.cast(self.step_of[node.detail], bits)
         elif op in ("position", "size", "number"):
-            self.values[found] = self.index(op, found.detail)
+            self.values[node] = self.index(op, node.detail)
         elif op in EXPANSIONS and op not in self.native:
-            self.values[found] = self.value(EXPANSIONS[op](found.arguments[0], bits), bits)
+            self.values[node] = self.value(EXPANSIONS[op](node.arguments[0], bits), bits)
         else:
-            self.values[found] = self._arithmetic(found, bits)
+            self.values[node] = self._arithmetic(node, bits)
 
-    def _arithmetic(self, found: Node, bits: int) -> Value:
-        operands = [self.value(argument, bits) for argument in found.arguments]
-        result, last = self.operate(found.op, *operands), found.arguments[-1]
+    def _arithmetic(self, node: Node, bits: int) -> Value:
+        operands = [self.value(argument, bits) for argument in node.arguments]
+        result, last = self.operate(node.op, *operands), node.arguments[-1]
         if (
-            found.op == "-"
-            and found.axes >= TILE
+            node.op == "-"
+            and node.axes >= TILE
             and self.bits(last) > bits
             and last.op != "constant"
         ):
@@ -110,21 +108,21 @@ class Emitter(Instructions):
         self.values, self.open = outside
 
     def _invariants(self, bodies: Sequence[Node]) -> list[Node]:
-        def can_precede(found: Node) -> bool:
-            return found.axes <= self.open or self._is_known(found) or found in self.stage.scratch
+        def can_precede(node: Node) -> bool:
+            return node.axes <= self.open or self._is_known(node) or node in self.stage.scratch
 
         return [x for x in graph.frontier(bodies, can_precede) if x.op != "constant"]
 
     def _prepare(self, bodies: Sequence[Node]) -> None:
-        for found in self._invariants(bodies):
-            if found.axes <= self.open:
-                self.value(found)
-            elif not self._is_known(found):
-                self._series_of_passes(found)
+        for node in self._invariants(bodies):
+            if node.axes <= self.open:
+                self.value(node)
+            elif not self._is_known(node):
+                self._series_of_passes(node)
 
-    def _is_ready(self, found: Node) -> bool:
+    def _is_ready(self, node: Node) -> bool:
         """Whether a loop's invariants can be had without running another loop."""
-        under = graph.ordered(self._invariants(found.arguments), self._is_known)
+        under = graph.ordered(self._invariants(node.arguments), self._is_known)
         return not any(x.op in graph.LOOPS and not self._is_known(x) for x in under)
 
     def _companions(self, first: Node, axis: Hashable, axes: Axes) -> list[Node]:
@@ -132,7 +130,7 @@ class Emitter(Instructions):
         self._prepare(first.arguments)
         alike = (x for x in self.stage.nodes if x.op in graph.REDUCTIONS and x.detail == axis)
         group = [x for x in alike if x.axes == axes and not self._is_known(x) and self._is_ready(x)]
-        self._prepare([argument for found in group for argument in found.arguments])
+        self._prepare([argument for node in group for argument in node.arguments])
         return group
 
     def _pass(self, first: Node) -> None:
@@ -146,15 +144,15 @@ class Emitter(Instructions):
         waiting = self.pending if self.open == {ROW} else []
         effects = [x for x in waiting if COLUMN in x.axes and self._is_ready(x)]
         self._prepare([argument for effect in effects for argument in effect.arguments])
-        totals = [self.running(found.op) for found in group]
+        totals = [self.running(node.op) for node in group]
         for _ in self.columns():
             with self._inside(COLUMN):
-                for found, total in zip(group, totals, strict=True):
-                    self.include(found.op, total, self.value(found.arguments[0]))
+                for node, total in zip(group, totals, strict=True):
+                    self.include(node.op, total, self.value(node.arguments[0]))
                 for effect in effects:
                     self._carry_out(effect)
-        for found, total in zip(group, totals, strict=True):
-            self.values[found] = self.total(found.op, total)
+        for node, total in zip(group, totals, strict=True):
+            self.values[node] = self.total(node.op, total)
 
     def _in_series(self) -> bool:
         return any(isinstance(x, Loop) and x.count is not None for x in self.open)
@@ -174,17 +172,17 @@ class Emitter(Instructions):
                 yield unfinished()
                 self.write(step, self.operate("+", self.read(step), self.constant(1, count.bits)))
 
-    def _term(self, found: Node, counts: Value) -> Value:
-        bits = self.bits(found)
-        term = self.value(found.arguments[0], bits)
+    def _term(self, node: Node, counts: Value) -> Value:
+        bits = self.bits(node)
+        term = self.value(node.arguments[0], bits)
         return self.operate("where", counts, term, self.constant(0, bits))
 
     def _series(self, first: Node) -> None:
         group = self._companions(first, first.detail, first.axes)
         totals = [self.variable(self.constant(0, self.bits(x)), x.axes & TILE) for x in group]
         for counts in self._steps(first.detail):
-            for found, total in zip(group, totals, strict=True):
-                self.write(total, self.operate("+", self.read(total), self._term(found, counts)))
+            for node, total in zip(group, totals, strict=True):
+                self.write(total, self.operate("+", self.read(total), self._term(node, counts)))
         self.values.update(zip(group, map(self.read, totals), strict=True))
 
     def _series_of_passes(self, first: Node) -> None:
@@ -193,27 +191,27 @@ class Emitter(Instructions):
         It adds up in memory, which a series without terms never touches.
         """
         group = self._companions(first, first.detail, first.axes)
-        places = [self.stage.scratch[found] for found in group if found in self.stage.scratch]
-        group = [found for found in group if found in self.stage.scratch]
+        places = [self.stage.scratch[node] for node in group if node in self.stage.scratch]
+        group = [node for node in group if node in self.stage.scratch]
         zero = self.constant(0, self.bits(first.detail.count))
         has_terms = self.any(self.operate("<", zero, self.value(first.detail.count, zero.bits)))
         for counts in self._steps(first.detail):
             is_later = self.operate("<", zero, self.step_of[first.detail])
-            self._prepare([found.arguments[0] for found in group])
+            self._prepare([node.arguments[0] for node in group])
             for _ in self.columns():
                 with self._inside(COLUMN):
-                    for found, place in zip(group, places, strict=True):
-                        term = self.cast(self._term(found, counts), 64)
+                    for node, place in zip(group, places, strict=True):
+                        term = self.cast(self._term(node, counts), 64)
                         total = self.operate("+", self.load_if(is_later, place), term)
                         self.store(place, total, TILE)
         self.in_memory.update(zip(group, places, strict=True))
         self._has_terms.update(dict.fromkeys(group, has_terms))
 
-    def _iterate(self, found: Node) -> None:
-        loop, size, axes = found.detail[0], len(found.arguments) // 2, found.axes & TILE
-        starts, (*following, done) = found.arguments[:size], found.arguments[size:]
-        self._prepare(found.arguments)
-        state = [self.variable(self.value(start, self.bits(found)), axes) for start in starts]
+    def _iterate(self, node: Node) -> None:
+        loop, size, axes = node.detail[0], len(node.arguments) // 2, node.axes & TILE
+        starts, (*following, done) = node.arguments[:size], node.arguments[size:]
+        self._prepare(node.arguments)
+        state = [self.variable(self.value(start, self.bits(node)), axes) for start in starts]
         active = self.variable(self.operate("<", *(self.constant(x, 64) for x in (0, 1))), axes)
         left = self.variable(self.constant(loop.steps, 32), NONE)
 
@@ -224,14 +222,14 @@ class Emitter(Instructions):
         for _ in self.repeat(unfinished):
             with self._inside(loop):
                 for i, part in enumerate(state):
-                    current = graph.node("state", (), (loop, i), found.axes | {loop})
+                    current = graph.node("state", (), (loop, i), node.axes | {loop})
                     self.values[current] = self.read(part)
-                results = [self.value(x, self.bits(found)) for x in following]
+                results = [self.value(x, self.bits(node)) for x in following]
                 moving, going_on = self.read(active), self.operate("not", self.value(done))
                 for part, result in zip(state, results, strict=True):
                     self.write(part, self.operate("where", moving, result, self.read(part)))
                 self.write(active, self.operate("and", moving, going_on))
                 self.write(left, self.operate("-", self.read(left), self.constant(1, 32)))
         for i, part in enumerate(state):
-            end = graph.node("solution", found.arguments, (loop, i), found.axes)
+            end = graph.node("solution", node.arguments, (loop, i), node.axes)
             self.values[end] = self.read(part)

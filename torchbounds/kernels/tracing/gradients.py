@@ -52,7 +52,7 @@ def gradients(
     incoming: dict[Node, list[tuple[Node, graph.Axes]]] = defaultdict(list)
     for result, seed, axes in seeds:
         incoming[result].append((seed, axes))
-    order, active, found = graph.ordered(incoming), set(), {}
+    order, active, by_source = graph.ordered(incoming), set(), {}
     for current in order:
         if is_source(current) or any(x in active for x, _ in _links(current)):
             active.add(current)
@@ -61,20 +61,20 @@ def gradients(
             continue
         total = _gathered(incoming[current], current.axes)
         if is_source(current):
-            found[current] = total.plain
+            by_source[current] = total.plain
         for argument, rule in _links(current):
             if argument in active:
                 term = rule(total, current, *current.arguments)
                 incoming[argument].append((term, current.axes | argument.axes))
-    return found
+    return by_source
 
 
 def derivative(result: Node, x: Node) -> Node:
-    return gradients([(result, graph.constant(1), result.axes)], lambda found: found is x)[x]
+    return gradients([(result, graph.constant(1), result.axes)], lambda node: node is x)[x]
 
 
-def _links(found: Node) -> list[tuple[Node, Callable[..., Node]]]:
-    pairs = zip(found.arguments, _RULES.get(found.op, ()), strict=False)
+def _links(node: Node) -> list[tuple[Node, Callable[..., Node]]]:
+    pairs = zip(node.arguments, _RULES.get(node.op, ()), strict=False)
     return [(argument, rule) for argument, rule in pairs if rule]
 
 

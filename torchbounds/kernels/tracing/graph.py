@@ -91,16 +91,16 @@ _known: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDiction
 def node(op: str, arguments: Iterable[Node], detail: Any, axes: Iterable[Hashable]) -> Node:
     arguments, axes = tuple(arguments), frozenset(axes)
     key = op, tuple(map(id, arguments)), repr(detail) if op == "constant" else detail, axes
-    if (found := _known.get(key)) is None:
-        found = Node()
-        found.op, found.arguments, found.detail, found.axes = op, arguments, detail, axes
+    if (unique := _known.get(key)) is None:
+        unique = Node()
+        unique.op, unique.arguments, unique.detail, unique.axes = op, arguments, detail, axes
         plain = tuple(argument.plain for argument in arguments)
         if op in ("detach", "surrogate"):
-            found._plain = plain[0]
+            unique._plain = plain[0]
         else:
-            found._plain = None if plain == arguments else node(op, plain, detail, axes)
-        _known[key] = found
-    return found
+            unique._plain = None if plain == arguments else node(op, plain, detail, axes)
+        _known[key] = unique
+    return unique
 
 
 def constant(value: float, axes: Iterable[Hashable] = ()) -> Node:
@@ -163,18 +163,18 @@ def ordered(roots: Iterable[Node], stops: Callable[[Node], bool] = lambda _: Fal
 
 def frontier(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> list[Node]:
     """The topmost wanted nodes under some roots."""
-    return [found for found in ordered(roots, wanted) if wanted(found)]
+    return [candidate for candidate in ordered(roots, wanted) if wanted(candidate)]
 
 
-def sums_columns(found: Node) -> bool:
-    return found.op in REDUCTIONS and found.detail == COLUMN
+def sums_columns(candidate: Node) -> bool:
+    return candidate.op in REDUCTIONS and candidate.detail == COLUMN
 
 
-def repeats_passes(found: Node) -> bool:
+def repeats_passes(candidate: Node) -> bool:
     """Whether this is a loop that passes over the columns again at each of its steps."""
-    loop = found.detail[0] if found.op == "solution" else found.detail
+    loop = candidate.detail[0] if candidate.op == "solution" else candidate.detail
     return (
-        found.op in LOOPS
+        candidate.op in LOOPS
         and isinstance(loop, Loop)
-        and any(sums_columns(inner) and loop in inner.axes for inner in ordered([found]))
+        and any(sums_columns(inner) and loop in inner.axes for inner in ordered([candidate]))
     )

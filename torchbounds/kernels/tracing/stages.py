@@ -54,7 +54,7 @@ class Stage:
         return {x for x in self.nodes if ROW in x.axes} - {x for x in exact if not is_rough(x)}
 
 
-class Stages:
+class KernelStages:
     """The stages that carry out some stores.
 
     Attributes:
@@ -110,22 +110,22 @@ class Stages:
     def _cost(self, roots: list[Node], given: Iterable[Node] = ()) -> int:
         return cost(self._computed(self._under(roots, given)))
 
-    def _is_shared(self, found: Node) -> bool:
-        return found in self.kept or (found.axes <= {COLUMN} and found.op not in graph.BOOLEAN)
+    def _is_shared(self, node: Node) -> bool:
+        return node in self.kept or (node.axes <= {COLUMN} and node.op not in graph.BOOLEAN)
 
-    def _is_pass(self, found: Node) -> bool:
-        passes = graph.sums_columns(found) or graph.repeats_passes(found)
-        return found in self.kept or (passes and found.axes <= {ROW})
+    def _is_pass(self, node: Node) -> bool:
+        passes = graph.sums_columns(node) or graph.repeats_passes(node)
+        return node in self.kept or (passes and node.axes <= {ROW})
 
     def _solved(self, roots: list[Node]) -> list[Node]:
         """Results that a backward pass would rather read than find again."""
         loops = [x for x in self._under(roots) if x.op in graph.LOOPS]
         return [x for x in loops if x.axes == {ROW} or (x.axes == TILE and x.op == "solution")]
 
-    def _place(self, found: Node, suffix: str = "") -> Place:
-        name = self._prefix + _BUFFERS[tuple(sorted(map(str, found.axes)))] + suffix
+    def _place(self, node: Node, suffix: str = "") -> Place:
+        name = self._prefix + _BUFFERS[tuple(sorted(map(str, node.axes)))] + suffix
         self._levels[name] += 1
-        self.buffers[name] = self._levels[name], found.axes
+        self.buffers[name] = self._levels[name], node.axes
         return Place(name, self._levels[name] - 1)
 
     def _add(self, stages: list[Stage], effects: list[Node], keep: list[Node]) -> None:

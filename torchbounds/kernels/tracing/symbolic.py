@@ -1,4 +1,4 @@
-"""A stand-in for a tensor, which records the formula that torch code computes.
+"""A symbol in place of a tensor, which records the formula that torch code computes.
 
 It is an array of scalar nodes. Its batch axis and its last axis have size 1, because a node says
 itself whether it varies by row and by column. Short axes of levels or tasks are unrolled.
@@ -189,18 +189,18 @@ class Symbolic(Opaque):
     # Reductions
 
     def _reduced(self, op: str, axis: int | tuple[int, ...], keepdim: bool) -> "Symbolic":
-        found = self
+        reduced = self
         for one in sorted(np.atleast_1d(axis) % self.ndim):
             if one < self.ndim - 1:
                 pair = operator.add if op == "sum" else lambda a, b: graph.where(a < b, b, a)
-                found = self._like(
-                    np.frompyfunc(pair, 2, 1).reduce(found.nodes, one, keepdims=True)
+                reduced = self._like(
+                    np.frompyfunc(pair, 2, 1).reduce(reduced.nodes, one, keepdims=True)
                 )
             elif not keepdim:
                 raise Untraceable("dropping the features' axis")
             elif COLUMN in self.axes:
-                found = _each(lambda node: graph.reduce(op, node, COLUMN), found)
-        return found if keepdim else self._like(found.nodes.squeeze(axis))
+                reduced = _each(lambda node: graph.reduce(op, node, COLUMN), reduced)
+        return reduced if keepdim else self._like(reduced.nodes.squeeze(axis))
 
     def sum(self, axis: int | tuple[int, ...], keepdim: bool = False) -> "Symbolic":
         return self._reduced("sum", axis, keepdim)

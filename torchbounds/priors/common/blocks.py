@@ -86,9 +86,9 @@ def at_valid_phi(
         return function(prior, data, spec, *shared)
     phi = spec.phi.double()
     phi = torch.where(phi > (_SMALLEST_NARROW_PHI if is_narrow(phi) else 0.0), phi, math.nan)
-    found = function(prior, data, spec.using(phi=phi), *shared)
-    given = isinstance(found, Bound) and found.phi is phi
-    return Bound(found.value, found.kl, spec.phi) if given else found
+    result = function(prior, data, spec.using(phi=phi), *shared)
+    echoes_phi = isinstance(result, Bound) and result.phi is phi
+    return Bound(result.value, result.kl, spec.phi) if echoes_phi else result
 
 
 def needs_copies(shape: Sequence[int], batch: Sequence[int]) -> bool:

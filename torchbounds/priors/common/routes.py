@@ -98,6 +98,7 @@ def _as_one_formula(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool)
 def _in_steps(
     backend: dispatch.Backend, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool
 ) -> Bound:
+    """The bound by the family's own steps, each of which may be a kernel."""
     in_kernels = backend != "reference" and prior._is_traceable
     with dispatch.using(backend):
         if spec.loss:
@@ -117,7 +118,7 @@ def _in_steps(
 
 
 def _marked(bound: Bound, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
-    """In the caller's precision, with NaN for each row whose θ or φ is bad."""
+    """The bound in the caller's precision, with NaN for each row whose θ or φ is bad."""
     bad = _bad_rows(theta, spec.phi, prior._event_axes)
     kl = torch.where(bad, math.nan, bound.kl).to(spec.dtype)
     value = kl if spec.only_kl else torch.where(bad, math.nan, bound.value).to(spec.dtype)
@@ -125,7 +126,7 @@ def _marked(bound: Bound, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound
 
 
 def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> Bound:
-    """In the caller's precision, with NaN for a bad row, which a kernel may have made infinite."""
+    """The bound in the caller's precision, with NaN wherever a kernel gave no finite number."""
     is_number = (kl if only_kl else value).abs() < math.inf
     kl = torch.where(is_number, kl, math.nan).to(dtype)
     return Bound(kl if only_kl else torch.where(is_number, value, math.nan).to(dtype), kl, None)
@@ -169,6 +170,8 @@ def _by_family(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
 
 
 def _summary(prior: Prior, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, ...] | None:
+    """The family's summary of θ, from a kernel or else from blocks of rows. It may have none."""
+
     def in_pieces() -> tuple[Tensor, ...] | None:
         if not isinstance(theta, Tensor) or theta.numel() <= _SUMMARY_BLOCK:
             return prior._summarize(theta, spec)

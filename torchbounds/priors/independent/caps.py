@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchbounds.bound import Bound
-from torchbounds.numerics.primitives import Table, is_narrow, iterate, look_up, rounding
+from torchbounds.numerics.primitives import LookupTable, is_narrow, iterate, look_up, rounding
 
 Options = Callable[[Tensor], Sequence[Tensor]]
 """Maps each coordinate's choice of option to its KL and its cost."""
@@ -37,7 +37,10 @@ def capped(option: Options, within: Tensor) -> Bound:
 
 
 def first_within_cap(kl: Tensor, cost: Tensor, shares: Tensor) -> Tensor:
-    """By sorting all of the options, which lie along the first axis. This is the reference."""
+    """Each coordinate's first option within the best cap, by sorting them all.
+
+    The options lie along the first axis. This is the reference for `least_capped`.
+    """
     kl, cost = kl.movedim(0, -1), cost.movedim(0, -1)
     prices = (kl.diff() / -cost.diff()).nan_to_num(0.0).clamp(shares[:-1], shares[1:])
     edge = torch.zeros_like(prices[..., :1])
@@ -52,8 +55,11 @@ def price_limits(shares: np.ndarray) -> np.ndarray:
     return np.stack([np.r_[0.0, shares[:-1]], np.r_[0.0, shares[1:]]])
 
 
-def least_capped(option: Options, count: Tensor, limits: Table) -> Bound:
-    """By selection, which looks at few of the options: each trial moves an end to a cost."""
+def least_capped(option: Options, count: Tensor, limits: LookupTable) -> Bound:
+    """The bound at the best cap, by a search that looks at few of the options.
+
+    Each trial moves one end of a bracket to the cost of an option.
+    """
     first_cost = option(torch.zeros_like(count))[1]
     last = torch.zeros_like(first_cost) + (count - 1)
     tie = 1 + (2e-6 if is_narrow(first_cost) else 1e-10)

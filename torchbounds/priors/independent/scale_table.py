@@ -19,7 +19,7 @@ from torchbounds.devices import entry_point
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.tables import constant
 from torchbounds.numerics import records
-from torchbounds.numerics.primitives import Table, look_up, polynomial, rounding
+from torchbounds.numerics.primitives import LookupTable, look_up, polynomial, rounding
 from torchbounds.numerics.quadrature import gaussian_kl
 from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors.base import Prior
@@ -37,7 +37,7 @@ TO_POWERS = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]
 class Spline:
     """A function of (x, φ) as a bicubic in each cell of (ln ρ, u). An `even` one has only x ≥ 0."""
 
-    table: Table
+    table: LookupTable
     per_log: int
     lowest: int  # ln ρ
     highest: int
@@ -113,7 +113,7 @@ def cross_entropy(
         knots = np.where(error * np.minimum(size, _LARGE) < TOLERANCE, knots + error, np.nan)
     cells = np.lib.stride_tricks.sliding_window_view(knots, (4, 4))
     terms = np.einsum("ak,ijkl,bl->abij", TO_POWERS, cells, TO_POWERS, optimize=True)
-    table = Table(constant(terms.reshape(16, -1), device))
+    table = LookupTable(constant(terms.reshape(16, -1), device))
     return CrossEntropy(Spline(table, _PER_LOG, -_REACH, _REACH), floor)
 
 

@@ -15,7 +15,7 @@ from torchbounds.bound import Bound, BoundSpec
 from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
 from torchbounds.kernels.tables import Interpolant, constant
-from torchbounds.numerics.primitives import Table, column_index, look_up, precise, row_index
+from torchbounds.numerics.primitives import LookupTable, column_index, look_up, precise, row_index
 from torchbounds.numerics.tensors import centered
 from torchbounds.priors.base import Prior
 from torchbounds.priors.common.blocks import in_blocks
@@ -71,14 +71,16 @@ def _curvature_shares(features: int) -> tuple[float, ...]:
 
 
 @functools.cache
-def _share_tensors(features: int, ndim: int, device: torch.device) -> tuple[Tensor, Tensor, Table]:
+def _share_tensors(
+    features: int, ndim: int, device: torch.device
+) -> tuple[Tensor, Tensor, LookupTable]:
     """The shares as a column, how many there are, and the limits of each option's price."""
     shares = np.array(_curvature_shares(features))
     count, limits = np.full((1,) * ndim, float(len(shares))), caps.price_limits(shares)
     return (
         constant(shares[:, None], device),
         constant(count, device),
-        Table(constant(limits, device)),
+        LookupTable(constant(limits, device)),
     )
 
 
@@ -124,11 +126,11 @@ def _from_every_option(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
     shares, count, limits = _share_tensors(spec.features, theta.ndim, theta.device)
     options = _each_option(prior, theta, spec, shares)
     like = theta.expand(*options.shape[1:-2], -1)
-    return fused(_from_list, Table(options), like, spec, count, limits, like=like, wide=True)
+    return fused(_from_list, LookupTable(options), like, spec, count, limits, like=like, wide=True)
 
 
 def _from_list(
-    options: Table, like: Tensor, spec: BoundSpec, count: Tensor, limits: Table
+    options: LookupTable, like: Tensor, spec: BoundSpec, count: Tensor, limits: LookupTable
 ) -> Bound:
     first = row_index(like) * (count * spec.features) + column_index(like)
     return caps.least_capped(lambda j: look_up(first + j * spec.features, options), count, limits)
@@ -141,7 +143,7 @@ def _from_table(
     loc: Tensor | None,
     spec: BoundSpec,
     count: Tensor,
-    limits: Table,
+    limits: LookupTable,
 ) -> Bound:
     offset = centered(theta, loc)
     panel, position = table.locate(offset.abs())

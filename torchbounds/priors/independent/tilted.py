@@ -42,7 +42,7 @@ class GaussianScales(NamedTuple):
 def scale_rule(
     log_density: Callable[[Tensor], Tensor], scale: Tensor, low: float, high: float
 ) -> GaussianScales:
-    """For a standard deviation of scale · eᵗ, where t has this log density between the ends."""
+    """A quadrature over a standard deviation scale · eᵗ, where t has this log density."""
     t = torch.linspace(low, high, _SCALE_NODES, dtype=scale.dtype, device=scale.device)
     t = t.view(-1, *(1,) * scale.ndim)
     return GaussianScales(log_density(t).log_softmax(0), t.exp() * scale, False)

@@ -102,6 +102,7 @@ def _with_shrinking(prior: Prior, theta: Tensor, spec: BoundSpec, plain: Plain) 
 
 
 def _at_mean(plain: Plain, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
+    """The lowest bound over each form of Q that the prior allows, all with θ's predictors."""
     likelihood = LIKELIHOODS[spec.loss]()
     if _has_full_q(prior, spec):
         bound = _with_full_q(prior, theta, spec, likelihood)
@@ -189,13 +190,13 @@ def _space(covariance: Invertible | Diagonal, inputs: Tensor) -> Space:
 
 
 def _cost_of_rows(likelihood: Likelihood, z: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row has one variance, which all its classes share."""
+    """The extra loss and the curvatures, where all of a row's classes share one variance."""
     loss, curvature = likelihood._width_cost(*torch.broadcast_tensors(z, variance.unsqueeze(-1)))
     return loss.sum(-1, keepdim=True), curvature.sum(-1) / max(z.shape[-1] - 1, 1)
 
 
 def _cost_of_margins(likelihood: Likelihood, z: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row and class has the variance of its margin to the row's likeliest class."""
+    """The same, from the variance of each class's margin to the row's likeliest class."""
     variance = variance.unflatten(-1, z.shape[-2:])
     loss, curvature = likelihood._margin_cost(*torch.broadcast_tensors(z, variance))
     return loss.sum(-1, keepdim=True), curvature.flatten(-2)

@@ -19,15 +19,18 @@ _LEAST_LEVERAGE = 1e-7  # Below this Wₜ Kₜₜ, a row's variance would be los
 
 
 @dataclass(frozen=True)
-class Rows:
-    """For T ≤ n. The kernel's diagonal is raised by its rounding, which only raises a bound."""
+class RowSpace:
+    """The prior as a T × T kernel, for T ≤ n.
+
+    The kernel's diagonal is raised by its rounding, which can only raise a bound.
+    """
 
     kernel: Tensor  # K, (…, T, T)
     rounding: float  # relative
 
-    def widened(self, factor: Tensor) -> "Rows":
-        """With the prior's variance multiplied by each factor (…, m), along a new batch axis."""
-        return Rows(self.kernel.unsqueeze(-3) * factor[..., None, None], self.rounding)
+    def widened(self, factor: Tensor) -> "RowSpace":
+        """The space with the prior's variance times each factor (…, m), on a new batch axis."""
+        return RowSpace(self.kernel.unsqueeze(-3) * factor[..., None, None], self.rounding)
 
     def least_weights(self) -> Tensor:
         return _LEAST_LEVERAGE / diagonal(self.kernel).detach().clamp(min=1e-100)
@@ -55,14 +58,16 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Features:
-    """For T > n. The methods are those of `Rows`."""
+class FeatureSpace:
+    """The prior as a T × n matrix, for T > n. The methods are those of `RowSpace`."""
 
     colored: Tensor  # A, (…, T, n)
     rounding: float
 
-    def widened(self, factor: Tensor) -> "Features":
-        return Features(self.colored.unsqueeze(-3) * factor.sqrt()[..., None, None], self.rounding)
+    def widened(self, factor: Tensor) -> "FeatureSpace":
+        return FeatureSpace(
+            self.colored.unsqueeze(-3) * factor.sqrt()[..., None, None], self.rounding
+        )
 
     def least_weights(self) -> Tensor:
         return torch.full_like(self.colored[..., 0].detach(), 1e-100)
@@ -82,7 +87,7 @@ class Features:
         return _total(mean.square()) + (slope - slope.detach()), misses, lengths
 
 
-Space = Rows | Features
+Space = RowSpace | FeatureSpace
 
 
 def smaller_space(colored: Tensor, scale: Tensor | None = None) -> Space:
@@ -90,9 +95,9 @@ def smaller_space(colored: Tensor, scale: Tensor | None = None) -> Space:
     rows, features = colored.shape[-2:]
     rounding = 2 * _EPSILON * math.sqrt(rows * features + 16)
     if rows > features:
-        return Features(colored if scale is None else colored * scale.unsqueeze(-1), rounding)
+        return FeatureSpace(colored if scale is None else colored * scale.unsqueeze(-1), rounding)
     kernel = colored @ colored.mT
-    return Rows(kernel if scale is None else kernel * scale.square().unsqueeze(-1), rounding)
+    return RowSpace(kernel if scale is None else kernel * scale.square().unsqueeze(-1), rounding)
 
 
 def seen_distance(

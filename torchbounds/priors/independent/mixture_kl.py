@@ -1,4 +1,4 @@
-"""A layer's KL from a mixture of centred Gaussians, from a table that is built on the device.
+"""A Gaussian's KL from a mixture of centred Gaussians: by quadrature, or for a layer by a table.
 
 The KL is that from the widest component, plus E g(w), where g = ln(that component / the mixture)
 is bounded and rises with |w|. With w = ρ(cos α + z sin α), ln|w| is ln ρ plus a term whose law
@@ -8,6 +8,7 @@ however many components there are. An estimate of the table's error is added to 
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 from torchbounds.devices import is_cheap_to_read
 from torchbounds.kernels.tables import constant
 from torchbounds.numerics import records
-from torchbounds.numerics.primitives import Table, rounding
+from torchbounds.numerics.primitives import LookupTable, is_narrow, rounding, sum_over, surrogate
 from torchbounds.numerics.special import ratio_gap
 from torchbounds.priors.independent.scale_table import (
     PER_UNIT,
@@ -27,6 +28,8 @@ from torchbounds.priors.independent.scale_table import (
     prefiltered,
 )
 
+TYPICAL_NODES = 128
+_MOST_NODES = 2048
 FEWEST_TERMS = 2**16  # weights × components. Fewer are quicker to integrate one by one.
 _PER_LOG = 48  # cells to a unit of ln ρ, which resolves the step from one component to the next
 _LOWEST, _HIGHEST = -7, 29  # ln ρ, in units of the narrowest scale
@@ -34,6 +37,60 @@ _BELOW, _ABOVE = 14 * _PER_LOG, 2 * _PER_LOG + 8  # cells that the kernels reach
 _LARGEST_ERROR = 6e-5
 _FINER = 8  # quadrature nodes to a cell
 _SPARE = 15  # cells on each side that the error's estimate reads
+
+
+def mixture_kl(mean: Tensor, phi: Tensor, components: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """KL(N(mean, φ²) ‖ Σⱼ weightⱼ N(0, varianceⱼ)), plus a bound on the quadrature's error.
+
+    The trapezoid rule runs in asinh(w/σ), with σ near the narrowest deviation. There g is analytic
+    in a strip whose width follows from the components' heights at 0, and that sets the step.
+    """
+    widest = functools.reduce(torch.maximum, [variance for _, variance in components]).detach()
+    narrowest = functools.reduce(torch.minimum, [variance for _, variance in components]).detach()
+    heights = [weight.log() - (variance / widest).log() / 2 for weight, variance in components]
+    falls = [(1 / variance - 1 / widest) / 2 for _, variance in components]
+    drop = (
+        functools.reduce(torch.maximum, heights) - functools.reduce(torch.minimum, heights)
+    ).detach()
+
+    error = 2.5e-5 if is_narrow(mean) else 1e-11
+    digits = -math.log(error)
+    x, width, unit = mean.detach().abs(), phi.detach(), (2 * narrowest).sqrt()
+    # A lower bound on atan(π/(drop + 2))/2, the angle at which g's poles lie.
+    angle = math.pi / 2 * ((drop + 2).square() + math.pi**2).rsqrt()
+    resolved = width * ((x + 2 * width).square() + unit.square()).rsqrt()
+    step = (resolved * (3.4 / math.sqrt(digits))).minimum(angle * (5.6 / digits))
+    # w = rise eˢ − sink e⁻ˢ, which is x at s = 0.
+    rise = ((x.square() + unit.square()).sqrt() + x) / 2
+    sink = unit.square() / 4 / rise
+    reach = width * (math.sqrt(2 * digits) + 1)
+    first, last = _offset(-reach, x, unit), _offset(reach, x, unit)
+    count = ((last - first) / step).floor() + 2
+    signed = torch.where(mean < 0, -mean, mean)
+
+    def terms(k: Tensor) -> list[Tensor]:
+        grown = (first + k * step).expm1()
+        shrunk = grown / (grown + 1)
+        z = (rise * grown + sink * shrunk) * (1 / width)
+        up, down = rise * (grown + 1), sink * (1 - shrunk)
+        mass = (up + down) * (z.square() * -0.5).exp()
+        square = surrogate(up - down, signed + phi * z).square()
+        logs = [height - square * fall for height, fall in zip(heights, falls, strict=True)]
+        return [mass, mass * torch.stack(logs).logsumexp(0)]
+
+    mass, gain = sum_over(count, terms, _MOST_NODES)
+    gaussian = (ratio_gap(phi.square() / widest) + mean.square() / widest) / 2
+    slack = 2 * error + 2 * rounding(gaussian) * (gaussian + drop).detach()
+    kl = gaussian - gain / mass + torch.where(count <= _MOST_NODES, slack, math.inf)
+    return kl - kl.detach().clamp(max=0)
+
+
+def _offset(move: Tensor, x: Tensor, unit: Tensor) -> Tensor:
+    """asinh((x + move)/unit) − asinh(x/unit), with its digits when the move is small."""
+    there = x + move
+    one, other = ((w.square() + unit.square()).sqrt() for w in (x, there))
+    apart = (there * one - x * other) / unit.square()
+    return torch.where(there > 0, move * (there + x) / (there * one + x * other), apart).asinh()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +113,7 @@ records.register(MixtureTable, ["expected_gap", "narrowest", "widest"])
 
 
 def mixture_table(weights: Tensor, scales: Tensor) -> MixtureTable | None:
-    """For weights and scales of shape (components, 1, …, 1), in which it is differentiable.
+    """A table of the KL, differentiable in weights and scales of shape (components, 1, …, 1).
 
     Components whose heights at 0 differ by over e¹² meet in a kink, where the table must add more
     than 1e-4 nats. On the host, where that costs nothing to see, there is then no table.
@@ -72,7 +129,7 @@ def mixture_table(weights: Tensor, scales: Tensor) -> MixtureTable | None:
         return None
     knots = (gap[_SPARE:-_SPARE] + error).unfold(0, len(kernels), 1) @ kernels
     cells = knots.unfold(0, 4, 1).unfold(1, 4, 1).reshape(-1, 16)
-    table = Table((cells @ to_powers).T)
+    table = LookupTable((cells @ to_powers).T)
     return MixtureTable(Spline(table, _PER_LOG, _LOWEST, _HIGHEST, even=True), narrowest, widest)
 
 
