@@ -15,7 +15,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     data = np.load(options.file)
-    ratio, seconds = against_isotropic(data["X"], data["y"], options.device, seed=options.seed)
+    ratio, seconds = against_isotropic(
+        data["X"], data["y"], options.device, seed=options.seed, whiten=True
+    )
     print(f"{ratio:11.3f}     times the isotropic log-loss, fitted in {seconds:.1f} s")
 
 

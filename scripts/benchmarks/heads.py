@@ -1,4 +1,4 @@
-"""A prior for few-shot heads beside an isotropic one, on classes that it has never seen."""
+"""A prior for few-shot heads beside simple rivals, on classes that it has never seen."""
 
 import time
 from typing import NamedTuple
@@ -53,8 +53,22 @@ def _best_isotropic(new: np.ndarray, center: np.ndarray) -> Scores:
     return min(_scores(chances(factor, given, asked.x, asked.task, 0.0)) for factor in factors)
 
 
+def _best_whitened(new: np.ndarray, classes: list[np.ndarray]) -> Scores:
+    """Logistic regression after whitening by the scatter within classes, at its best shrinkage."""
+    center = np.concatenate(classes).mean(0)
+    within = np.concatenate([rows - rows.mean(0) for rows in classes])
+    values, axes = np.linalg.eigh(within.T @ within)
+    rows, shrunk = (new - center) @ axes, values + np.logspace(-3, 1, 9)[:, None] * values.mean()
+    return min(_best_isotropic(rows / np.sqrt(variances), 0 * center) for variances in shrunk)
+
+
 def against_isotropic(
-    x: np.ndarray, y: np.ndarray, device: torch.device, count: int = 200, seed: int = 0
+    x: np.ndarray,
+    y: np.ndarray,
+    device: torch.device,
+    count: int = 200,
+    seed: int = 0,
+    whiten: bool = False,
 ) -> tuple[float, float]:
     """The ratio of log-losses, and the seconds to fit. A third of the classes are held out."""
     labels = np.random.default_rng(seed).permutation(np.unique(y))
@@ -68,6 +82,12 @@ def against_isotropic(
         "fitted, averaged": _scores(fitted.predict(asked, given, device=device).mean),
         "isotropic, mode": _best_isotropic(new.astype(float), past.mean((0, 1, 2))),
     }
+    if whiten:
+        classes = [x[y == label].astype(float) for label in seen]
+        found["whitened, mode"] = rival = _best_whitened(new.astype(float), classes)
+        print(
+            f"{found['fitted, mode'].log_loss / rival.log_loss:11.3f}     times the whitened log-loss"
+        )
     for name, (log_loss, accuracy) in found.items():
         print(f"{log_loss:11.3f}     nats a row and {accuracy:.1%} right: {name}")
     return found["fitted, mode"].log_loss / found["isotropic, mode"].log_loss, seconds

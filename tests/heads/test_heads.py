@@ -161,12 +161,17 @@ def test_compare_says_whether_it_helps(nuisance, helped):
     result = tb.compare(tasks_of(episodes), "softmax", exchangeable=True, folds=2)
     assert (result.helped, result.verdict.startswith("Tuning did not help")) == (helped, not helped)
     entries = {entry["name"]: entry for entry in result.results}
-    assert set(entries) == {"fitted", "tuned isotropic", "nearest centroid"}
+    assert set(entries) == {"fitted", "tuned isotropic", "nearest centroid", "whitened logistic"}
     distances = episodes[:, :, 4:, None] - episodes[:, None, None, :, :4].mean(4)
     right = (distances**2).sum(-1).argmin(-1) == np.arange(5)[:, None]
     assert entries["nearest centroid"]["accuracy"] == pytest.approx(right.mean())
     best = best_isotropic(episodes, episodes.mean((0, 1, 2)))
     assert entries["tuned isotropic"]["log_loss"] == pytest.approx(best, rel=0.1)
+    axes = Encoder(nuisance=nuisance).axes  # which give the true scatter within a class
+    white = episodes @ np.linalg.cholesky(np.linalg.inv(np.eye(24) + axes.T @ axes))
+    best = best_isotropic(white, white.mean((0, 1, 2)))
+    assert entries["whitened logistic"]["log_loss"] == pytest.approx(best, rel=0.1)
+    assert ("whitening" in result.verdict) == helped
 
 
 def test_a_run_loads_and_resumes(fitted, past, new):

@@ -39,7 +39,8 @@ def compare(
     on each task's own fit. Each learns its own noise, under the same noise model. Nested tasks
     are held out by outermost group. Logistic, Poisson and softmax losses are estimates, not bounds.
 
-    With `exchangeable`, the others are a tuned isotropic prior and the nearest centroid.
+    With `exchangeable`, the others are a tuned isotropic prior, the nearest centroid, and
+    logistic regression on features that are whitened by the past classes' scatter.
 
     Args:
         folds: How many, or one a task if there are fewer tasks. The rest are as for `fit`.

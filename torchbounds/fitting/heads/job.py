@@ -25,7 +25,7 @@ from torchbounds.fitting.heads.search import (
 )
 from torchbounds.fitting.heads.validation import Validation
 from torchbounds.fitting.interface import Summary, likelihood_name, require_tasks, require_whole
-from torchbounds.fitting.results import Comparison, conclude
+from torchbounds.fitting.results import CLEAR, Comparison, conclude
 from torchbounds.likelihoods import Likelihood
 from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
 from torchbounds.priors import MultivariateGaussian, Prior
@@ -35,6 +35,7 @@ from torchbounds.runs.stored import Stored
 
 Say = Callable[[str], None]
 _FITTED, _ISOTROPIC, _CENTROID = "fitted", "tuned isotropic", "nearest centroid"
+_WHITENED = "whitened logistic"
 
 
 def checked_episodes(
@@ -167,6 +168,7 @@ def compare_heads(
         tuner, test = Tuner(validation.take(np.setdiff1d(order, held))), validation.take(held)
         plain, shaped = tuner.both()
         blends = {_FITTED: chosen(plain, shaped).blend, _ISOTROPIC: plain.blend}
+        blends[_WHITENED] = tuner.whitened().blend
         logits = {name: Heads(test)(blend) for name, blend in blends.items()}
         logits[_CENTROID] = centroid_logits(test, tuner.centroids().blend)
         scores.append({name: Score.of(test, values) for name, values in logits.items()})
@@ -179,9 +181,19 @@ def compare_heads(
         difference, error = score.above(totals[_FITTED])
         entry = {"name": name, "log_loss": score.log_loss, "difference": difference}
         results.append(entry | {"standard_error": error, "accuracy": score.accuracy})
+    return Comparison(results, *_verdict(results), len(order), folds, tasks.warnings)
+
+
+def _verdict(results: list[dict[str, Any]]) -> tuple[bool, str]:
+    """Whitening is itself a prior learned from the past tasks, so a tie with it is no failure."""
     rivals = [entry for entry in results if entry["name"] != _FITTED]
-    helped, verdict = conclude(rivals, "the next best", "row")
-    return Comparison(results, helped, verdict, len(order), folds, tasks.warnings)
+    [whitened] = (entry for entry in rivals if entry["name"] == _WHITENED)
+    if abs(whitened["difference"]) > CLEAR * whitened["standard_error"]:
+        return conclude(rivals, "the next best", "row")
+    rivals.remove(whitened)
+    helped, verdict = conclude(rivals, "the best rival that learns no shape", "row")
+    tie = " But whitening the features, and then plain logistic regression, does as well."
+    return helped, verdict + tie * helped
 
 
 def _prepared(episodes: Episodes, device: torch.device, say: Say) -> tuple[Scatter, Validation]:

@@ -29,13 +29,15 @@ _SPACING = LOG_SHRINKAGES[1] - LOG_SHRINKAGES[0]
 _LOW = np.log([1e-2, 1e-2, 10 ** LOG_SHRINKAGES[0], 1e-3])
 _HIGH = np.log([1e6, 1e1, 10 ** (LOG_SHRINKAGES[-2] + _SPACING), 1e2])
 _START = np.log([10.0, 0.5, 0.3, 0.3])
+_FIELDS = {"isotropic": 2, "whitened": 3, "shaped": 4}  # how many of them each form has
 
 
 class Blend(Prior, listed=False):
     """Σ = scale² (A + between · A B A), with each term in units of its mean on a row.
 
     A shrinkage between those of `LOG_SHRINKAGES` mixes their candidates. Without one, Σ is
-    isotropic. This is only ever searched over, so it has no bounds.
+    isotropic. Without `between`, it is isotropic once the features are whitened by A. This is only
+    ever searched over, so it has no bounds.
     """
 
     scale: Tensor = hyperparameter(constraints.positive)
@@ -44,18 +46,18 @@ class Blend(Prior, listed=False):
     between: Tensor | None = hyperparameter(constraints.positive, default=None)
 
     @classmethod
-    def at(cls, x: Tensor, isotropic: bool) -> Self:
-        return cls(*x.exp()[: 2 if isotropic else 4])
+    def at(cls, x: Tensor, form: str) -> Self:
+        return cls(*x.exp()[: _FIELDS[form]])
 
     def variances(self) -> tuple[Tensor, Tensor]:
         """The weight (2, shrinkages) of each candidate, and the intercept's variance."""
         steps = torch.arange(len(LOG_SHRINKAGES), dtype=torch.float64)
-        if self.shrinkage is None or self.between is None:
+        if self.shrinkage is None:
             shares = torch.stack([steps == steps[-1], steps < 0])
         else:
             place = (self.shrinkage.log10() - LOG_SHRINKAGES[0]) / _SPACING
             near = (-3 * (steps - place).square()).softmax(0)
-            shares = torch.stack([near, self.between * near])
+            shares = torch.stack([near, near * (0 if self.between is None else self.between)])
         return self.scale.square() * shares, (self.scale * self.intercept).square()
 
 
@@ -159,27 +161,30 @@ class Tuner:
     def both(self) -> tuple[Tuned, Tuned]:
         """The best isotropic prior, and the best of any shape."""
         heads = Heads(self.episodes)
-        return self._tune(heads, isotropic=True), self._tune(heads, isotropic=False)
+        return self._tune(heads, "isotropic"), self._tune(heads, "shaped")
+
+    def whitened(self) -> Tuned:
+        return self._tune(Heads(self.episodes), "whitened")
 
     def centroids(self) -> Tuned:
-        return self._tune(lambda blend: centroid_logits(self.episodes, blend), isotropic=True)
+        return self._tune(lambda blend: centroid_logits(self.episodes, blend), "isotropic")
 
-    def _tune(self, logits: Callable[[Blend], Tensor], isotropic: bool) -> Tuned:
+    def _tune(self, logits: Callable[[Blend], Tensor], form: str) -> Tuned:
         episodes, rows = self.episodes, self.episodes.counts.sum()
 
         @torch.enable_grad()
         def objective(x: np.ndarray) -> Point:
             free = torch.tensor(x, requires_grad=True)
-            loss = episodes.asked.loss(logits(Blend.at(free, isotropic))).sum() / rows
+            loss = episodes.asked.loss(logits(Blend.at(free, form))).sum() / rows
             # The logarithm keeps the steps long where the loss falls towards 0.
             value = 1 + (loss / _LEVEL).log1p()
             (gradient,) = torch.autograd.grad(value, free)
             return Point(x, value.item(), gradient.numpy(), {"objective": loss.item()})
 
         def on_step(point: Point) -> None:
-            self.on_step(point.parts["objective"], Blend.at(torch.tensor(point.x), isotropic))
+            self.on_step(point.parts["objective"], Blend.at(torch.tensor(point.x), form))
 
-        function = self.remembered(objective, "isotropic" if isotropic else "shaped")
+        function = self.remembered(objective, form)
         box = Box(_LOW, _HIGH, np.array([1.0, 1.0, 4.0, 1.0]), noise=1e-5)
         on_step(start := function(_START))
         search = minimize(
@@ -191,7 +196,7 @@ class Tuner:
             max_steps=self.max_steps,
             on_step=on_step,
         )
-        blend = Blend.at(torch.tensor(search.point.x), isotropic)
+        blend = Blend.at(torch.tensor(search.point.x), form)
         return Tuned(blend, Score.of(episodes, logits(blend)), search.steps, not search.exhausted)
 
 
