@@ -14,8 +14,8 @@ from torchbounds.audit.learners import (
     FINEST,
     IntegratedLearner,
     center_and_spread,
-    flattened,
     learner_for,
+    over_all_weights,
 )
 
 LIKELIHOODS = [tb.Linear(0.7), tb.Logistic(), tb.Softmax()]
@@ -143,7 +143,7 @@ def test_the_linear_learner_against_closed_forms():
     ["student-t per feature", "laplace per feature", "spike-and-slab", "multivariate-gaussian"],
 )
 def test_the_two_linear_learners_agree(name):
-    prior = flattened(trials.small_copy(ALL[name], 1, 2), (1, 2))
+    prior = over_all_weights(trials.small_copy(ALL[name], 1, 2), (1, 2))
     game = one_game(tb.Linear(0.8), [0.5, -1.0], [[1.0, 0.2], [-0.3, 0.9]], [4, 3], [0.7, -1.5])
     integrated = IntegratedLearner(prior, game, *center_and_spread(prior, (1, 2)), 150).regret(game)
     assert learner_for(prior, game, FINEST)(game).item() == pytest.approx(

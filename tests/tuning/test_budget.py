@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 import torchbounds as tb
 from torchbounds.engine.ranks import Ranks
 from torchbounds.tuning import workload
-from torchbounds.tuning.tails import Criterion, adversary
+from torchbounds.tuning.tails import Criterion, worst_weights
 
 BALL = tb.Design.ball(100, tb.Logistic())
 RANDOM = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def test_the_worst_weights_need_neither_room_nor_a_good_guess(name, tail, guess)
 
     def weights(smoothing):
         pieces = list(zip(values.split(1100), caps.split(1100), strict=True))
-        return adversary(lambda: pieces, smoothing, Ranks(), guess, 1024).weights(values, caps)
+        return worst_weights(lambda: pieces, smoothing, Ranks(), guess, 1024).weights(values, caps)
 
     worst = np.sort(VALUES[name])[::-1][: max(1, round(3000 * tail))].mean()
     assert float(weights(0.0) @ values) == pytest.approx(worst, rel=1e-10)
@@ -43,7 +43,7 @@ def test_the_worst_weights_need_neither_room_nor_a_good_guess(name, tail, guess)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bound_that_is_not_finite_is_never_dropped(bad):
     values = torch.tensor([1.0, bad, 2.0], dtype=torch.float64)
-    assert adversary(lambda: [(values, torch.ones_like(values))], 0.0, Ranks()) is None
+    assert worst_weights(lambda: [(values, torch.ones_like(values))], 0.0, Ranks()) is None
 
 
 @pytest.mark.parametrize("objective", ["mean", "max", "cvar:0.3"])
