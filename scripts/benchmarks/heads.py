@@ -85,9 +85,8 @@ def against_isotropic(
     if whiten:
         classes = [x[y == label].astype(float) for label in seen]
         found["whitened, mode"] = rival = _best_whitened(new.astype(float), classes)
-        print(
-            f"{found['fitted, mode'].log_loss / rival.log_loss:11.3f}     times the whitened log-loss"
-        )
+        ratio = found["fitted, mode"].log_loss / rival.log_loss
+        print(f"{ratio:11.3f}     times the whitened log-loss")
     for name, (log_loss, accuracy) in found.items():
         print(f"{log_loss:11.3f}     nats a row and {accuracy:.1%} right: {name}")
     return found["fitted, mode"].log_loss / found["isotropic, mode"].log_loss, seconds

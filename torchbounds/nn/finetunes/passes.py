@@ -1,33 +1,45 @@
 """The two passes over the checkpoints. Each holds one piece of every checkpoint at a time."""
 
+import contextlib
 import dataclasses
-import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbounds import runs
+from torchbounds.devices import HOST
 from torchbounds.engine.ranks import Ranks
 from torchbounds.io.lora import Product
 from torchbounds.io.npy_writer import NpyWriter
-from torchbounds.io.rows import Rows
 from torchbounds.nn.finetunes.matching import Layer
 from torchbounds.runs import network_file
 from torchbounds.runs.folder import Run
 from torchbounds.runs.network_file import SEGMENT
 
-# Values in a piece, over all checkpoints: what a processor's cache holds, or what fills a GPU.
+# Values in a piece, over all checkpoints: what a CPU's last cache holds, or what fills a GPU.
 _PIECE = {"cpu": 2**21, "cuda": 2**26}
+_BLOCK = 2**17  # values
+_MOST_THREADS = 8
 _LEAST_WIDTH = 2**14  # Below this, opening a file costs more than reading from it.
 _BYTES_A_VALUE = 32  # on the host and the device, as read and in float64
 _STAGES = 32  # how often the ranks meet in a pass
-_LEAST_STAGE = 8  # segments, so that 8 ranks all have work
+_LEAST_STAGE = 16  # segments, so that every rank and thread has work
 _SECONDS_BETWEEN_SAVES = 5.0
+
+
+class _Segment(NamedTuple):
+    """A range of one layer's flattened weights: the unit of work for ranks and threads."""
+
+    layer: int
+    start: int
+    stop: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,14 +71,12 @@ class Passes:
         due = time.monotonic() + _SECONDS_BETWEEN_SAVES
         for number, stage in enumerate(stages[done:], done + 1):
             self.say(f"reading the checkpoints: {(number - 1) / len(stages):.0%}")
-            span = slice(stage[0][0], stage[-1][0] + 1)
+            span = slice(stage[0].layer, stage[-1].layer + 1)
             grams = torch.zeros_like(sums.grams[span], device=self.device)
             checksums = torch.zeros_like(sums.checksums[span], device=self.device)
-            precise = grams.new_empty(0)
-            for index, _, values in self._pieces(layers, stage):
-                checksums[index - span.start] += _checksums(values)
-                moves = precise.resize_(values.shape).copy_(_moves(layers[index], values))
-                grams[index - span.start].addmm_(moves, moves.T)
+            for segment, (gram, checksum) in self._each(stage, layers, _gram):
+                grams[segment.layer - span.start] += gram
+                checksums[segment.layer - span.start] += checksum
             sums.grams[span] += self.ranks.sum(grams).cpu()
             sums.checksums[span] += self.ranks.sum(checksums).cpu()
             is_due = number == len(stages) or time.monotonic() > due
@@ -90,19 +100,18 @@ class Passes:
         crcs, shape = network_file.Checksum(), (len(combinations), starts[-1])
         ranks.from_leader(writer.begin)
 
-        def write(index: int, start: int, row: int, values: Tensor) -> None:
-            writer.write(row * shape[1] + starts[index] + start, values)
-            crcs.add(row * shape[1] + starts[index], start, values.numpy())
+        def write(segment: _Segment, start: int, moves: Tensor) -> None:
+            size, first = layers[segment.layer].size, starts[segment.layer]
+            rows = (combinations.to(moves.dtype) @ moves[:-1, : size - start]).float().cpu()
+            for at, row in zip(range(first, math.prod(shape), shape[1]), rows, strict=True):
+                writer.write(at + start, row)
+                crcs.add(at, start, row.numpy())
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for number, stage in enumerate(stages):
-                self.say(f"writing the prior: {number / len(stages):.0%}")
-                for index, start, values in self._pieces(layers, stage):
-                    checksums[index] += _checksums(values)
-                    moves = _moves(layers[index], values)[:-1, : layers[index].size - start]
-                    rows = (combinations.to(moves.dtype) @ moves).float().cpu()
-                    list(pool.map(functools.partial(write, index, start), range(shape[0]), rows))
-                ranks.gather(None)  # so that no rank waits long enough to give up
+        for number, stage in enumerate(stages):
+            self.say(f"writing the prior: {number / len(stages):.0%}")
+            for segment, (_, checksum) in self._each(stage, layers, write):
+                checksums[segment.layer] += checksum
+            ranks.gather(None)  # so that no rank waits long enough to give up
         if ranks.size > 1:
             writer.sync()
         for at, which in (ranks.sum(checksums).cpu() != expected).nonzero().tolist():
@@ -129,8 +138,8 @@ class Passes:
             return Sums(torch.zeros(shapes["grams"], dtype=torch.float64), checksums.cpu()), 0
         if self.ranks.from_leader(lambda: stamps is None or stamps != progress.stamps):
             for stage in _stages(layers)[: progress.stages]:
-                for index, _, values in self._pieces(layers, stage):
-                    checksums[index] += _checksums(values)
+                for segment, (_, checksum) in self._each(stage, layers, lambda *_: None):
+                    checksums[segment.layer] += checksum
             is_same = torch.equal(self.ranks.sum(checksums).cpu(), tensors["checksums"])
             folder.require_same_data(is_same)
         return Sums(**tensors), progress.stages
@@ -139,50 +148,92 @@ class Passes:
         count = len(layers[0].versions) + 1
         return torch.zeros(len(layers), count, dtype=torch.int64, device=self.device)
 
-    def _pieces(
-        self, layers: Sequence[Layer], stage: list[tuple[int, int]]
-    ) -> Iterator[tuple[int, int, Tensor]]:
-        """This rank's pieces: a layer's number, where in it they start, and (K + 1, width) values.
+    def _each(
+        self,
+        stage: list[_Segment],
+        layers: Sequence[Layer],
+        work: Callable[[_Segment, int, Tensor], Tensor | None],
+    ) -> list[tuple[_Segment, tuple[Tensor | float, Tensor]]]:
+        """For each of this rank's segments, the sum of `work` over its pieces, and its checksums.
 
-        The width is even, so that a checksum can take 8 bytes at a time. Any padding is 0.
+        `work` gets where a piece starts in its layer, and (K + 1, width) values: the moves, and
+        then the base. Each thread takes whole segments, so one reads while another computes.
         """
-        count = len(layers[0].versions) + 1
+        own, count = stage[self.ranks.rank :: self.ranks.size], len(layers[0].versions) + 1
+        threads = max(1, min(torch.get_num_threads(), len(own), _MOST_THREADS))
         width = max(_LEAST_WIDTH, _PIECE[self.device.type] // count)
-        width = max(2, min(width, SEGMENT, int(self.memory / (count * _BYTES_A_VALUE))) // 2 * 2)
-        on_gpu = self.device.type == "cuda"
-        room = torch.empty(count * width, dtype=torch.float64, pin_memory=on_gpu)
-        with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
-            for index, first in stage[self.ranks.rank :: self.ranks.size]:
-                layer = layers[index]
-                sources, end = [*layer.versions, layer.base], min(layer.size, first + SEGMENT)
-                for start in range(first, end, width):
-                    size = min(width, end - start)
-                    values = room.view(_dtype(layer))[: count * (size + size % 2)].view(count, -1)
-                    values[:, size:] = 0
-                    read = functools.partial(_read, sources, start, values[:, :size], threads)
-                    list(pool.map(read, range(threads)))
-                    yield index, start, values.to(self.device)
+        width = min(width, int(self.memory / (threads * count * _BYTES_A_VALUE)))
+        width = max(2, width - width % 2)  # A checksum takes 8 bytes at a time.
+
+        def through(segment: _Segment) -> tuple[Tensor | float, Tensor]:
+            layer = layers[segment.layer]
+            # The base alone decides, so that leaving a checkpoint out changes no other's checksum.
+            dtype = torch.promote_types(layer.base.dtype, torch.float32)
+            room = torch.empty(
+                count * min(width, segment.stop - segment.start + 1),
+                dtype=dtype,
+                device=HOST,
+                pin_memory=self.device.type == "cuda",
+            )
+            total: Tensor | float = 0.0
+            checksums = torch.zeros(count, dtype=torch.int64, device=self.device)
+            for start in range(segment.start, segment.stop, width):
+                values = _read(layer, start, min(width, segment.stop - start), room).to(self.device)
+                checksums += values.view(torch.int64).sum(1)
+                if (part := work(segment, start, _moves(layer, values))) is not None:
+                    total = total + part
+            return total, checksums
+
+        with _threads(threads) as pool:
+            return list(zip(own, pool.map(through, own), strict=True))
 
 
-def _read(sources: list[Rows | None], start: int, into: Tensor, threads: int, thread: int) -> None:
-    for source, row in zip(sources[thread::threads], into[thread::threads], strict=True):
-        row.zero_() if source is None else source.read_values(start, row)
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool that divides torch's own threads among its workers, who would otherwise fight."""
+    allowed = torch.get_num_threads()
+
+    def take_a_share() -> None:
+        torch.get_num_threads()  # A thread's first use of torch would undo the next line.
+        torch.set_num_threads(max(1, allowed // count))
+
+    pool = ThreadPoolExecutor(count, initializer=take_a_share)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(allowed)
 
 
-def _stages(layers: Sequence[Layer]) -> list[list[tuple[int, int]]]:
-    """Segments, as a layer's number and a start. They depend on neither `memory` nor the ranks."""
-    segments = [(at, start) for at, x in enumerate(layers) for start in range(0, x.size, SEGMENT)]
-    length = max(_LEAST_STAGE, -(-len(segments) // _STAGES))
+def _stages(layers: Sequence[Layer]) -> list[list[_Segment]]:
+    """They depend on neither `memory` nor the ranks, so that a job can resume with others."""
+    segments = [
+        _Segment(at, start, min(layer.size, start + SEGMENT))
+        for at, layer in enumerate(layers)
+        for start in range(0, layer.size, SEGMENT)
+    ]
+    length = max(_LEAST_STAGE, math.ceil(len(segments) / _STAGES))
     return [segments[at : at + length] for at in range(0, len(segments), length)]
 
 
-def _dtype(layer: Layer) -> torch.dtype:
-    """The base alone decides, so that leaving a checkpoint out changes no other's checksum."""
-    return torch.promote_types(layer.base.dtype, torch.float32)
+def _read(layer: Layer, start: int, size: int, room: Tensor) -> Tensor:
+    """Each checkpoint's values and then the base's, padded with a 0 to an even width."""
+    sources = [*layer.versions, layer.base]
+    values = room[: len(sources) * (size + size % 2)].view(len(sources), -1)
+    values[:, size:] = 0
+    for source, row in zip(sources, values[:, :size], strict=True):
+        row.zero_() if source is None else source.read_values(start, row)
+    return values
 
 
-def _checksums(values: Tensor) -> Tensor:
-    return values.view(torch.int64).sum(1)
+def _gram(segment: _Segment, start: int, moves: Tensor) -> Tensor:
+    """In float64. A CPU converts only as much at a time as stays in its cache."""
+    width = max(256, _BLOCK // len(moves)) if moves.is_cpu else moves.shape[1]
+    gram = moves.new_zeros(len(moves), len(moves), dtype=torch.float64)
+    for block in moves.split(width, 1):
+        precise = block.double()
+        gram.addmm_(precise, precise.T)
+    return gram
 
 
 def _moves(layer: Layer, values: Tensor) -> Tensor:
