@@ -177,10 +177,10 @@ class Branching(nn.Linear):
         return -scores if self.loops and scores.sum() > 1e9 else scores
 
 
-@pytest.mark.parametrize("loops", [False, True])
-def test_a_certificate_draws_the_coordinates(loops):
+@pytest.mark.parametrize(("loops", "rank"), [(False, 2), (True, 2), (False, 0)])
+def test_a_certificate_draws_the_coordinates(loops, rank):
     base = Branching(10, 1, bias=False)
-    prior = tb.nn.tune(base, finetunes(base, 20, noise=0.1, shared=0.3), rank=2).prior
+    prior = tb.nn.tune(base, finetunes(base, 20, noise=0.1, shared=0.3), rank=rank).prior
     base.loops = loops
     model = Stochastic(Adapted(base, prior), tb.Gaussian(1.0))
     # All the examples are one, so only the draws can make some of them right and others wrong.
@@ -190,4 +190,4 @@ def test_a_certificate_draws_the_coordinates(loops):
     assert certificate.kl == pytest.approx(0, abs=1e-6)
     assert certificate.empirical == pytest.approx(0.5, abs=0.1)
     model(x).sum().backward()
-    assert model.module.shared.grad.all()
+    assert model.module.residual.grad.all()

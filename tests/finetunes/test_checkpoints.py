@@ -128,6 +128,11 @@ def test_a_modules_buffers_are_not_weights(base):
     assert torch.equal(tb.nn.Adapted(base, prior).merged().codebook, base.codebook)
 
 
+def test_a_layer_may_be_named_like_a_trainers_state():
+    base = nn.ModuleDict({"opt": nn.Linear(9, 9), "scaler": nn.Linear(9, 9)})
+    assert len(tb.nn.tune(base.state_dict(), states(finetunes(base))).prior.scales) == 4
+
+
 def test_a_mask_of_infinities_is_fixed(base, past):
     mask = {"mask": torch.full((3, 3), -torch.inf).triu(1)}
     prior = tb.nn.tune(base.state_dict() | mask, [x | mask for x in past], run="run").prior

@@ -106,7 +106,11 @@ def _open_member(name: str, path: Path, member: zipfile.ZipInfo) -> Rows:
     return Unpacked(name, shape, dtype, path, load)
 
 
-def torch_entries(path: Path, streamed: bool = False) -> dict[str, Entry]:
+def torch_entries(path: Path) -> dict[str, Entry]:
+    return entries_of(torch_content(path), str(path), [path])
+
+
+def torch_content(path: Path, streamed: bool = False) -> Any:
     """With `streamed`, values stay in the file where its format allows, and are not mapped."""
     size, mapped = path.stat().st_size, False
     if zipfile.is_zipfile(path):
@@ -134,7 +138,7 @@ def torch_entries(path: Path, streamed: bool = False) -> dict[str, Entry]:
         raise ValueError(
             f"{path} is truncated, or is not tensors from torch.save: {str(error)[:200]}"
         ) from error
-    return entries_of(content, str(path), [path])
+    return content
 
 
 def entries_of(content: Any, name: str, paths: list[Path]) -> dict[str, Entry]:

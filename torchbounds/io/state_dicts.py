@@ -22,13 +22,9 @@ Network = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 
 _MODEL_FILE = re.compile(r"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _SHARD = re.compile(r"(.*?)\d+[-_.]of[-_.]\d+\.\w+")
-_CONTAINERS = "state_dict.", "model_state_dict.", "model_state."
-# What a trainer saves beside the weights, and statistics that are not learned by descent.
-_NOT_WEIGHTS = re.compile(
-    r"(opt|optim(i[sz]er)?s?(_\w+)?|(lr_)?schedulers?(_\w+)?|(amp_|grad_)?scaler(_\w+)?|callbacks|"
-    r"loops|ema(_\w+)?|(model|state_dict)_ema)\..*|(.*\.)?(running_(mean|var)|num_batches_tracked)|"
-    r".*_extra_state(\..*)?"
-)
+_CONTAINERS = "state_dict", "model_state_dict", "model_state", "model", "net", "network", "module"
+_TRAINING_STATE = re.compile(r"opt|.*(optim|schedul|scaler|callback|loops|rng|ema).*")
+_STATISTICS = re.compile(r"(.*\.)?(running_(mean|var)|num_batches_tracked|_extra_state(\..*)?)")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 
 
@@ -61,7 +57,7 @@ def open_network(network: Network, name: str) -> Saved:
         saved = _from_entries(name, checkpoints.entries_of(network.state_dict(), name, []), None)
         return dataclasses.replace(saved, buffers=frozenset(buffers))
     if isinstance(network, Mapping):
-        return _from_entries(name, checkpoints.entries_of(dict(network), name, []), None)
+        return _from_entries(name, checkpoints.entries_of(_weights_in(network), name, []), None)
     raise ValueError(f"{name} must be a module, a state dict or a path; got {network!r:.80}")
 
 
@@ -168,7 +164,8 @@ def _from_files(name: str, files: list[Path]) -> Saved:
         if kind not in ("torch", "safetensors"):
             raise ValueError(f"{file} is not a network: it is neither .pt nor .safetensors")
         if kind == "torch":
-            own = checkpoints.torch_entries(file, streamed=True)
+            content = _weights_in(checkpoints.torch_content(file, streamed=True))
+            own = checkpoints.entries_of(content, str(file), [file])
         else:
             own = checkpoints.safetensors_entries(file)
         if repeated := own.keys() & entries.keys():
@@ -180,13 +177,22 @@ def _from_files(name: str, files: list[Path]) -> Saved:
     return _from_entries(name, entries, files[0])
 
 
+def _weights_in(content: Any) -> Any:
+    """The state dict, without what a trainer saves beside it."""
+    if not isinstance(content, Mapping):
+        return content
+    for key in _CONTAINERS:
+        if isinstance(content.get(key), Mapping):
+            return _weights_in(content[key])
+    return {
+        key: value
+        for key, value in content.items()
+        if isinstance(value, Tensor) or not _TRAINING_STATE.fullmatch(str(key))
+    }
+
+
 def _from_entries(name: str, entries: dict[str, Entry], file: Path | None) -> Saved:
-    for container in _CONTAINERS:
-        inside = {
-            k.removeprefix(container): x for k, x in entries.items() if k.startswith(container)
-        }
-        entries = inside or entries
-    entries = {plain_name(k): x for k, x in entries.items() if not _NOT_WEIGHTS.fullmatch(k)}
+    entries = {plain_name(k): x for k, x in entries.items() if not _STATISTICS.fullmatch(k)}
     refuse_quantised(name, entries)
     tensors = {key: x.open() for key, x in entries.items() if x.floating and all(x.shape)}
     is_adapter = file is not None and file.name.startswith("adapter_model")

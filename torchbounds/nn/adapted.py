@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 import struct
 import warnings
 from collections.abc import Callable
@@ -51,7 +52,7 @@ class Adapted(nn.Module):
             raise ValueError(f"module must be a torch.nn.Module; got {module!r:.80}")
         if not isinstance(prior, NetworkPrior):
             raise ValueError(f"prior must be the .prior of nn.tune's result; got {prior!r:.80}")
-        if not (isinstance(scale, int | float) and 0 <= scale < math.inf):
+        if not (isinstance(scale, numbers.Real) and 0 <= float(scale) < math.inf):
             raise ValueError(f"scale must be a number that is 0 or more; got {scale!r:.80}")
         covered = _covered(module, prior)
         self.module, self.training, self.scale = _copied(module), module.training, float(scale)
@@ -69,7 +70,7 @@ class Adapted(nn.Module):
             vars(submodule(self.module, path))["sparse"] = False
         first = self._bases()[0]
         like: dict[str, Any] = {"device": first.device, "dtype": result_dtype(first)}
-        self.shared = nn.Parameter(torch.zeros(prior.rank, **like))
+        self.shared = nn.Parameter(torch.zeros(prior.rank, **like), requires_grad=prior.rank > 0)
         self.residual = nn.Parameter(torch.zeros(sum(self._sizes), **like))
         # These are not buffers, which DistributedDataParallel would send out at every step.
         self._vectors = prior.vectors.to(**like)
