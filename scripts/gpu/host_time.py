@@ -32,7 +32,7 @@ def _launching_nothing() -> Iterator[None]:
 
     def blank(make: Any, shape: Any, dtype: torch.dtype, plain: Any = schedule._Blank) -> Any:
         """No kernel fills the bounds, and the check must still find numbers in them."""
-        are_bounds = dtype == torch.float32 and shape[-1] == 1
+        are_bounds = dtype.is_floating_point and shape[-1] == 1
         return plain(torch.zeros if are_bounds else make, shape, dtype)
 
     with (
