@@ -18,7 +18,7 @@ import torchbounds as tb
 from torchbounds.devices import resolve_device
 
 MODEL = "timm/resnet18.a1_in1k"
-DECAY_SCALES = 0.01, 0.03, 0.1
+DECAY_SCALES = 0.01, 0.03, 0.1, 0.3
 
 
 def pretrained(file: str) -> nn.Module:

@@ -191,3 +191,18 @@ def test_a_certificate_draws_the_coordinates(loops, rank):
     assert certificate.empirical == pytest.approx(0.5, abs=0.1)
     model(x).sum().backward()
     assert model.module.residual.grad.all()
+
+
+def test_a_certificate_pays_for_training_that_came_before_the_wrapping(base):
+    model = moved(Adapted(base, tb.nn.tune(base, finetunes(base), key=["0", "1"]).prior))
+    model.module[3].bias.data += 2  # which the prior does not cover
+    with pytest.warns(UserWarning, match="has moved since"):
+        wrapped = Stochastic(copy.deepcopy(model), tb.Gaussian(1.0))
+    assert wrapped.kl().item() == pytest.approx(model.penalty().item() + 3 * 2**2 / 2)
+    assert Stochastic(model.merged(), tb.Gaussian(1.0)).kl().item() == pytest.approx(0, abs=1e-4)
+    x = torch.randn(9, 12)
+    model.train()(x)  # Batch norm learns from these rows.
+    with pytest.warns(UserWarning, match="has moved since"):
+        wrapped = Stochastic(model, tb.Gaussian(1.0))
+    with pytest.raises(ValueError, match="running_mean has changed"):
+        certify_risk(wrapped, (x, torch.zeros(9)))

@@ -1,10 +1,12 @@
 """Every way of keeping the same fine-tunes gives the same prior, and faulty ones are named."""
 
+import argparse
 import copy
 import json
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -40,13 +42,18 @@ def as_shards(state, folder, index=True):
 
 
 def as_a_trainers_folder(state, folder):
-    Path(folder).mkdir()
+    Path(folder).mkdir(parents=True)
+    Path(folder, "settings.json").write_text("{}")
     save_file(state, f"{folder}/model.safetensors")
     torch.save({"state": {0: {"exp_avg": torch.ones(3)}}}, f"{folder}/optimizer.pt")
 
 
 def with_an_optimizer(state, key):
-    return {key: state, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}, "epoch": 3}
+    return {key: state, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}, "epoch": 3} | {
+        "args": argparse.Namespace(out=Path("out")),
+        "accuracy": np.float64(0.5),
+        "losses": np.ones(3),
+    }
 
 
 def transposed(state):
@@ -67,6 +74,7 @@ WRITERS = {
     "shards": as_shards,
     "shards without an index": lambda state, stem: as_shards(state, stem, index=False),
     "trainer": as_a_trainers_folder,
+    "an unknown suffix": lambda state, stem: torch.save(state, f"{stem}.model"),
 }
 
 
@@ -95,7 +103,9 @@ def test_a_glob_of_shards_counts_each_set_once(base, past):
         tb.nn.tune(base, "task*")
 
 
-@pytest.mark.parametrize("rounded", ["checkpoints", "some", "base", "and widened again"])
+@pytest.mark.parametrize(
+    "rounded", ["checkpoints", "some", "base", "and widened again", "one widened again"]
+)
 def test_what_never_moved_stays_fixed_in_any_float_type(base, rounded):
     past, start = states(finetunes(base, frozen=["0.weight"])), base.state_dict()
     for state in past:
@@ -106,6 +116,8 @@ def test_what_never_moved_stays_fixed_in_any_float_type(base, rounded):
 
     if rounded == "base":
         start = cast(start, torch.bfloat16)
+    elif rounded == "one widened again":
+        past[0] = cast(cast(past[0], torch.half), torch.float32)
     elif rounded == "some":
         past[:2] = cast(past[0], torch.half), cast(past[1], torch.bfloat16)
     else:
@@ -156,7 +168,7 @@ def test_tied_weights_count_once(kept):
 
 
 def test_keys_choose_layers_and_leave_the_rest_trainable(base, past):
-    prior = tb.nn.tune(base, past, key=["0.*", "1.bias"]).prior
+    prior = tb.nn.tune(base, past, key=["0", "1.bias"]).prior
     assert list(prior.scales) == ["0.bias", "0.weight", "1.bias"]
     trained = [k for k, x in tb.nn.Adapted(base, prior).named_parameters() if x.requires_grad]
     assert trained == ["shared", "residual", "module.1.weight", "module.3.weight", "module.3.bias"]
@@ -193,6 +205,9 @@ FAULTS = {
     "infinite values in '0.bias'": lambda _, x: x | {"0.bias": x["0.bias"] / 0},
     "a duplicate of good 1": lambda _, x: copy.deepcopy(x),
     "duplicate of good 1": lambda _, x: changed(x, torch.Tensor.bfloat16),
+    "is a duplicate of good 1": lambda _, x: changed(x, lambda w: w.half().float()),
+    "match the base's in two ways": lambda *_: nn.Conv2d(1, 1, 1).state_dict(),
+    "keeps nothing of this one": lambda *_: network(classes=5).state_dict(),
     "the base itself": lambda base, _: base.state_dict(),
     "came from another base": lambda *_: network().state_dict(),
     "times as far as most": lambda _, x: changed(x, lambda w: w + torch.randn_like(w)),
@@ -209,6 +224,71 @@ def test_a_faulty_checkpoint_is_named_and_never_averaged_in(base, past, why):
         tuned = tb.nn.tune(base, named)
     assert ([name for name, _ in tuned.skipped], tuned.rows) == (["odd"], 6)
     assert_same_prior(tuned.prior, tb.nn.tune(base, past).prior)
+
+
+def test_the_base_is_judged_by_all_its_matrices_whatever_the_key(base, past):
+    with pytest.warns(UserWarning, match="checkpoint 6 is left out, since it came from another"):
+        tb.nn.tune(base, [*past, network()], key="1")
+    with pytest.raises(ValueError, match="came from another base"):
+        tb.nn.tune(network(), past, key="1")
+    new_heads = [state | renamed(nn.Linear(20, 3).state_dict(), "3.") for state in past]
+    assert tb.nn.tune(base, new_heads, key="3").rows == 6
+
+
+def test_no_task_in_a_folder_is_passed_over(base, past):
+    for at, state in enumerate(past):
+        as_a_trainers_folder(state, f"past/task{at}" + "/checkpoint-500" * (at % 2))
+    tb.nn.tune(base, past, run="past/run")
+    assert_same_prior(tb.nn.tune(base, "past").prior, tb.load_prior("past/run"))
+    save_file(base.state_dict(), "past/model.safetensors")
+    with pytest.warns(UserWarning, match="is the base itself"):
+        assert tb.nn.tune(base, "past").rows == 6
+    Path("past/model.safetensors").unlink()
+    Path("past/task7.pkl").write_bytes(b"\x80\x04N.")
+    with pytest.raises(ValueError, match=r"task7\.pkl holds pickled"):
+        tb.nn.tune(base, "past")
+    Path("past/task7.pkl").unlink()
+    as_a_trainers_folder(past[0], "past/task1/checkpoint-900")
+    with pytest.raises(ValueError, match="task1 should hold one task's network"):
+        tb.nn.tune(base, "past")
+
+
+@pytest.mark.parametrize("names", [("backbone", "semantic_head"), ("model", "head")])
+def test_a_file_may_hold_several_parts(names):
+    base = nn.ModuleDict({name: nn.Linear(9, 9) for name in names})
+    start, *past = ({k: x.state_dict() for k, x in m.items()} for m in [base, *finetunes(base)])
+    assert set(tb.nn.tune(start, past).prior.scales) == set(base.state_dict())
+
+
+class Runs:
+    def __reduce__(self):
+        return np.save, ("ran.npy", 1)
+
+
+def test_a_pickles_objects_are_never_run(base, past):
+    torch.save({"state_dict": base.state_dict(), "hook": Runs()}, "base.pt")
+    assert tb.nn.tune("base.pt", past).rows == 6
+    assert not Path("ran.npy").exists()
+    torch.save(base, "whole.pt")
+    with pytest.raises(ValueError, match="Python objects, which are never loaded"):
+        tb.nn.tune("whole.pt", past)
+
+
+def test_tensors_that_a_library_renames(base):
+    for weight in base.parameters():
+        weight.data.normal_()
+    past = finetunes(base)
+    saved = [
+        {
+            k.replace("0.", "first.").replace("1.", "norm."): x
+            for k, x in module.state_dict().items()
+        }
+        for module in [base, *past]
+    ]
+    with pytest.raises(ValueError, match="all as saved files, or all as loaded modules"):
+        tb.nn.tune(base, saved[1:])
+    priors = tb.nn.tune(saved[0], saved[1:]).prior, tb.nn.tune(base, past).prior
+    torch.testing.assert_close(*(tb.nn.Adapted(base, x).merged().state_dict() for x in priors))
 
 
 def test_moves_far_larger_than_the_base_are_no_sign_of_another(base):
@@ -275,6 +355,29 @@ def test_adapters_count_as_their_products(config, scales):
     adapter("task9", factors, base_model_name_or_path="org/other")
     with pytest.warns(UserWarning, match="task9 is left out, since it adapts another base"):
         assert_same_prior(tb.nn.tune(base, "task*").prior, prior)
+
+
+def test_each_adapted_matrix_keeps_its_own_layout():
+    """GPT-2's are (inputs, outputs), but PEFT's one flag is that of the last layer."""
+    shapes = {
+        "attn.c_attn.weight": (4, 12),
+        "attn.c_attn.bias": (12,),
+        "attn.c_proj.weight": (4, 4),
+    }
+    shapes |= {"mha.in_proj_weight": (12, 4), "mha.out_proj.weight": (4, 4)}
+    base, merged = {name: torch.randn(shape) for name, shape in shapes.items()}, []
+    layers = {"attn.c_attn": 12, "attn.c_proj": 4, "mha": 12, "mha.base_layer.out_proj": 4}
+    for at in range(4):
+        state, factors = dict(base), {}
+        for (layer, outputs), name in zip(
+            layers.items(), [x for x in base if "bias" not in x], strict=True
+        ):
+            b, a = 1 + torch.rand(outputs, 8), torch.rand(8, 4)
+            state[name] = base[name] + ((b @ a).T if "attn" in name else b @ a)
+            factors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
+        adapter(f"task{at}", factors, fan_in_fan_out=False)
+        merged.append(state)
+    assert_same_prior(tb.nn.tune(base, "task*").prior, tb.nn.tune(base, merged).prior, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ def test_neither_the_budget_nor_the_device_changes_the_prior(device):
         ({"memory": 0}, "memory must be"),
         ({"max_steps": 0}, "max_steps must be"),
         ({"key": "fc.*"}, "has no tensor 'fc"),
+        ({"key": 3}, "key must be"),
         ({"resume": True}, "needs the run folder"),
     ],
 )

@@ -109,6 +109,12 @@ def test_changed_files_are_noticed(base):
         tb.nn.tune("base.pt", "past", run="run", resume=True)
 
 
+def test_checkpoints_that_are_refused_leave_the_folder_free(base):
+    with pytest.raises(ValueError, match="duplicate"):
+        tb.nn.tune(base, ["past/0.safetensors"] * 2, run="run")
+    assert tb.nn.tune(base, "past", run="run").rows == 6
+
+
 def test_a_users_file_is_never_replaced(base):
     Path("run").mkdir()
     Path("run/network.npy").write_text("mine")

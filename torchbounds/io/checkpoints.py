@@ -7,6 +7,7 @@ import json
 import math
 import os
 import pickle
+import re
 import struct
 import warnings
 import zipfile
@@ -25,6 +26,7 @@ from torchbounds.io.rows import InMemory, Rows, Unpacked
 from torchbounds.io.tensor_choice import Entry
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SETTINGS_AND_METRICS = re.compile(r"(argparse|datetime|numpy)\..*|pathlib\..*Path")
 _ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
@@ -110,8 +112,18 @@ def torch_entries(path: Path) -> dict[str, Entry]:
     return entries_of(torch_content(path), str(path), [path])
 
 
-def torch_content(path: Path, streamed: bool = False) -> Any:
-    """With `streamed`, values stay in the file where its format allows, and are not mapped."""
+class Unloaded:
+    """Takes the place of a trainer's settings and metrics in a pickle, so that nothing is run."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def torch_content(path: Path, of_a_trainer: bool = False) -> Any:
+    """A trainer's tensors stay in the file where they can, and its settings are `Unloaded`."""
     size, mapped = path.stat().st_size, False
     if zipfile.is_zipfile(path):
         with _archive(path) as archive:
@@ -123,10 +135,14 @@ def torch_content(path: Path, streamed: bool = False) -> Any:
         limits.refuse_oversize(str(path), size, limits.MAX_UNPACKED_BYTES)
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            if mapped and not streamed:
-                content = _mapped(path)
-            else:
-                content = torch.load(file, "meta" if mapped else "cpu", weights_only=True)
+            if not mapped:
+                return torch.load(file, "cpu", weights_only=True)
+            if not of_a_trainer:
+                return _mapped(path)
+            unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            harmless = filter(_SETTINGS_AND_METRICS.fullmatch, unknown)
+            with torch.serialization.safe_globals([(Unloaded, name) for name in harmless]):
+                return torch.load(file, "meta", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} holds pickled Python objects, which are never loaded, or is not a PyTorch "
@@ -138,7 +154,6 @@ def torch_content(path: Path, streamed: bool = False) -> Any:
         raise ValueError(
             f"{path} is truncated, or is not tensors from torch.save: {str(error)[:200]}"
         ) from error
-    return content
 
 
 def entries_of(content: Any, name: str, paths: list[Path]) -> dict[str, Entry]:

@@ -38,10 +38,32 @@ class Product(Rows):
         super().__init__(a.name, shape, torch.promote_types(a.dtype, torch.float32), paths)
         self.b, self.a, self.scale, self.transposed = b, a, scale, transposed
 
+    def laid_out_as(self, base: dict[str, Rows], name: str) -> "Product":
+        """For the base's tensor of this name. PEFT saves one `fan_in_fan_out` for all layers."""
+        if len(self.shape) != 2 or "lora_embedding_" in self.name:
+            return self
+        if len(set(base[name].shape)) > 1:
+            transposed = base[name].shape[0] != self.b.shape[0]
+        else:
+            transposed = self.transposed or _has_transposed_siblings(base, name)
+        return Product(self.b, self.a, self.scale, transposed)
+
     def read(self, start: int, out: Tensor) -> None:
         b, a = (factor.whole().flatten(1).to(self.dtype) for factor in (self.b, self.a))
         left, right = (a.T, b.T) if self.transposed else (b, a)
         torch.mm(self.scale * left[start : start + len(out)], right, out=out.view(len(out), -1))
+
+
+def _has_transposed_siblings(base: dict[str, Rows], name: str) -> bool:
+    """Whether the biases show the matrices beside this to be (inputs, outputs), as GPT-2's are."""
+    parent = name.rsplit(".", 2)[0] + "." if name.count(".") > 1 else ""
+    answers = {
+        bias.shape != matrix.shape[:1]
+        for other, matrix in base.items()
+        if other.startswith(parent) and len(matrix.shape) == len(set(matrix.shape)) == 2
+        if (bias := base.get(other.removesuffix("weight") + "bias"))
+    }
+    return answers == {True}
 
 
 def has_factors(tensors: dict[str, Rows]) -> bool:
@@ -72,11 +94,11 @@ def as_moves(name: str, tensors: dict[str, Rows], config: dict[str, Any]) -> dic
     whole: dict[str, Rows] = {}
     layers: dict[tuple[str, bool], dict[str, Rows]] = {}
     for key, tensor in tensors.items():
-        key = key.removeprefix("base_model.model.")
+        key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if factor := _FACTOR.fullmatch(key):
             layers.setdefault((factor[1], bool(factor[2])), {})[factor[3]] = tensor
         else:
-            whole[key.replace(".base_layer.", ".")] = tensor
+            whole[key] = tensor
     for (layer, is_embedding), factors in layers.items():
         a, b = factors.get("A"), factors.get("B")
         if not (a and b and len(a.shape) > 1 and math.prod(b.shape[1:]) == a.shape[0]):
@@ -86,7 +108,10 @@ def as_moves(name: str, tensors: dict[str, Rows], config: dict[str, Any]) -> dic
             math.sqrt(rank) if config.get("use_rslora") else rank
         )
         transposed = is_embedding or (len(a.shape) == 2 and bool(config.get("fan_in_fan_out")))
-        whole[f"{layer}.weight"] = Product(b, a, scale, transposed)
+        is_attention = (f"{layer}.out_proj", False) in layers  # as nn.MultiheadAttention is
+        whole[f"{layer}.{'in_proj_weight' if is_attention else 'weight'}"] = Product(
+            b, a, scale, transposed
+        )
     return whole
 
 

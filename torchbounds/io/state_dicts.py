@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchbounds.io import checkpoints, formats, lora
+from torchbounds.io.atomic import read_json
 from torchbounds.io.names import listed, natural_order
 from torchbounds.io.rows import Rows
 from torchbounds.io.shard_files import find_files, gaps_in, is_index
@@ -23,7 +24,10 @@ Network = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 _MODEL_FILE = re.compile(r"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _SHARD = re.compile(r"(.*?)\d+[-_.]of[-_.]\d+\.\w+")
 _CONTAINERS = "state_dict", "model_state_dict", "model_state", "model", "net", "network", "module"
-_TRAINING_STATE = re.compile(r"opt|.*(optim|schedul|scaler|callback|loops|rng|ema).*")
+_TRAINING_STATE = re.compile(
+    r"(.*_)?(opt|optim(i[sz]er)?s?|schedulers?|scaler|callbacks|loops|rng|ema)(_.*)?", re.IGNORECASE
+)
+_OTHER_FORMATS = ".pkl", ".pickle", ".joblib", ".npz", ".h5", ".onnx", ".gguf", ".msgpack"
 _STATISTICS = re.compile(r"(.*\.)?(running_(mean|var)|num_batches_tracked|_extra_state(\..*)?)")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 
@@ -51,8 +55,10 @@ def plain_name(name: str) -> str:
 def open_network(network: Network, name: str) -> Saved:
     """`name` is what messages call it, unless it has a path."""
     if isinstance(network, str | os.PathLike):
-        return _from_files(str(network), _files_of(Path(network)))
+        return _from_files(str(network), _files_of(Path(network).expanduser()))
     if isinstance(network, nn.Module):
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            raise ValueError(f"{name} has parameters with no value yet; call it once first")
         buffers = {plain_name(key) for key, _ in network.named_buffers(remove_duplicate=False)}
         saved = _from_entries(name, checkpoints.entries_of(network.state_dict(), name, []), None)
         return dataclasses.replace(saved, buffers=frozenset(buffers))
@@ -72,11 +78,13 @@ def list_networks(networks: Any, most: int) -> list[tuple[str, Network]]:
             raise ValueError("checkpoints must be several networks; got one state dict")
         named = [(str(name), network) for name, network in networks.items()]
     elif isinstance(networks, Iterable):
-        named = []
-        for at, network in enumerate(itertools.islice(networks, 64 * most)):  # Shards count here.
-            is_path = isinstance(network, str | os.PathLike)
-            paths = _expanded(Path(network)) if is_path else []
-            named += [(str(x), x) for x in paths] if is_path else [(f"checkpoint {at}", network)]
+        given, named = list(itertools.islice(networks, 64 * most)), []  # Shards count here.
+        for at, network in enumerate(given):
+            if isinstance(network, str | os.PathLike):
+                paths = _expanded(Path(network).expanduser(), is_alone=len(given) == 1)
+                named += [(str(path), path) for path in paths]
+            else:
+                named.append((f"checkpoint {at}", network))
         named = _one_for_each_set_of_shards(named)
     else:
         raise ValueError(f"checkpoints must be a list of networks; got {networks!r:.80}")
@@ -85,34 +93,56 @@ def list_networks(networks: Any, most: int) -> list[tuple[str, Network]]:
     return named
 
 
-def _expanded(location: Path) -> list[Path]:
+def _expanded(location: Path, is_alone: bool) -> list[Path]:
     """The networks that a path names: itself, what its folder holds, or what it matches."""
-    if location.is_file() or (location.is_dir() and _model_files(location)):
+    if location.is_file() or (location.is_dir() and not is_alone and _model_files(location)):
         return [location]
     if location.is_dir():
-        paths = [path for path in location.iterdir() if not path.name.startswith(".")]
+        paths = list(location.iterdir())
     elif re.search(r"[*?[]", str(location)):
-        paths = [Path(x) for x in glob.glob(os.path.expanduser(location), recursive=True)]
+        paths = list(map(Path, glob.glob(str(location), recursive=True)))
     else:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(location))
-    networks = [
-        path
-        for path in sorted(paths, key=natural_order)
-        if (_is_weights(path) or is_index(path)) or (path.is_dir() and _holds_a_network(path))
-    ]
+    networks = [x for path in sorted(paths, key=natural_order) for x in _network_at(path)]
     if not networks:
         raise ValueError(f"{location} has no .pt or .safetensors file, and no saved model's folder")
     return networks
 
 
-def _holds_a_network(folder: Path) -> bool:
-    is_a_run = (folder / "settings.json").exists() and not (folder / "config.json").exists()
-    return not is_a_run and any(map(_is_weights, folder.iterdir()))
+def _network_at(path: Path) -> list[Path]:
+    """What one entry of a folder of tasks stands for, which is one network or none."""
+    if path.name.startswith(".") or _is_a_run(path):
+        return []
+    if not path.is_dir():  # Weights that cannot be read are kept, to be refused by name.
+        is_unreadable = not path.exists() or path.suffix.lower() in _OTHER_FORMATS
+        return [path] if is_unreadable or _is_weights(path) or is_index(path) else []
+    if any(map(_is_weights, path.iterdir())):
+        return [path]
+    inner = [x for entry in sorted(path.iterdir(), key=natural_order) for x in _network_at(entry)]
+    inner = [x for x in inner if x.is_dir()] or inner
+    if len(inner) > 1:
+        raise ValueError(
+            f"{path} should hold one task's network, but holds {listed([*map(str, inner)], 3)}; "
+            "choose one for each task with a pattern"
+        )
+    return inner
+
+
+def _is_a_run(folder: Path) -> bool:
+    """Whether torchbounds wrote it, as when `--run` is inside the folder of checkpoints."""
+    try:
+        return {"command", "format"} <= read_json(folder / "settings.json").keys()
+    except (ValueError, OSError):
+        return False
 
 
 def _is_weights(path: Path) -> bool:
-    is_hidden = path.name.startswith(".")
-    return not is_hidden and path.is_file() and formats.by_name(path) in ("torch", "safetensors")
+    if path.name.startswith(".") or not path.is_file():
+        return False
+    try:
+        return (formats.by_name(path) or formats.identify(path)) in ("torch", "safetensors")
+    except ValueError:
+        return False
 
 
 def _one_for_each_set_of_shards(named: list[tuple[str, Network]]) -> list[tuple[str, Network]]:
@@ -164,10 +194,15 @@ def _from_files(name: str, files: list[Path]) -> Saved:
         if kind not in ("torch", "safetensors"):
             raise ValueError(f"{file} is not a network: it is neither .pt nor .safetensors")
         if kind == "torch":
-            content = _weights_in(checkpoints.torch_content(file, streamed=True))
+            content = _weights_in(checkpoints.torch_content(file, of_a_trainer=True))
             own = checkpoints.entries_of(content, str(file), [file])
         else:
             own = checkpoints.safetensors_entries(file)
+        if not own:
+            raise ValueError(
+                f"{file} holds no tensor, other than in Python objects, which are never loaded; "
+                "save weights as torch.save(model.state_dict(), path)"
+            )
         if repeated := own.keys() & entries.keys():
             raise ValueError(
                 f"{file} and another file of its set both hold {min(repeated)!r}, so they are "
@@ -181,14 +216,17 @@ def _weights_in(content: Any) -> Any:
     """The state dict, without what a trainer saves beside it."""
     if not isinstance(content, Mapping):
         return content
-    for key in _CONTAINERS:
-        if isinstance(content.get(key), Mapping):
-            return _weights_in(content[key])
-    return {
+    kept = {
         key: value
         for key, value in content.items()
         if isinstance(value, Tensor) or not _TRAINING_STATE.fullmatch(str(key))
     }
+    for key in _CONTAINERS:
+        if isinstance(kept.get(key), Mapping):
+            beside = checkpoints.entries_of(kept | {key: None}, "", []).values()
+            if not any(entry.floating and entry.shape for entry in beside):
+                return _weights_in(kept[key])
+    return kept
 
 
 def _from_entries(name: str, entries: dict[str, Entry], file: Path | None) -> Saved:

@@ -2,21 +2,22 @@
 
 import copy
 import math
-import numbers
 import struct
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchbounds.io.names import listed
 from torchbounds.io.state_dicts import plain_name
-from torchbounds.nn import prefixes, recomputing
+from torchbounds.nn import commitment, prefixes, recomputing
+from torchbounds.nn.holdings import MARK
 from torchbounds.nn.weights import Holding, places, submodule
 from torchbounds.numerics.tensors import result_dtype
-from torchbounds.priors.network import NetworkPrior
+from torchbounds.priors.network import BaseTensor, NetworkPrior
 
 
 class Adapted(nn.Module):
@@ -50,12 +51,14 @@ class Adapted(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise ValueError(f"module must be a torch.nn.Module; got {module!r:.80}")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise ValueError("module must not be TorchScript, whose weights cannot be replaced")
         if not isinstance(prior, NetworkPrior):
             raise ValueError(f"prior must be the .prior of nn.tune's result; got {prior!r:.80}")
-        if not (isinstance(scale, numbers.Real) and 0 <= float(scale) < math.inf):
+        if not (isinstance(scale, int | float | np.floating) and 0 <= scale < math.inf):
             raise ValueError(f"scale must be a number that is 0 or more; got {scale!r:.80}")
         covered = _covered(module, prior)
-        self.module, self.training, self.scale = _copied(module), module.training, float(scale)
+        self.module, self.training, self._scale = _copied(module), module.training, float(scale)
         every = places(self.module)
         self._was_trainable = [name for name in covered if every[name][0].requires_grad]
         for name in covered:
@@ -79,6 +82,13 @@ class Adapted(nn.Module):
         )
         scales = math.fsum(prior.scales.values())
         self._signature = struct.pack("<Qff", prior.checksum, scales, scale)
+        # A certificate's prior must be centred here, even if it is asked for after training.
+        self._marked = commitment.mark_what_can_learn(self.module)
+        commitment.mark_what_can_learn(self)
+
+    @property
+    def scale(self) -> float:
+        return self._scale
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weights = self._weights()
@@ -105,6 +115,8 @@ class Adapted(nn.Module):
             module.get_parameter(name).requires_grad_(True)
         for path in self._was_sparse:
             vars(submodule(module, path))["sparse"] = True
+        for path in self._marked:
+            vars(submodule(module, path)).pop(MARK, None)
         Holding(module, self._places, self._bases()).derive_from_the_means()
         return module
 
@@ -115,7 +127,7 @@ class Adapted(nn.Module):
     def _weights(self) -> list[Tensor]:
         # Autocast would round the move, and the weights are the one thing that it keeps exact.
         with torch.autocast(self._vectors.device.type, enabled=False):
-            shared = torch.addmv(self._vectors[0], self._vectors[1:].T, self.scale * self.shared)
+            shared = torch.addmv(self._vectors[0], self._vectors[1:].T, self._scale * self.shared)
             moves = torch.addcmul(shared, self._scales, self.residual).split(self._sizes)
         return [
             (base + moves[index].view(base.shape).to(base.device)).to(base.dtype)
@@ -143,12 +155,18 @@ def _covered(module: nn.Module, prior: NetworkPrior) -> dict[str, int]:
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     held = {plain_name(name): x for name, x in [*parameters.items(), *module.named_buffers()]}
     tensors = *prior.moving, *prior.fixed
-    own_name = prefixes.matched([name for x in tensors for name in x.names], held, "the module")
+    try:
+        own_name = prefixes.matched([name for x in tensors for name in x.names], held)
+    except prefixes.Ambiguous as error:
+        raise ValueError(f"the module has {error}") from None
+    unnamed = [held[name] for name in held.keys() - own_name.values()]
     covered: dict[str, int] = {}
     absent = []
     for index, tensor in enumerate(tensors):
         alike = [held[own_name[name]] for name in tensor.names if name in own_name]
         alike = [x for x in alike if x.shape == tensor.shape]
+        if not own_name.keys() & tensor.names:
+            alike = _by_value(tensor, unnamed)
         if not alike and tensor.scale:
             absent.append(tensor.names[0])
         for parameter in (x for x in alike if id(x) in first_names):
@@ -163,7 +181,8 @@ def _covered(module: nn.Module, prior: NetworkPrior) -> dict[str, int]:
     ):
         raise ValueError(
             "this prior is for another network: the module has no parameter of the name and "
-            f"shape of {listed(absent or list(prior.scales))}"
+            f"shape of {listed(absent or list(prior.scales))}. If a library renames tensors as it "
+            "loads them, tune on the loaded modules"
         )
     if absent:
         warnings.warn(
@@ -172,6 +191,13 @@ def _covered(module: nn.Module, prior: NetworkPrior) -> dict[str, int]:
             stacklevel=3,
         )
     return covered
+
+
+def _by_value(tensor: BaseTensor, candidates: list[Tensor]) -> list[Tensor]:
+    """The one that has the base's values, as transformers renames some tensors in its files."""
+    alike = (x for x in candidates if x.shape == tensor.shape and not x.is_meta)
+    same = list({id(x): x for x in alike if tensor.is_held_by(x)}.values())
+    return same if len(same) == 1 and len(set(tensor.sample)) > 1 else []
 
 
 def _is_sparse(layer: nn.Module) -> bool:

@@ -138,6 +138,23 @@ class _Originals(dict[str, Tensor]):
         return _Originals, ()
 
 
+def mark_what_can_learn(module: nn.Module) -> list[str]:
+    """Make today's trainable tensors and buffers the ones that a later wrapping starts from.
+
+    Returns the names of the submodules that were marked, which are those that had no mark.
+    """
+    marked = []
+    for name, part in module.named_modules():
+        own = {k: x for k, x in (part._parameters | part._buffers).items() if x is not None}
+        can_learn = any(x.requires_grad or key in part._buffers for key, x in own.items())
+        if can_learn and MARK not in vars(part) and not any(x.is_meta for x in own.values()):
+            starts = {key: x.detach().clone() for key, x in own.items() if x.requires_grad}
+            digits = {k: as_digits([fingerprint(own[k])])[0] for k in own.keys() - starts.keys()}
+            vars(part)[MARK] = {"origins": starts, "fingerprints": digits}
+            marked.append(name)
+    return marked
+
+
 def forget(module: nn.Module) -> None:
     """Remove the marks of any earlier wrapping."""
     for part in module.modules():

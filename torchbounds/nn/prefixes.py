@@ -8,7 +8,11 @@ _DEEPEST = 4
 _LEAST_SHARE = 0.2  # of a network's tensors, under any prefix that is worth trying
 
 
-def matched(ours: Collection[str], theirs: Collection[str], where: str) -> dict[str, str]:
+class Ambiguous(ValueError):
+    """Two ways to match the names are equally good."""
+
+
+def matched(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     """Their name for each of our tensors that they have.
 
     One prefix is exchanged for another, so that the most names match. Only one of the two may be
@@ -29,9 +33,9 @@ def matched(ours: Collection[str], theirs: Collection[str], where: str) -> dict[
     for score, other in options:
         if score == best and other != pairs:
             first, second = (next(iter(option.items())) for option in (pairs, other))
-            raise ValueError(
-                f"{where} can be matched to the base in two ways: {first[1]!r} as {first[0]!r}, "
-                f"or {second[1]!r} as {second[0]!r}; give its tensors the base's names"
+            raise Ambiguous(
+                f"names that match the base's in two ways: {first[1]!r} as {first[0]!r}, or "
+                f"{second[1]!r} as {second[0]!r}"
             )
     return pairs
 

@@ -43,10 +43,10 @@ class BaseTensor:
         )
 
 
-def sampled(size: int) -> range:
+def sampled(size: int, count: int = SAMPLE) -> range:
     """Which of a flattened tensor's values make its sample. The first may be a padding row."""
-    start = max(0, size - SAMPLE) // 2
-    return range(start, min(size, start + SAMPLE))
+    start = max(0, size - count) // 2
+    return range(start, min(size, start + count))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

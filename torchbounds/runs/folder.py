@@ -99,6 +99,11 @@ class Run:
             self.path.mkdir(parents=True, exist_ok=True)
             runs.documents.Settings(**settings).write(self.path / "settings.json")
 
+    def abandon(self) -> None:
+        """Undo `start`, so that the folder can take a new run."""
+        for name in ownership.CHECKPOINT, "settings.json":
+            (self.path / name).unlink(missing_ok=True)
+
     def _has_our_settings(self) -> bool:
         try:
             return self.begun and bool(self.settings())

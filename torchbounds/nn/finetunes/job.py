@@ -21,12 +21,12 @@ from torchbounds.io.rows import InMemory
 from torchbounds.io.state_dicts import Network, list_networks, open_network
 from torchbounds.nn.finetunes import leave_one_out
 from torchbounds.nn.finetunes.leave_one_out import Choice
-from torchbounds.nn.finetunes.matching import Layer, Matched, match
+from torchbounds.nn.finetunes.matching import Layer, Matched, match, sample_of
 from torchbounds.nn.finetunes.passes import Passes
 from torchbounds.nn.finetunes.result import TunedNetwork
 from torchbounds.nn.finetunes.screening import screen
 from torchbounds.optimize.checkpoint import Progress
-from torchbounds.priors.network import BaseTensor, NetworkPrior, sampled
+from torchbounds.priors.network import SAMPLE, BaseTensor, NetworkPrior
 from torchbounds.runs import network_file, ownership, worth
 from torchbounds.runs.events import Events
 from torchbounds.runs.folder import Run
@@ -65,7 +65,7 @@ def tune(
         checkpoints: Its fine-tunes, each on a task of its own, in those forms or as PEFT's LoRA
             folders. A list, a dictionary by name, a folder or a glob. They are read twice.
         rank: The most directions to keep. None is 8.
-        key: Names or patterns of the base's tensors. The prior then covers only those.
+        key: Names or patterns of the base's tensors or layers. The prior then covers only those.
         run, resume, max_steps, memory, distributed, progress: As for `tune`. Without a run, the
             prior is mapped from a temporary file.
         device: Where the passes compute. None is where the base is.
@@ -84,10 +84,12 @@ def tune(
         raise ValueError(f"rank must be a whole number that is 0 or more; got {rank!r}")
     if not (isinstance(max_steps, int) and max_steps > 0):
         raise ValueError(f"max_steps must be a positive whole number; got {max_steps!r}")
+    keys = [key] if isinstance(key, str) else key or []
+    if not (isinstance(keys, Sequence) and all(isinstance(name, str) for name in keys)):
+        raise ValueError(f"key must be a name or a pattern, or a list of them; got {key!r:.80}")
     require_budget(memory)
     named = list_networks(checkpoints, MAX_CHECKPOINTS)
     opened = [open_network(network, name) for name, network in named]
-    keys = [key] if isinstance(key, str) else key
     matched = match(open_network(base, "the base"), opened, keys)
     layers = [layer for layer in matched.layers if any(layer.versions)]
     _require_within_limits(layers)
@@ -127,7 +129,12 @@ class _Tuning:
         sums = self.passes.measure(self.layers, folder)
         if folder and ranks.from_leader(lambda: folder.finished):
             return TunedNetwork.load(folder), lambda finished: finished.result()
-        screened = screen(self.matched, self.layers, sums)
+        try:
+            screened = screen(self.matched, self.layers, sums)
+        except ValueError:
+            if folder and ranks.leads:  # These checkpoints can never finish the run.
+                folder.abandon()
+            raise
         kept, firsts = screened.kept, [group[0] for group in screened.moving]
         layers = [
             dataclasses.replace(layer, versions=[layer.versions[at] for at in kept])
@@ -216,10 +223,7 @@ def _device_of(layer: Layer) -> torch.device:
 
 
 def _sample(layer: Layer) -> tuple[float, ...]:
-    where = sampled(layer.size)
-    values = torch.empty(len(where), dtype=torch.float64)
-    layer.base.read_values(where.start, values)
-    return tuple(values.nan_to_num().tolist())
+    return tuple(sample_of(layer.base, SAMPLE).double().nan_to_num().tolist())
 
 
 def _described(tied: list[Layer], scale: float = 0.0) -> BaseTensor:

@@ -115,7 +115,7 @@ class Passes:
         if ranks.size > 1:
             writer.sync()
         for at, which in (ranks.sum(checksums).cpu() != expected).nonzero().tolist():
-            changed = [*layers[at].versions, layers[at].base][which] or layers[at].base
+            changed = layers[at].sources[which] or layers[at].base
             raise ValueError(f"{changed.name} changed while it was being read")
         ranks.from_leader(lambda: writer.seal(shape, np.dtype(np.float32)))
         ranks.from_leader(writer.publish)
@@ -218,7 +218,7 @@ def _stages(layers: Sequence[Layer]) -> list[list[_Segment]]:
 
 def _read(layer: Layer, start: int, size: int, room: Tensor) -> Tensor:
     """Each checkpoint's values and then the base's, padded with a 0 to an even width."""
-    sources = [*layer.versions, layer.base]
+    sources = layer.sources
     values = room[: len(sources) * (size + size % 2)].view(len(sources), -1)
     values[:, size:] = 0
     for source, row in zip(sources, values[:, :size], strict=True):
@@ -237,21 +237,22 @@ def _gram(segment: _Segment, start: int, moves: Tensor) -> Tensor:
 
 
 def _moves(layer: Layer, values: Tensor) -> Tensor:
-    """Subtract the base, in place. It is rounded as each checkpoint was, so rounding is no move."""
-    kinds = [None if x is None or isinstance(x, Product) else x.dtype for x in layer.versions]
-    bases = {kind: values[-1].to(kind).to(values.dtype) for kind in set(kinds) if kind}
-    if len(set(kinds)) == 1 and bases:
-        values[:-1] -= bases.popitem()[1]
+    """Subtract the base, in place. Where a checkpoint has only rounded it, that is no move."""
+    base = values[-1]
+    whole = {at: x for at, x in enumerate(layer.versions) if x and not isinstance(x.rows, Product)}
+    kinds = {version.rounding for version in whole.values()}
+    rounded = {kind: base.to(kind or base.dtype).to(base.dtype) for kind in kinds}
+    if len(kinds) == 1 and len(whole) == len(layer.versions):
+        values[:-1] -= rounded[kinds.pop()]
     else:
-        for row, kind in zip(values, kinds, strict=False):
-            if kind:
-                row -= bases[kind]
+        for at, version in whole.items():
+            values[at] -= rounded[version.rounding]
     return values
 
 
 def _stamps(layers: Sequence[Layer]) -> list[int] | None:
     """Each file's identity and last change, by which a resumed job need not read it again."""
-    sources = [x for layer in layers for x in (layer.base, *layer.versions) if x is not None]
+    sources = [x for layer in layers for x in layer.sources if x is not None]
     if not all(source.paths for source in sources):
         return None
     files = dict.fromkeys(path for source in sources for path in source.paths)

@@ -2,17 +2,15 @@
 
 import collections
 import dataclasses
+import itertools
 
 import torch
 from torch import Tensor
 
-from torchbounds.io.names import listed
-from torchbounds.nn.finetunes.matching import Layer, Matched, require_two
+from torchbounds.nn.finetunes.matching import NARROW, Layer, Matched, require_two
 from torchbounds.nn.finetunes.passes import Sums
 
 _ROUNDING = torch.finfo(torch.bfloat16).eps / 2  # relative, in the coarsest float type
-_LEAST_OF_THE_BASE = 0.25  # A fine-tune keeps about 1 of the base's matrices, and a stranger 0.
-_SURE = 5.0  # standard errors
 _FARTHEST = 10.0  # times the median move
 
 
@@ -41,13 +39,6 @@ def screen(matched: Matched, layers: list[Layer], sums: Sums) -> Screened:
     def kept() -> list[int]:
         return [at for at in range(len(names)) if at not in reasons]
 
-    strangers = [at for at in _without_the_base(matched, layers, grams) if at not in reasons]
-    if 2 * len(strangers) > len(kept()):
-        raise ValueError(
-            f"{listed([names[at] for at in strangers], 4)} came from another base: their matrices "
-            "keep nothing of this one's. Give the network that they were fine-tuned from"
-        )
-    reasons |= dict.fromkeys(strangers, "came from another base: it keeps nothing of this one")
     total = grams.sum(0)
     moves = total.diagonal()[:-1].sqrt()
     reasons |= {at: "is the base itself" for at in kept() if moves[at] == 0}
@@ -62,30 +53,27 @@ def screen(matched: Matched, layers: list[Layer], sums: Sums) -> Screened:
     return Screened(kept(), _moving(layers, grams, sums.checksums, kept()), skipped)
 
 
-def _without_the_base(matched: Matched, layers: list[Layer], grams: Tensor) -> list[int]:
-    """The checkpoints whose matrices, regressed on the base's, have a slope near 0."""
-    sizes = torch.tensor([x.size * (len(x.base.shape) > 1) for x in layers], dtype=torch.float64)
-    squares = grams.diagonal(dim1=1, dim2=2)
-    shares = sizes / max(1, sum(x.size for x in matched.layers if len(x.base.shape) > 1))
-    weights = (shares / squares[:, -1]).nan_to_num(0, 0)
-    lost = -weights @ grams[:, :-1, -1]
-    variance = (weights**2 * squares[:, -1] / sizes.clamp(min=1)) @ squares[:, :-1]
-    is_stranger = (lost > 1 - _LEAST_OF_THE_BASE) & (lost > _SURE * variance.sqrt())
-    return is_stranger.nonzero()[:, 0].tolist()
-
-
 def _duplicates(layers: list[Layer], gram: Tensor, among: list[int]) -> dict[int, int]:
-    """Each checkpoint that is an earlier one again, perhaps in another float type."""
+    """Each checkpoint that is an earlier one again, perhaps rounded to a narrower type."""
     squares = gram.diagonal()[among]
     distances = squares[:, None] + squares - 2 * gram[among][:, among]
-    largest = max(layers, key=lambda layer: layer.size)
-    steps = torch.tensor(
-        [torch.finfo((largest.versions[at] or largest.base).dtype).eps for at in among]
-    )
-    rounding = (steps[:, None] - steps) ** 2 * (gram[-1, -1] + squares) / 2
-    allowed = torch.minimum(rounding, squares / 10) + 1e-12 * squares
-    pairs = (distances <= allowed).tril(-1).nonzero().flip(0).tolist()
+    is_equal = distances <= 1e-12 * squares
+    samples = [_joined_samples(layers, at) for at in among]
+    rows_by_sample = collections.defaultdict(list)
+    for row, sample in enumerate(samples):
+        rows_by_sample[sample.numpy().tobytes()].append(row)
+    for (row, sample), dtype in itertools.product(enumerate(samples), NARROW):
+        for other in rows_by_sample.get(sample.to(dtype).double().numpy().tobytes(), ()):
+            # Where few weights move, different checkpoints have equal samples too.
+            if not torch.equal(sample, samples[other]) and distances[row, other] < squares[row] / 2:
+                is_equal[row, other] = is_equal[other, row] = True
+    pairs = is_equal.tril(-1).nonzero().flip(0).tolist()
     return {among[later]: among[earlier] for later, earlier in pairs}
+
+
+def _joined_samples(layers: list[Layer], checkpoint: int) -> Tensor:
+    versions = (layer.versions[checkpoint] for layer in layers)
+    return torch.cat([version.sample for version in versions if version]).double()
 
 
 def _moving(
