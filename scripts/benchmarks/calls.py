@@ -9,7 +9,7 @@ from torch.distributions import Normal
 
 import torchbounds as tb
 from benchmarks.counting import counting
-from benchmarks.families import DESIGNS, families, layer, shaped
+from benchmarks.families import PLAIN_DESIGNS, families, layer, shaped
 from benchmarks.timing import Bench
 
 LAYER_AIMS = {"gaussian": 0.5, "laplace": 1, "student-t": 3, "horseshoe": 5, "scale-mixture": 5}
@@ -25,7 +25,7 @@ def _calls(bench: Bench) -> dict[str, tuple[Callable[..., tb.Bound], Tensor]]:
             shaped(prior, theta),
         )
         for name, prior in families(256).items()
-        for kind, (design, method) in DESIGNS.items()
+        for kind, (design, method) in PLAIN_DESIGNS.items()
     }
 
 

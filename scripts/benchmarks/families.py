@@ -8,6 +8,8 @@ import torchbounds as tb
 BALL = tb.Design.ball(1000, tb.Logistic())
 STANDARDIZED = tb.Design.standardized(1000, tb.Logistic())
 DESIGNS = {"ball": (BALL, "exact"), "standardized": (STANDARDIZED, "tight")}
+# The same curvatures, with a loss for which `tight` has no mean to shrink.
+PLAIN_DESIGNS = DESIGNS | {"standardized": (tb.Design.standardized(1000, tb.Linear(2.0)), "tight")}
 TASKS = 8
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import torchbounds as tb
 from scripts.benchmarks.counting import counting
-from scripts.benchmarks.families import BALL, DESIGNS, families, layer, shaped
+from scripts.benchmarks.families import BALL, PLAIN_DESIGNS, families, layer, shaped
 from torchbounds.kernels import dispatch, tables
 
 GPU = torch.cuda.is_available()
@@ -18,7 +18,7 @@ NAMES = list(families(1))
 
 
 def call(name, kind, theta):
-    prior, (design, method) = families(theta.shape[-1])[name].to(theta.device), DESIGNS[kind]
+    prior, (design, method) = families(theta.shape[-1])[name].to(theta.device), PLAIN_DESIGNS[kind]
     return functools.partial(tb.regret_bound, prior, shaped(prior, theta), design, method=method)
 
 
@@ -30,7 +30,7 @@ def test_the_counter_sees_operations_and_reads():
     assert len(counts.reads) == 3
 
 
-@pytest.mark.parametrize("kind", DESIGNS)
+@pytest.mark.parametrize("kind", PLAIN_DESIGNS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_warm_call_is_a_few_operations_and_one_read(fused, name, kind, monkeypatch):
     monkeypatch.setitem(tables._GRIDS, "cpu", functools.cache(tables._grid))  # They get zeroed.
@@ -55,6 +55,23 @@ def test_a_warm_call_is_a_few_operations_and_one_read(fused, name, kind, monkeyp
         checked.operations
     )
     assert (len(checked.reads), unchecked.reads) == (1, [])
+
+
+@pytest.mark.parametrize("name", ["gaussian", "laplace", "horseshoe"])
+def test_a_classifier_far_below_guessing_tries_no_shrinking(name):
+    theta, prior = torch.randn(4096, 16), families(16)[name]
+
+    def counted(likelihood):
+        design = tb.Design.standardized(10**4, likelihood)
+        tb.regret_bound(prior, theta, design, method="tight")
+        with counting("cpu") as counts:
+            tb.regret_bound(prior, theta, design, method="tight")
+        return counts
+
+    plain, classifier = counted(tb.Linear(2.0)), counted(tb.Logistic())
+    assert len(classifier.reads) == len(plain.reads) + 1
+    # One more summarises each row, and one more rounds the result.
+    assert classifier.operations.count("kernel") <= plain.operations.count("kernel") + 2
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
