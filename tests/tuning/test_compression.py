@@ -3,6 +3,7 @@ import torch
 
 import torchbounds as tb
 from torchbounds.kernels import dispatch
+from torchbounds.tuning import workload
 
 STANDARDIZED = tb.Design.standardized(200, tb.Logistic())
 EACH = torch.linspace(0.5, 2, 4, dtype=torch.float64)
@@ -60,3 +61,20 @@ def test_a_given_prior_finer_than_the_bins_is_measured_on_the_weights():
     tuned = tb.tune(prior, theta, design, method="tight", max_steps=1)
     initial = true_mean(prior, theta, design, torch.ones(20_000, dtype=torch.float64))
     assert tuned.initial == pytest.approx(initial.item(), rel=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:the largest")
+def test_where_many_rows_gain_by_shrinking_few_steps_read_the_weights(monkeypatch):
+    monkeypatch.setattr(workload, "_SAMPLE_ROWS", 1000)
+    theta = torch.randn(20_000, 4) * (0.7 * torch.randn(20_000, 1)).exp()
+    source, design = Passes(theta), tb.Design.standardized(20, tb.Logistic())
+    tuned = tb.tune(tb.Laplace(1.0), source, design, method="tight", memory=400_000)
+    assert source.count <= 7  # of which three count the rows, check them and bound the given prior
+    scales = tuned.prior.scale * torch.tensor([0.99, 1, 1.01], dtype=torch.float64)
+    below, at, above = (
+        tb.regret_bound(tb.Laplace(scale), theta.double(), design, method="tight").value.mean()
+        for scale in scales
+    )
+    assert tuned.converged
+    assert tuned.objective == pytest.approx(at.item(), rel=1e-6)
+    assert at < min(below, above)

@@ -43,6 +43,7 @@ class _Accuracy(NamedTuple):
 _FLOAT64 = _Accuracy(1e-12, 1e-8)
 _FLOAT32_TABLES = _Accuracy(2e-8, 1e-7)
 _FLOAT32 = _Accuracy(2e-7, 1e-7)
+_LAST_STEPS = _Accuracy(2e-7, 1e-4)  # What is then left to gain is about the tolerance squared.
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ class Descent:
             search = self._minimize(stage, x, earlier)
             if search.point.parts["objective"] > given_value * (1 + 1e-7) and not search.exhausted:
                 search = self._minimize(stage, self.box.clip(given), search)
+            if not search.exhausted and self.work.may_miss_gains(self._prior(search.point.x)):
+                return self._where_many_rows_shrink(search)
             if stage.is_exact:
                 return search
             estimate, earlier = search.point.value, search._replace(point=self._true(search.point))
@@ -145,9 +148,21 @@ class Descent:
                 return earlier
             x = search.point.x
         on_weights = _Stage("weights", self.on_weights, _FLOAT32_TABLES, is_exact=True)
-        if self.work.spec.loss:  # No compression holds what shrinking gains, so `curves` reads θ.
-            self.stage = on_weights
         return self._minimize(on_weights, x, earlier)
+
+    def _where_many_rows_shrink(self, search: SearchResult) -> SearchResult:
+        """Go on with the sample's gains, and then take the few steps on θ that are still needed.
+
+        A pass that shrinks is costly, so the boundaries are those found with the sample.
+        """
+        objective = replace(self.on_weights, batches=self.work.with_sampled_gains)
+        self.stage = _Stage("sampled gains", objective, _FLOAT32, is_exact=False)
+        sampled = self._minimize(self.stage, search.point.x, search)
+        last = _Stage("weights", self.on_weights, _LAST_STEPS, is_exact=True)
+        search = self._minimize(last, sampled.point.x, sampled, find_boundaries=False)
+        return search._replace(
+            boundaries=sampled.boundaries, boundary_blocks=sampled.boundary_blocks
+        )
 
     def _start(self) -> tuple[np.ndarray, SearchResult | None, list[_Stage]]:
         """Where to start, any short search that led there, and the stages, cheapest first."""
@@ -169,7 +184,9 @@ class Descent:
                 x, search = warm.point.x, warm
         return x, search, stages
 
-    def _minimize(self, stage: _Stage, x: np.ndarray, after: SearchResult | None) -> SearchResult:
+    def _minimize(
+        self, stage: _Stage, x: np.ndarray, after: SearchResult | None, find_boundaries: bool = True
+    ) -> SearchResult:
         def search(function: Function, start: Point, find_boundaries: bool) -> SearchResult:
             return minimize(
                 function,
@@ -194,7 +211,7 @@ class Descent:
             function = self._remembered(smooth, f"smoothed by {smoothing!r}")
             after = search(function, function(point.x), find_boundaries=False)
             point = after.point
-        return search(function, point, find_boundaries=True)
+        return search(function, point, find_boundaries)
 
     def _warm_start(
         self, objective: BoundObjective, name: str, x: np.ndarray, max_steps: int, tolerance: float

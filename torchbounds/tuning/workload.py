@@ -238,14 +238,27 @@ class Workload:
         """How far this prior's mean bound on `for_mean` may be from that on all the rows."""
         if (compression := self.compression) is None:
             return 0.0
-        aligned, spec = self.layout.prior(prior), self.spec.plain()
-        gains = (
-            (b.bound(aligned, self.spec).value * b.shares).sum()
-            for b in self.largest.smaller_half()
-        )
-        if self.spec.loss and self.total(gains) < -_NO_GAIN:
+        if self.may_miss_gains(prior):
             return math.inf
+        aligned, spec = self.layout.prior(prior), self.spec.plain()
         return float(self.total(compression.error(b, aligned, spec) for b in self._compressed))
+
+    @torch.no_grad()
+    def may_miss_gains(self, prior: Prior) -> bool:
+        """Whether rows that are not kept beside the compression may gain by shrinking."""
+        if self.compression is None or not self.spec.loss:
+            return False
+        aligned, batches = self.layout.prior(prior), self.largest.smaller_half()
+        changes = ((b.bound(aligned, self.spec).value * b.shares).sum() for b in batches)
+        return bool(self.total(changes) < -_NO_GAIN)
+
+    def with_sampled_gains(self) -> list[WeightBatch]:
+        """The compression, with the sample's estimate of what all the rows gain by shrinking."""
+        held = [
+            dataclasses.replace(batch, shares=-batch.shares, without_shrinking=True)
+            for batch in self.sample
+        ]
+        return [*self._compressed, *self.sample, *held]
 
     def moments(self) -> Moments:
         row, size = self.layout.row, math.prod(self.layout.row)
