@@ -76,7 +76,9 @@ def bambi_model(regression: Regression) -> str:
     *terms, response, group = _distinct(wanted, regression)
     source.lines += [f"terms = {terms!r}", f"response, group = {response!r}, {group!r}"]
     source.constant("mean", np.broadcast_to(form.loc, form.size))
-    varies = regression.model.varies.any(0) | bool(form.fallback)
+    varies = regression.model.varies.any(0) | (
+        bool(form.fallback) and not regression.model.is_shifted
+    )
     source.lines.append(f"varies = {varies.tolist()}")
     source.definitions += [
         *table_code.reader(regression),

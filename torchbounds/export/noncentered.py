@@ -115,18 +115,21 @@ class NonCentered:
         return type(self)(size, self.loc, unit, scale, basis, steps, fallback)
 
     def mapped(self, matrix: np.ndarray, shift: np.ndarray) -> Self:
-        """The prior of matrix · θ + shift."""
-        if (matrix == np.eye(self.size)).all() and not shift.any():
+        """The prior of matrix · θ + shift, which may have more entries than θ."""
+        if np.array_equal(matrix, np.eye(self.size)) and not shift.any():
             return self
 
         def moved(factor: np.ndarray) -> np.ndarray:
             return matrix @ factor if factor.ndim == 2 else matrix * factor
 
         if fallback := self.fallback:
-            whitening = fallback.whitening @ np.linalg.inv(matrix)
+            # θ can be read back from the rows that it moves.
+            moves, whitening = matrix.any(1), np.zeros((len(fallback.whitening), len(matrix)))
+            whitening[:, moves] = fallback.whitening @ np.linalg.inv(matrix[moves])
             fallback = fallback._replace(loc=matrix @ fallback.loc + shift, whitening=whitening)
         return dataclasses.replace(
             self,
+            size=len(matrix),
             loc=matrix @ np.broadcast_to(self.loc, self.size) + shift,
             basis=matrix if self.basis is None else matrix @ self.basis,
             steps=tuple(step._replace(factor=moved(step.factor)) for step in self.steps),

@@ -47,7 +47,8 @@ class Part:
 
     @property
     def has_density(self) -> bool:
-        return not self.is_latent and all(part.has_density for part in self.components)
+        known = not self.is_latent and self.family != "shifted"  # which some weights never leave
+        return known and all(part.has_density for part in self.components)
 
     def full(self, name: str) -> np.ndarray:
         return np.broadcast_to(self.values[name], self.shape)

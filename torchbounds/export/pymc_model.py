@@ -35,7 +35,8 @@ class PyMCWriter(PythonWriter):
 
     def weights(self, form: NonCentered) -> Weights:
         """Two Gaussians need no Potential, so prior predictive draws see the fallback too."""
-        if not (form.fallback and form.unit.family == "gaussian") or form.steps:
+        is_gaussian = form.unit.family == "gaussian" and form.unit.size == form.size
+        if not (form.fallback and is_gaussian) or form.steps:
             return super().weights(form)
         assert form.basis is not None
         constant, size = self.source.constant, form.size

@@ -15,8 +15,7 @@ from torchbounds.export.parts import CannotExpress, part_of, triangular
 from torchbounds.fitting.regression.dataset import FALLBACK_SCALE
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.storing import read_model
-from torchbounds.inference.population import NestedGaussian
-from torchbounds.priors import HierarchicalGaussian
+from torchbounds.inference.population import GaussianPrior
 from torchbounds.runs.folder import Run
 from torchbounds.runs.stored import Stored
 
@@ -130,25 +129,29 @@ class Regression:
             raise CannotExpress(
                 "it was fitted on coefficients, so it knows no table; export the prior alone"
             )
-        encoding, prior = self.encoding, self.model.population.prior
-        if isinstance(prior, NestedGaussian):
-            levels = map(self._by_block, prior.factors.numpy(), encoding.effects.blocks)
-            form = NonCentered.gaussian(prior.loc.numpy(), list(levels))
-        elif isinstance(prior, HierarchicalGaussian):
-            form = NonCentered.gaussian(
-                self.model.moments[0],
-                [x.root().numpy() for x in prior._gaussian_levels(encoding.size)],
-            )
+        encoding, prior, (shape, *to_encoded) = (
+            self.encoding,
+            self.model.population.prior,
+            self.model.covered,
+        )
+        if self.model.is_named_gaussian:
+            gaussian = self.model.gaussian()
+            levels = map(self._by_block, gaussian.factors.numpy(), encoding.effects.blocks)
+            form = NonCentered.gaussian(gaussian.loc.numpy(), list(levels))
+        elif prior.family == "hierarchical":
+            tree = GaussianPrior.of(prior, shape[0])
+            assert tree is not None
+            form = NonCentered.gaussian(tree.loc.numpy(), tree.factors.numpy())
         else:
-            form = NonCentered.of(part_of(prior, encoding.shape), self.width)
+            form = NonCentered.of(part_of(prior, shape), self.width)
         if self.model.fallback:
             if form.fallback:
                 raise CannotExpress("it is a mixture with a fallback besides; fit with fallback 0")
-            wide = encoding.isotropic(FALLBACK_SCALE)
+            wide = self.model.wide()
             form = form.with_fallback(
                 self.model.fallback, wide.loc.numpy(), wide.factors[0].numpy(), self.width
             )
-        return form.mapped(*encoding.to_table())
+        return form.mapped(*to_encoded).mapped(*encoding.to_table())
 
     def _by_block(self, factor: np.ndarray, blocks: list[list[int]]) -> np.ndarray:
         """The factor without the trace of spread that a shared effect is stored with."""

@@ -4,6 +4,8 @@ import functools
 import textwrap
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from torchbounds.devices import entry_point
 from torchbounds.export.bambi_model import bambi_model
 from torchbounds.export.brms_model import brms_model, for_brms, for_one_task, refuse_joint_priors
@@ -17,6 +19,7 @@ from torchbounds.export.regression import Noise, Regression
 from torchbounds.export.sklearn_code import for_sklearn
 from torchbounds.export.source import WIDTH
 from torchbounds.export.stan_model import for_stan, stan_model
+from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.runs.readable import assumptions_in_words, levels_in_words
 from torchbounds.runs.stored import Stored
 
@@ -85,22 +88,41 @@ def _prior(
         raise CannotExpress("it covers any number of tasks, so pass --model, or --shape K,n")
     part = part_of(run.prior, row)
     noise = regression.noise(regression.model.units) if regression else None
-    remarks = _remarks(run, row, merged=target != "sklearn")
+    apart = regression.model if regression and regression.model.is_shifted else None
+    shape = apart.encoding.shape if apart and target != "torch" else row
+    remarks = _remarks(run, shape, merged=target != "sklearn")
     if len(part.shape) > 1 and noise and noise.spread:
         remarks.append("`--model` gives each task its own noise. This code has no noise.")
         noise = None
-    if target == "torch":
-        return for_torch(part, noise), remarks
     if target == "sklearn":
+        if apart:
+            raise CannotExpress("its penalties are centred on 0, and this fit has shared effects")
         return for_sklearn(part, row, run.assumptions, noise), remarks
+    if target == "torch":
+        return for_torch(part, noise), remarks + _departures(apart)
     form = form_to_sample(part, regression.width if regression else None)
     if is_thin(form.unit if form else part) and (not form or part.family == "scale-mixture"):
         remarks.append("A component is so narrow that NUTS may miss it, or never leave it.")
+    if apart:
+        if not form or len(part.shape) > 1:
+            raise CannotExpress("it has shared effects besides; pass --model, or export to torch")
+        form = form.mapped(*apart.covered[1:])
+        part = Part("shifted", (form.size,), {})
     if target == "brms":
         refuse_joint_priors(part, run.assumptions["likelihood"] == "softmax")
         if regression and regression.has_rows and part.shape == regression.encoding.shape:
             return for_one_task(part, form, regression), remarks
     return _PRIORS[target](part, form, noise), remarks
+
+
+def _departures(model: MixedModel | None) -> list[str]:
+    if model is None:
+        return []
+    names = np.array(model.encoding.weight_names)[model.varies[0]].tolist()
+    return [
+        f"The prior is of departures from the shared effects. Add a draw to the entries {names!r} "
+        f"of {model.covered[2].tolist()!r} for a task's weights."
+    ]
 
 
 def _whole_model(
@@ -142,7 +164,8 @@ def _effects(regression: Regression) -> list[str]:
             remarks.append(f"A row's {formula.weights!r} {role}.")
     varies = regression.model.varies.max(0)
     if shared := [x for x, own in zip(encoding.weight_names, varies, strict=True) if not own]:
-        unless = ", unless it falls back" if regression.model.fallback else ""
+        may_move = regression.model.fallback and regression.model.is_whitened
+        unless = ", unless it falls back" if may_move else ""
         remarks.append(f"Every task has the fitted value{unless}, for {shared!r}.")
     return remarks
 

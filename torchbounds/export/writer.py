@@ -90,7 +90,7 @@ class Writer(abc.ABC):
             self.comment(WIDENING)
         if form.unit.is_latent:
             least = constant("least", form.fallback.least)
-            width = self.let("stretched", dialect.hypot.format(width, least), form.size)
+            width = self.let("stretched", dialect.hypot.format(width, least), form.unit.size)
         elif form.is_widened:
             width = constant("width", form.width)
         free = self.let("free", theta([width]), form.size)

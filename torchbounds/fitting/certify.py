@@ -116,7 +116,7 @@ def _never_fitted(prior: Prior, tasks: Tasks, likelihood: Likelihood | str | Non
     if likelihood is None and tasks.target is not None:
         raise ValueError("a Prior needs a likelihood too, as in likelihood=Linear(noise=0.5)")
     learned = Encoding.learn(tasks, likelihood_name(likelihood or "linear"), fitting=False)
-    encoding, noise = in_table_units(learned, prior), Noise()
+    encoding, noise = in_table_units(learned, prior, every_weight=True), Noise()
     if encoding.has_noise:
         level = as_tensor(likelihood.noise if isinstance(likelihood, Linear) else 1.0, "noise")
         if level.numel() != 1:

@@ -33,9 +33,10 @@ class Fitted(Readable):
     Attributes:
         prior: The prior as a value for the rest of the library, with any fallback mixed in.
             A hierarchical one leaves it out, and for other nested tasks it is one task's prior.
+            A sparse or given prior covers only the weights that vary. If it has no mean of its
+            own, it is the prior of their departures from `loc`.
         units: Those of `prior`: "table" for the gaussian family or a given `Prior`, and otherwise
-            "standardized".
-            Everything else is always in the table's units.
+            "standardized". Everything else is always in the table's units.
         features: The weights' names, the intercept first.
         classes: A softmax's K classes, or None.
         loc: The mean of the tuned component, (n,) or (K, n).
@@ -187,17 +188,15 @@ class Fitted(Readable):
         return self._model.predict(asked, seen, population, point, resolve_device(device))
 
     def _learner_spec(self) -> LearnerSpec:
-        encoding, units, n = self._model.encoding, None, len(self.features)
-        if self.units != "table":
-            matrix, offset = map(torch.from_numpy, encoding.to_table())
-            units = torch.cat([matrix[:n, :n], offset[:n, None]], 1)
+        units, varying = self._model.for_a_learner()
         return LearnerSpec(
             prior=self.prior,
-            likelihood=encoding.likelihood,
+            likelihood=self._model.encoding.likelihood,
             features=list(self.features),
             classes=self.classes,
             noise=self.noise,
             noise_spread=self.noise_spread,
             units=units,
+            varying=varying,
             exchangeable=self.exchangeable,
         )

@@ -62,6 +62,9 @@ class Model(Protocol):
     def estimates(self) -> dict[str, Any]:
         """The fields of `Fitted` that differ from their defaults, with `units` and `loc`."""
 
+    def for_a_learner(self) -> tuple[Tensor | None, int | None]:
+        """The `units` and `varying` of a `LearnerSpec`."""
+
     def level_covariances(self) -> dict[str, Tensor]: ...
 
     def spreads(self) -> Spreads: ...

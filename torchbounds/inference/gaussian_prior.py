@@ -58,6 +58,7 @@ class UnderGaussian(Variational):
         data, forest, noise, purpose, *_ = self.problem
         if (integrated := self._integrated()) is not None:
             return Solution(integrated)
+        self.problem = self.problem.with_skew()
         state = self.minimize(tolerance, self.slot)
         levels, loss = state.details, state.loss
         in_loc = forest.by_group(state.expected.gradient)
@@ -73,7 +74,8 @@ class UnderGaussian(Variational):
             return Sensitivity(-in_loc, self._by_group(information))
 
         exact = isinstance(data, Summaries) and not noise.spread
-        return self.solution(loss, state)._replace(exact=exact, sensitivity=sensitivity)
+        loss, posterior, *_ = self.solution(loss, state)
+        return Solution(loss, () if self.searching else posterior, exact, sensitivity)
 
     def _integrated(self) -> Tensor | None:
         """The log-loss by quadrature, if that is asked for and few enough weights vary."""

@@ -139,7 +139,7 @@ class Learner:
             likelihood = part.likelihood(model.likelihood, self._noise)
             if model.joins_tasks:
                 mean, root = mean.mT.unsqueeze(-1), root.transpose(-3, -2).unsqueeze(-2)
-            mean = mean if offset is None else mean + offset[..., None, None]
+            mean = mean if offset is None else mean + offset.unsqueeze(-2)
             each = predictive.summary(likelihood, mean, root)
             summaries.append(each.expand(*tasks, len(part.quadrature_error), -1))
         shares = self._log_shares().unsqueeze(-2) if model.joins_tasks else self._log_shares()
@@ -183,7 +183,11 @@ class Learner:
         valid = checks.valid_rows(self._model, x, y, offset, check)
         rows, offset = self._rows(x, offset)
         self._refuse_oversize(tasks)
-        others = y.expand(tasks), offset, present
+        others = (
+            y.expand(tasks).unsqueeze(-1),
+            offset,
+            None if present is None else present[..., None],
+        )
         with contextlib.nullcontext() if check else without_reads():
             parts, loss = self._after_each_task(rows, others, tasks)
         if valid is not None:
@@ -199,7 +203,7 @@ class Learner:
             return self._updated(self._parts, rows, others, self._noise)
         parts, losses = self._parts, []
         for task in range(tasks[-1]):
-            own = [None if v is None else v.expand(tasks)[..., task] for v in others]
+            own = [None if v is None else v.expand(*tasks, 1)[..., task, :] for v in others]
             noise = self._noise.expand(tasks)[..., task]
             parts, loss = self._updated(parts, rows[..., task, None, :], own, noise)
             losses.append(loss)
@@ -208,9 +212,8 @@ class Learner:
     def _updated(
         self, parts: list[Part], rows: Tensor, others: Any, noise: Tensor
     ) -> tuple[list[Part], Tensor]:
-        columns: Any = [None if value is None else value.unsqueeze(-1) for value in others]
         given = self._model.likelihood
-        after = [part.updated(part.likelihood(given, noise), rows, *columns) for part in parts]
+        after = [part.updated(part.likelihood(given, noise), rows, *others) for part in parts]
         return after, _log_mass(parts) - _log_mass(after)
 
     def _log_shares(self) -> Tensor:
@@ -241,11 +244,11 @@ class Learner:
         return widened(x, device), shift
 
     def _rows(self, x: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The inputs (…, K, D) of the K linear predictors to all the weights, and their offset."""
-        model = self._model
+        """The inputs (…, K, D) of the K linear predictors to all the weights, and their offsets."""
+        model, offset = self._model, None if offset is None else offset.unsqueeze(-1)
         if self._units is not None:
-            x, shift = (x @ self._units).split(model.features, -1)
-            offset = shift[..., 0] if offset is None else offset + shift[..., 0]
+            x, shift = (x @ self._units).tensor_split([model.weights], -1)
+            offset = shift if offset is None else offset + shift
         count = self._joined if model.joins_tasks else model.classes
         if count is None:
             return x.unsqueeze(-2), offset

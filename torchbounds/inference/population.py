@@ -22,8 +22,11 @@ class Noise:
 
 
 class Population(NamedTuple):
+    """With `shared` effects (D,), the prior is that of the varying weights' departures from them."""
+
     prior: Prior
     noise: Noise = Noise()
+    shared: Tensor | None = None
 
 
 class NestedGaussian(Prior, listed=False):
@@ -39,6 +42,44 @@ class NestedGaussian(Prior, listed=False):
         """A search may try any values."""
 
 
+class Shifted(Prior, listed=False):
+    """w = loc + u, where u has any prior at the positions `varying`, and is 0 at the others."""
+
+    _nested = ("parts",)
+    loc: Tensor = hyperparameter(constraints.real)  # (D,)
+    varying: Tensor = hyperparameter(constraints.nonnegative_integer)  # (V,)
+    parts: tuple[Prior]  # only u's prior
+
+    def __post_init__(self) -> None:
+        """A search may try any values."""
+
+    @classmethod
+    def of(cls, prior: Prior, zeros: Tensor) -> Self:
+        """Any prior on weights shaped as `zeros`, in this form."""
+        if isinstance(prior, cls):
+            return prior
+        return cls(zeros, torch.arange(len(zeros), device=zeros.device), (prior,))
+
+    @property
+    def departures(self) -> Prior:
+        return self.parts[0]
+
+    def around(self, departures: Prior) -> Self:
+        return dataclasses.replace(self, parts=(departures,))
+
+    def _mixture_parts(self) -> list[tuple[Tensor, Prior]]:
+        return [(weight, self.around(part)) for weight, part in self.departures._mixture_parts()]
+
+    def padded(self, values: Tensor) -> Tensor:
+        """From (…, V) to (…, D), with 0 for the weights that do not vary."""
+        zeros = values.new_zeros(*values.shape[:-1], len(self.loc))
+        return zeros.index_copy(-1, self.varying, values)
+
+    def moments(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of w, from those of u. The second may also be a square root of a covariance."""
+        return self.loc + self.padded(mean), self.padded(self.padded(covariance).mT).mT
+
+
 class GaussianPrior(NamedTuple):
     """Any Gaussian prior in that form, which is how the solvers take it."""
 
@@ -50,6 +91,9 @@ class GaussianPrior(NamedTuple):
     def of(cls, prior: Prior, size: int) -> Self | None:
         if isinstance(prior, NestedGaussian):
             return cls(prior.loc, prior.factors)
+        if isinstance(prior, Shifted):
+            own = cls.of(prior.departures, len(prior.varying))
+            return own and cls(*prior.moments(own.loc, own.factors), own.is_diagonal)
         levels: list[Covariance] | None = prior._gaussian_levels(size)
         if levels is None:
             return None

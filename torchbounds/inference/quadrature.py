@@ -9,25 +9,22 @@ prior × site, and follow the prior while the sites are held still. The estimate
 function of the prior, and autograd gives its exact gradient.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchbounds.inference.nesting import Forest, Level, Sites
 from torchbounds.inference.rows import Rows
+from torchbounds.inference.rules import Rule, grid, random_rotations, shells
 from torchbounds.numerics.algebra import add_up, identity_like, inverse_root
 
 MOST_AXES = 32  # at one level. With more, so few nodes are less accurate than the bound.
 _LEAST_INFORMATION = 1e-10  # A direction that the rows see less than this is not integrated over.
 _SETTLED = 2e-5  # nats a task, between one rule and the next
 _MOST_WORK = 2**23  # rows × nodes in one batch, beyond which no finer rule is tried
-_FINEST_GAUSS_HERMITE = 40  # nodes on one axis
-_EVEN_REACH = 14.0  # standard deviations that an evenly spaced rule covers on each side
 # Ever finer rules, as the nodes on each axis, by the number of axes over all levels.
 _GRIDS = {
     0: (1,),
@@ -38,17 +35,6 @@ _GRIDS = {
 MOST_GRID_AXES = max(_GRIDS)
 # Nodes for a task where there are too many axes for a grid, and the most that nesting may need.
 _FLAT_NODES, _NESTED_NODES, _MOST_NODES = 128, 512, 2048
-_MOST_SPHERES = 4
-
-
-class Rule(NamedTuple):
-    """E f(z) ≈ Σ exp(log_weights) f(nodes), for z ~ N(0, I)."""
-
-    nodes: Tensor  # (N, axes)
-    log_weights: Tensor  # (N,)
-
-    def to(self, device: torch.device) -> "Rule":
-        return Rule(self.nodes.to(device), self.log_weights.to(device))
 
 
 class Proposal(NamedTuple):
@@ -80,7 +66,7 @@ def propose(
         return None
     # A coarse rule errs by a different amount each way it is turned, which cancels over tasks.
     rotations = [
-        _rotations(count, own, level).to(loc.device)
+        random_rotations(count, own, level).to(loc.device)
         if sum(axes) > MOST_GRID_AXES
         else torch.eye(own, dtype=loc.dtype, device=loc.device)
         for level, (count, own) in enumerate(zip(forest.sizes, axes, strict=True))
@@ -159,58 +145,18 @@ def _conditionals(
     return found[::-1]
 
 
-def _rotations(count: int, axes: int, seed: int) -> Tensor:
-    """The same random orthogonal matrices (count, axes, axes) every time."""
-    normal = np.random.default_rng([seed, axes]).normal(size=(count, axes, axes))
-    orthogonal, triangle = np.linalg.qr(normal)
-    return torch.from_numpy(orthogonal * np.sign(triangle.diagonal(axis1=1, axis2=2))[:, None])
-
-
 def _ever_finer(axes: list[int], most_nodes: int) -> Iterator[list[Rule]]:
     """Choices of a rule for each level, which has so many axes. There may be none."""
     if sum(axes) in _GRIDS:
         for rung, count in enumerate(_GRIDS[sum(axes)]):
             if not rung or count ** sum(axes) <= most_nodes:
-                yield [_grid(own, count) for own in axes]
+                yield [grid(own, count) for own in axes]
         return
     levels = sum(own > 0 for own in axes)
     each = _FLAT_NODES if levels == 1 else round(_NESTED_NODES ** (1 / levels))
     rules = [
-        _shells(own, each) if own > 2 else _grid(own, max(2, int(each ** (1 / max(own, 1)))))
+        shells(own, each) if own > 2 else grid(own, max(2, int(each ** (1 / max(own, 1)))))
         for own in axes
     ]
     if max(axes) <= MOST_AXES and math.prod(len(rule.nodes) for rule in rules) <= _MOST_NODES:
         yield rules
-
-
-@functools.lru_cache(64)
-def _grid(axes: int, count: int) -> Rule:
-    """Gauss–Hermite's rule on each axis. A very fine rule is evenly spaced instead."""
-    if count <= _FINEST_GAUSS_HERMITE:
-        points, weights = np.polynomial.hermite_e.hermegauss(count)
-    else:
-        points = np.linspace(-_EVEN_REACH, _EVEN_REACH, count)
-        weights = np.exp(-(points**2) / 2)
-    picks = np.indices((count,) * axes).reshape(axes, count**axes).T
-    log_weights = np.log(weights / weights.sum())[picks].sum(1)
-    with torch.inference_mode(False):
-        return Rule(torch.from_numpy(points[picks]), torch.from_numpy(log_weights))
-
-
-@functools.lru_cache(64)
-def _shells(axes: int, count: int) -> Rule:
-    """About `count` nodes on a few spheres, whose radii are Gauss's rule for ‖z‖.
-
-    On each sphere they are both ends of the axes of some random frames.
-    """
-    spheres = int(np.clip(count // (2 * axes), 2, _MOST_SPHERES))
-    frames = max(1, count // (2 * axes * spheres))
-    # ‖z‖²/2 is Gamma(axes/2), whose rule comes from the Laguerre polynomials' recurrence.
-    order = np.arange(spheres)
-    below = np.sqrt(order[1:] * (order[1:] + axes / 2 - 1))
-    half_squares, vectors = np.linalg.eigh(np.diag(2 * order + axes / 2) + np.diag(below, -1))
-    ends = _rotations(spheres * frames, axes, count).numpy().reshape(spheres, -1, axes)
-    nodes = np.sqrt(2 * half_squares)[:, None, None] * np.concatenate([ends, -ends], 1)
-    log_weights = np.log(vectors[0] ** 2 / nodes.shape[1]).repeat(nodes.shape[1])
-    with torch.inference_mode(False):
-        return Rule(torch.from_numpy(nodes.reshape(-1, axes)), torch.from_numpy(log_weights))

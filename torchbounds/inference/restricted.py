@@ -18,7 +18,7 @@ _WELL_CONDITIONED = 3e3  # signal to noise, up to which Woodbury's difference ke
 
 def restriction(batches: Sequence[Batch], population: Population, basis: Tensor) -> Tensor:
     """½ ln det(Σ XᵀV⁻¹X) − (p/2) ln 2π, for the p shared effects in the columns of `basis`."""
-    prior, noise = population
+    prior, noise, _ = population
     assert isinstance(prior, NestedGaussian)
     factors, count = prior.factors.detach(), basis.shape[1]
     total = torch.stack([_information(x, factors / noise.level) for x in batches]).sum(0)

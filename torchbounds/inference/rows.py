@@ -1,13 +1,15 @@
 """Tasks whose rows have no summary: logistic, Poisson and softmax."""
 
+import functools
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbounds.inference.population import Noise
+from torchbounds.inference.skew import loss_with_skew
 from torchbounds.inference.solution import Expected
 from torchbounds.inference.summaries import Summaries
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood
@@ -25,7 +27,7 @@ class Rows:
     x: Tensor  # (tiles, length, n), zero where padded
     y: Tensor  # (tiles, length)
     weight: Tensor  # (tiles, length), how many times a row counts, so 0 where padded
-    offset: Tensor | None  # (tiles, length), added to the predictor
+    offset: Tensor | None  # (tiles, length, 1 or K), added to the predictors
     owner: Tensor  # (tiles,)
     tasks: int
     predictors: int
@@ -33,6 +35,8 @@ class Rows:
     longest: int  # the most rows of a task
     draws: int = DRAWS  # for an estimate of the log-loss
     remembered: Summaries | None = None  # added to each task's log-loss, at noise 1
+    # What Q is taken to be: Gaussian, anything with its moments, or the best such (no bound).
+    q: Literal["gaussian", "any", "best"] = "gaussian"
 
     @classmethod
     def tiled(
@@ -60,7 +64,7 @@ class Rows:
             pad(x, (0, 0, 0, 1))[index],
             pad(y, (0, 1))[index],
             pad(torch.ones_like(y) if weight is None else weight, (0, 1))[index],
-            None if offset is None else pad(offset, (0, 1))[index],
+            None if offset is None else pad(offset, (0, 1))[index, None],
             torch.as_tensor(owner, device=x.device),
             len(lengths),
             predictors,
@@ -73,10 +77,11 @@ class Rows:
         return self.predictors * self.x.shape[-1]
 
     def with_only(self, kept: Tensor, others: Tensor) -> Self:
-        """As `Summaries.with_only`, for a single predictor."""
-        offset = self._shifted((self.x @ others).unsqueeze(-1))[..., 0]
+        """As `Summaries.with_only`. Every predictor must keep the same features."""
+        offset = self._shifted(self.x @ others.view(self.predictors, -1).T)
+        x = self.x[..., kept[: len(kept) // self.predictors]]
         remembered = self.remembered and self.remembered.with_only(kept, others)
-        return replace(self, x=self.x[..., kept], offset=offset, remembered=remembered)
+        return replace(self, x=x, offset=offset, remembered=remembered)
 
     def gram(self) -> Tensor:
         flat = self.x.flatten(0, 1)
@@ -97,9 +102,7 @@ class Rows:
             return precision + more_precision, shift + more_shift
         return precision, shift
 
-    def expected(
-        self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool, gaussian: bool
-    ) -> Expected:
+    def expected(self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool) -> Expected:
         x, k, n = self.x, self.predictors, self.x.shape[-1]
         if k == 1:
             width = (x @ covariance[self.owner] * x).sum(-1).clamp(min=0)[..., None, None]
@@ -107,15 +110,19 @@ class Rows:
             blocks = covariance.view(-1, k, n, k, n).permute(0, 2, 4, 1, 3).flatten(3).flatten(1, 2)
             width = (outer(x, x).flatten(2) @ blocks[self.owner]).unflatten(-1, (k, k))
         center = self._shifted(x @ mean.view(-1, k, n).mT[self.owner])
-        rule = self.likelihood._expected_loss if gaussian else self.likelihood._loss_from_moments
+        rule = {
+            "gaussian": self.likelihood._expected_loss,
+            "any": self.likelihood._loss_from_moments,
+            "best": functools.partial(loss_with_skew, self.likelihood),
+        }[self.q]
         loss, gradient, hessian = self._by_task(rule(self.y, center, width))
         if self.remembered is not None:
-            more = self.remembered.expected(mean, covariance, Noise(), bound, gaussian)
+            more = self.remembered.expected(mean, covariance, Noise(), bound)
             loss, gradient = loss + more.loss, gradient + more.gradient
             hessian = hessian + more.hessian
         return Expected(loss, gradient, hessian, loss.new_zeros(len(loss), 2), loss * 0)
 
-    def loss_at(self, weights: Tensor) -> Tensor:
+    def loss_at(self, weights: Tensor, noise: Noise | None = None) -> Tensor:
         """Each task's log-loss at its own draws (B, draws, D), of shape (B, draws).
 
         Autograd can follow the result to the draws, without keeping a number for each row.
@@ -125,7 +132,8 @@ class Rows:
         losses, gradients = [], []
         for some in weights.detach().split(at_once, 1):
             eta = self.x @ some.reshape(self.tasks, -1, self.x.shape[-1]).mT[self.owner]
-            eta = self._shifted(eta).unflatten(-1, (-1, self.predictors))
+            eta = eta.unflatten(-1, (-1, self.predictors))
+            eta = eta if self.offset is None else eta + self.offset.unsqueeze(-2)
             loss, slope = self.likelihood._loss_and_slope(self.y.unsqueeze(-1), eta)
             losses.append((self.weight.unsqueeze(1) @ loss)[:, 0])
             if tracked:
@@ -138,7 +146,7 @@ class Rows:
         return loss + (gradient * (weights - weights.detach())).sum(-1)
 
     def _shifted(self, eta: Tensor, sign: int = 1) -> Tensor:
-        return eta if self.offset is None else eta.add(self.offset.unsqueeze(-1), alpha=sign)
+        return eta if self.offset is None else eta.add(self.offset, alpha=sign)
 
     def _by_task(self, terms: ExpectedLoss) -> tuple[Tensor, Tensor, Tensor]:
         """Rows' terms in the predictors, as tasks' terms in the weights."""

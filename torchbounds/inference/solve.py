@@ -5,20 +5,35 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.inference import independent
+from torchbounds.inference import independent, local_scales
 from torchbounds.inference.any_prior import UnderAnyPrior
 from torchbounds.inference.exact import Exact
 from torchbounds.inference.gaussian_prior import UnderGaussian
 from torchbounds.inference.nesting import Forest, Sites
-from torchbounds.inference.population import GaussianPrior, NestedGaussian, Noise, Population
-from torchbounds.inference.quadrature import Proposal
+from torchbounds.inference.population import (
+    GaussianPrior,
+    NestedGaussian,
+    Noise,
+    Population,
+    Shifted,
+    linearized,
+)
 from torchbounds.inference.rows import Rows
-from torchbounds.inference.solution import Component, Purpose, Solution, is_search, mixed
+from torchbounds.inference.solution import (
+    Component,
+    Marginals,
+    Purpose,
+    Solution,
+    is_search,
+    mixed,
+    transfer,
+)
 from torchbounds.inference.spike_and_slab import UnderSpikeAndSlab
 from torchbounds.inference.student_t import Solver, mix_scales
 from torchbounds.inference.summaries import Summaries
@@ -26,6 +41,7 @@ from torchbounds.inference.variational import Problem
 from torchbounds.numerics.algebra import add_up, outer, times
 from torchbounds.priors import Prior, SpikeAndSlab
 from torchbounds.priors.base import center_and_spread
+from torchbounds.priors.common.covariance import Dense
 
 # The most Gaussians to solve one by one, in place of approximating their mixture.
 _MOST_COMBINATIONS = {Summaries: 256, Rows: 16}
@@ -44,8 +60,7 @@ class Batch:
     memory: dict[tuple[int, ...], dict[int, Sites]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
     )
-
-    proposals: dict[tuple[int, ...], dict[int, Proposal | None]] = dataclasses.field(
+    proposals: dict[tuple[int, ...], dict[int, Any]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
     )
 
@@ -59,8 +74,8 @@ class Batch:
         """Each group's log-loss or a bound on it, for a prior on one flat vector on this device.
 
         Only a search starts from earlier sites, so nothing else depends on what came before.
-        With `integrate`, a search gets the log-loss by quadrature wherever it would get a bound
-        under a Gaussian. The first such call places the nodes, and later ones keep them.
+        With `integrate`, a search gets an estimate of the log-loss in place of a bound on it.
+        The first such call places the integral's nodes, and later ones keep them.
         """
         problem = Problem(
             self.data, self.forest, population.noise, purpose, {}, {} if integrate else None
@@ -77,27 +92,61 @@ class Batch:
         if problem.proposals is not None:
             problem = problem._replace(proposals=self.proposals[path])
         apart = problem._replace(purpose="search") if searching else problem
-        like = torch.empty(data.size, dtype=torch.float64, device=self.forest.groups[0].device)
         if parts := prior._mixture_parts():
             return self._solve_mixture(parts, apart, tolerance, path)
         if gaussian := GaussianPrior.of(prior, data.size):
             return self._gaussian(gaussian, problem)(1.0, tolerance)
-        if (df := prior._degrees_of_freedom) is not None:
-            loc, scale = center_and_spread(prior, like)
-            solver = self._gaussian(GaussianPrior(loc, scale.diag()[None], True), apart, True)
+        zeros = torch.zeros(data.size, dtype=torch.float64, device=self.forest.groups[0].device)
+        whole = Shifted.of(prior, zeros)
+        own, like = whole.departures, zeros[whole.varying]
+        if (df := own._degrees_of_freedom) is not None:
+            loc, scale = center_and_spread(own, like)
+            gaussian = GaussianPrior(*whole.moments(loc, scale.diag()[None]), True)
             # For a Gaussian Q, this is far below what it loses anyway.
             negligible = 1e-5 if isinstance(data, Rows) else 1e-6 if searching else 1e-10
             least = (
                 data.least_loss(problem.noise) if isinstance(data, Summaries) else self._least_loss
             )
-            return mix_scales(solver, df, data.size, least, negligible, not searching)
-        if isinstance(data, Summaries) and independent.applies(prior, data, problem.noise):
-            return independent.solve_each_weight(prior, data, problem.noise)
-        if combinations := _combinations(prior, like, _MOST_COMBINATIONS[type(data)]):
-            return self._solve_mixture(combinations, apart, tolerance, path)
-        if isinstance(prior, SpikeAndSlab):
-            return UnderSpikeAndSlab(problem, prior, like).solve(tolerance)
-        return UnderAnyPrior(problem, prior, like).solve(tolerance)
+            solver = self._gaussian(gaussian, apart, True)
+            return mix_scales(solver, df, len(like), least, negligible, not searching)
+
+        # From here on, the shared effects only add to each row's predictors.
+        fewer = data if own is prior else data.with_only(whole.varying, whole.loc.detach())
+        if isinstance(fewer, Summaries) and independent.applies(own, fewer, problem.noise):
+            solution = independent.solve_each_weight(own, fewer, problem.noise)
+            return solution if own is prior else _with_shared_effects(solution, whole, problem)
+        if combinations := _combinations(own, like, _MOST_COMBINATIONS[type(data)]):
+            parts = [(log_weight, whole.around(part)) for log_weight, part in combinations]
+            return self._solve_mixture(parts, apart, tolerance, path)
+
+        def by_variation(problem: Problem, tolerance: float) -> Solution:
+            smaller = problem._replace(data=fewer)
+            solver = (
+                UnderSpikeAndSlab(smaller, own, like)
+                if isinstance(own, SpikeAndSlab)
+                else UnderAnyPrior(smaller, own, like)
+            )
+            solution = solver.solve(tolerance)
+            if own is prior:
+                return solution
+            if isinstance(data, Rows):
+                problem = problem._replace(data=dataclasses.replace(data, q=solver.problem.data.q))
+            return _with_shared_effects(solution, whole, problem)
+
+        if not local_scales.applies(whole):
+            return by_variation(problem, tolerance)
+        if problem.proposals is not None:
+            if not problem.proposals:
+                with torch.no_grad():
+                    (q,) = by_variation(problem._replace(proposals=None), 1e-4).posterior
+                problem.proposals[0] = local_scales.propose(data, problem.noise, whole, q)
+            return Solution(local_scales.log_loss(data, problem.noise, whole, problem.proposals[0]))
+        solution = by_variation(problem, tolerance)
+        if problem.purpose != "estimate":
+            return solution
+        draws = local_scales.propose(data, problem.noise, whole, *solution.posterior)
+        estimate = local_scales.log_loss(data, problem.noise, whole, draws)
+        return solution._replace(loss=solution.loss.fmin(estimate))
 
     def _solve_mixture(
         self,
@@ -135,11 +184,11 @@ class Batch:
         if isinstance(data, Summaries):
             return data
         mean, covariance = self.posterior_moments(self.solve(population, "bound").posterior)
-        loss, gradient, hessian, *_ = data.expected(mean, covariance, Noise(), True, True)
+        loss, gradient, hessian, *_ = data.expected(mean, covariance, Noise(), True)
         rows = add_up((data.weight > 0).sum(1).double(), data.owner, data.tasks)
         shape = Summaries.of_sites(hessian, times(hessian, mean) - gradient, rows)
         # The height decides how the parts of a mixture share a task.
-        missing = loss - shape.expected(mean, covariance, Noise(), True, True).loss
+        missing = loss - shape.expected(mean, covariance, Noise(), True).loss
         return dataclasses.replace(shape, leftover=2 * missing)
 
     def shares(self, posterior: Sequence[Component]) -> Tensor:
@@ -160,6 +209,29 @@ class Batch:
             second = part.covariance.dense() + outer(part.mean - mean, part.mean - mean)
             covariance += (share * second).where(share > 0, 0.0)
         return mean, covariance
+
+
+def _with_shared_effects(solution: Solution, prior: Shifted, problem: Problem) -> Solution:
+    """From the solution for the departures alone, the one for all the weights.
+
+    The loss's gradient in the shared effects is the posterior's mean of the rows' own gradient.
+    """
+    (part,), bound = solution.posterior, not is_search(problem.purpose)
+    with torch.no_grad():
+        mean, covariance = prior.moments(part.mean, part.covariance.dense())
+        expected = problem.data.expected(mean, covariance, problem.noise, bound)
+
+    def marginals() -> Marginals:
+        assert part.marginals is not None
+        shares, means, deviations = part.marginals()
+        shares = shares[..., :1] + prior.padded(shares - shares[..., :1])  # Any do where u is 0.
+        return Marginals(shares, prior.loc + prior.padded(means), prior.padded(deviations))
+
+    follows = functools.partial(transfer, covariance, expected.hessian)
+    moments = mean, Dense(covariance), part.noise_variance
+    whole = Component(part.log_weight, *moments, follows, part.marginals and marginals)
+    loss = linearized(solution.loss, prior.loc, expected.gradient)
+    return Solution(loss, (whole,), solution.exact)
 
 
 def _combinations(prior: Prior, like: Tensor, most: int) -> list[tuple[Tensor, Prior]]:

@@ -6,6 +6,7 @@ variance given only those that are on. So KL(Q‖prior) is at most
 usual mean field, and where every πᵢ is 0 or 1 it is the full Gaussian on the weights that are on.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class UnderSpikeAndSlab(Variational):
         self.prior, data = prior, problem.data
         # A loss without a ceiling on its curvature needs a Gaussian Q, so each π is 0 or 1.
         self.gaussian = isinstance(data, Rows) and not data.likelihood._is_smooth
+        if isinstance(data, Rows) and not self.gaussian:
+            self.problem = problem._replace(data=dataclasses.replace(data, q="any"))
         self.slab_precision = prior.scale.detach().expand_as(like) ** -2
         self.prior_odds = -prior.spike.detach().logit()
 
@@ -61,7 +64,7 @@ class UnderSpikeAndSlab(Variational):
         slab = _Slab(log_odds, on, diagonal(second), diagonal(root), slab_mean)
         switching = torch.diag_embed(on * (1 - on) * slab.squares)
         mean, covariance = on * slab_mean, outer(on, on) * slab_covariance + switching
-        expected, sites = self.expect(mean, covariance, self.gaussian)
+        expected, sites = self.expect(mean, covariance)
         products = sites.precision * second
         in_on = times(products, on) + diagonal(products) * (0.5 - on) - sites.shift * slab_mean
         wanted = (self.prior_odds - self._slab_kl(slab) - in_on).clamp(-_CERTAIN, _CERTAIN)

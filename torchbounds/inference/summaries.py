@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchbounds.devices import in_slices
-from torchbounds.inference.noise import Spectrum, integrate
-from torchbounds.inference.population import Noise
+from torchbounds.inference.noise import Integral, Spectrum, integrate
+from torchbounds.inference.population import Noise, linearized
 from torchbounds.inference.solution import Expected
 from torchbounds.numerics.algebra import diagonal, leading, times
 
@@ -71,7 +71,12 @@ class Summaries:
     def with_only(self, kept: Tensor, others: Tensor) -> Self:
         """As a function of the weights `kept`, with the rest at `others` (D,), which is 0 there."""
         target = self.target - self.root @ others
-        return type(self)(self.root[..., kept], target, self.leftover, self.rows)
+        table = torch.cat([self.root[..., kept], target.unsqueeze(-1)], -1)
+        triangle = torch.linalg.qr(torch.nn.functional.pad(table, (0, 0, 0, 1)), "r").R
+        root, target = triangle[..., :-1], triangle[..., -1]
+        unseen = target * (root == 0).all(-1)
+        leftover = self.leftover + unseen.square().sum(-1)
+        return type(self)(root[:, :-1], (target - unseen)[:, :-1], leftover, self.rows)
 
     def filled_from(self, other: Self) -> Self:
         """With the other's summary for each task that has no rows here."""
@@ -112,9 +117,7 @@ class Summaries:
 
     def least_loss(self, noise: Noise) -> Tensor:
         """No prior over the weights gives a task a lower log-loss than this."""
-        none = self.target[:, :0]
-        spectrum = Spectrum(none, none, self.leftover, self.rows)
-        return integrate(spectrum, noise.level, noise.spread, False).loss
+        return _over_noise(self.leftover, self.rows, noise, False).loss
 
     def fits_a_task_exactly(self) -> bool:
         """Whether a residual was raised from rounding in a task with rows to spare."""
@@ -125,19 +128,32 @@ class Summaries:
         scaled = self.root.mT / noise.level**2
         return scaled @ self.root, times(scaled, self.target)
 
-    def expected(
-        self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool, gaussian: bool
-    ) -> Expected:
+    def expected(self, mean: Tensor, covariance: Tensor, noise: Noise, bound: bool) -> Expected:
         """E ℓ(w) for any w with these moments, at the best distribution of the task's noise."""
         residual = self.target - times(self.root, mean)
         width = (self.root @ covariance * self.root).sum((-2, -1)).clamp(min=0)
-        squares, none = self.leftover + residual.square().sum(-1) + width, residual[:, :0]
-        spectrum = Spectrum(none, none, squares, self.rows)
-        integral = integrate(spectrum, noise.level, noise.spread, bound)
+        squares = self.leftover + residual.square().sum(-1) + width
+        integral = _over_noise(squares, self.rows, noise, bound)
         scaled = self.root.mT * (integral.weights / integral.variance).sum(-1)[:, None, None]
         variance = (integral.weights * integral.variance).sum(-1)
         gradient = -times(scaled, residual)
         return Expected(integral.loss, gradient, scaled @ self.root, integral.gradient, variance)
+
+    def loss_at(self, weights: Tensor, noise: Noise) -> Tensor:
+        """As `Rows.loss_at`. Autograd can also follow the result to the noise."""
+        residuals = self.target.unsqueeze(1) - weights @ self.root.mT
+        squares = (self.leftover.unsqueeze(1) + residuals.square().sum(-1)).flatten()
+        rows = self.rows.repeat_interleave(weights.shape[1])
+        integral = _over_noise(squares.detach(), rows, noise, False)
+        change = (integral.weights / integral.variance).sum(-1) * (squares - squares.detach()) / 2
+        loss = linearized(integral.loss + change, noise.tracked, integral.gradient)
+        return loss.view(weights.shape[:2])
+
+
+def _over_noise(squares: Tensor, rows: Tensor, noise: Noise, bound: bool) -> Integral:
+    """The log-loss of so many rows, whose squared residuals have this sum."""
+    none = squares.new_zeros(len(squares), 0)
+    return integrate(Spectrum(none, none, squares, rows), noise.level, noise.spread, bound)
 
 
 class Remembered(NamedTuple):

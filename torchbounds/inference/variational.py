@@ -5,6 +5,7 @@ its shift. So Q is held as one Gaussian site a task, and each step moves the sit
 Q gives a valid bound, so stopping early costs only tightness.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from torch import Tensor
 from torchbounds.devices import is_cheap_to_read, is_time_to_look
 from torchbounds.inference.nesting import Forest, Sites
 from torchbounds.inference.population import Noise, linearized
-from torchbounds.inference.quadrature import Proposal
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import (
     Component,
@@ -44,7 +44,14 @@ class Problem(NamedTuple):
     noise: Noise
     purpose: Purpose
     memory: dict[int, Sites]  # the likelihood's sites from earlier solves, about w = 0
-    proposals: dict[int, Proposal | None] | None = None  # None keeps a search to the bound
+    # Where the nodes of a numerical integral lie. None keeps a search to the bound.
+    proposals: dict[int, Any] | None = None
+
+    def with_skew(self) -> "Problem":
+        """For a search that wants the log-loss itself, where it is too hard to integrate."""
+        if self.proposals is None or isinstance(self.data, Summaries) or self.data.q != "gaussian":
+            return self
+        return self._replace(data=dataclasses.replace(self.data, q="best"), proposals=None)
 
 
 class State(NamedTuple):
@@ -75,13 +82,9 @@ class Variational:
     def assess(self, parameters: Parameters) -> State:
         raise NotImplementedError
 
-    def expect(
-        self, mean: Tensor, covariance: Tensor, gaussian: bool = True
-    ) -> tuple[Expected, Sites]:
+    def expect(self, mean: Tensor, covariance: Tensor) -> tuple[Expected, Sites]:
         data, noise = self.problem.data, self.problem.noise
-        expected = data.expected(
-            self.center + mean, covariance, noise, not self.searching, gaussian
-        )
+        expected = data.expected(self.center + mean, covariance, noise, not self.searching)
         return expected, Sites(expected.hessian, times(expected.hessian, mean) - expected.gradient)
 
     @torch.no_grad()
@@ -94,12 +97,12 @@ class Variational:
 
     def solution(self, loss: Tensor, state: State) -> Solution:
         expected = state.expected
-        if self.searching:
-            in_noise = self.forest.by_group(expected.in_noise)
-            return Solution(linearized(loss, self.problem.noise.tracked, in_noise))
+        loss = linearized(loss, self.problem.noise.tracked, self.forest.by_group(expected.in_noise))
         moments = self.center + state.mean, Dense(state.covariance)
         follows = functools.partial(self.transfer, state)
-        part = Component(-loss, *moments, expected.noise_variance, follows, self.marginals(state))
+        part = Component(
+            -loss.detach(), *moments, expected.noise_variance, follows, self.marginals(state)
+        )
         return Solution(loss, (part,))
 
     def marginals(self, state: State) -> Callable[[], Marginals] | None:

@@ -74,6 +74,8 @@ def _model_in_words(prior: Prior, fit: FitEntry) -> list[str]:
     text = [f"The model is {fit.formula.text}"] if fit.formula else []
     if not (fit.formula and prior.family == "multivariate-gaussian"):  # The table describes that.
         text += wording.prior_in_words(prior)
+    if fit.standardized_prior.loc is not None and fit.standardized_prior.factors is None:
+        text.append("That is the prior of the varying weights' departures from the shared effects.")
     if fit.units == "standardized":
         text.append("These values are for centred, standardised features.")
     if fit.noise is not None:
@@ -131,8 +133,12 @@ def _weights(
         margin = max((high - low) / 2, 1e-3 * max(abs(low), abs(high))) or 1.0
         x = np.linspace(low - margin, high + margin, 201)
         densities = marginal_densities(prior, x)
-        known = densities is not None and densities.shape[1] in (1, len(names))
-        density = densities[:, at % densities.shape[1]] if densities is not None and known else None
+        # A prior covers all the weights alike, or each of them, or each of those that vary.
+        columns = {1: 0, len(shown_at): shown_at.index(at), len(names): at}
+        known = densities is not None and densities.shape[1] in columns
+        density = (
+            densities[:, columns[densities.shape[1]]] if densities is not None and known else None
+        )
         panels.append((names[at], weights[:, at], x, density))
     shown = ""
     if len(panels) < len(shown_at):

@@ -58,6 +58,9 @@ class HeadModel:
         loc = torch.zeros_like(self.prior.scale_tril[0])
         return {"units": "table", "loc": loc, "exchangeable": True, "temperature": self.temperature}
 
+    def for_a_learner(self) -> tuple[None, None]:
+        return None, None
+
     def level_covariances(self) -> dict[str, Tensor]:
         return {self.columns.task[-1]: self.prior.scale_tril @ self.prior.scale_tril.T}
 

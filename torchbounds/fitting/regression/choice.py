@@ -140,9 +140,8 @@ def fit_choice(dataset: Dataset, request: Request, choice: Choice, controls: Con
     """The chosen model's fit to a standardised dataset, in the request's own units."""
     encoding, form = dataset.encoding, Form(choice.covariance, choice.noise, reml=request.reml)
     if request.start is not None or request.prior not in WHITENED:
-        prior, moving = request.template(choice.covariance, encoding.shape)
-        units = request.encoding(encoding)
-        return fit_any_family(dataset, units, prior, moving, choice.noise, controls)
+        family = request.family(choice.covariance, encoding)
+        return fit_any_family(dataset, request.encoding(encoding), family, choice.noise, controls)
     simpler = None
     if choice.noise == "per-task" and encoding.size > _LARGEST_FULL and form.covariance != "full":
         pooled = Form(choice.covariance, "pooled")

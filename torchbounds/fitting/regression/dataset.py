@@ -12,21 +12,54 @@ import torch
 from torchbounds.bounds.plan import flattened
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
+from torchbounds.devices import HOST
 from torchbounds.inference.nesting import Forest
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import GaussianPrior, NestedGaussian, Population, Shifted
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import DRAWS
-from torchbounds.priors import Mixture
+from torchbounds.priors import Mixture, Prior
 
 FALLBACK_SCALE = 2.5
 _ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out
 _GIANT = 5000  # rows
 # Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}
+
+
+def varying_shape(encoding: Encoding) -> tuple[int, ...]:
+    """Of the weights that differ between tasks."""
+    return (*encoding.shape[:-1], len(encoding.effects.varying))
+
+
+def on_one_vector(population: Population, encoding: Encoding) -> Prior:
+    """The prior of all a task's weights as one vector, with the shared effects in it."""
+    prior, _, shared = population
+    if isinstance(prior, NestedGaussian | Shifted):
+        return prior
+    varying = torch.tensor(encoding.positions(encoding.effects.varying), device=HOST)
+    if shared is not None:
+        return Shifted(shared, varying, (flattened(prior, varying_shape(encoding)),))
+    flat = flattened(prior, encoding.shape)
+    if not encoding.standardized or len(varying) == encoding.size:
+        return flat
+    # A named Student-t or Laplace prior has a mean, and a trace of scale, for every weight.
+    loc = next(x for _, x, field in flat._hyperparameters() if field.units == "loc")
+    own = flat._map(lambda _, x, field: x[varying] if field.per_feature else x)
+    return Shifted(loc, varying, (records.changed(own, loc=None),))
+
+
+def fallback_for(population: Population, encoding: Encoding, depth: int = 1) -> NestedGaussian:
+    """The wide prior. Shared effects that are kept apart from a prior hold under it too."""
+    wide = encoding.isotropic(FALLBACK_SCALE, depth)
+    if population.shared is None:
+        return wide
+    varies = encoding.pattern.any(0).any(1)
+    factors = wide.factors * varies * varies[:, None]
+    return NestedGaussian(factors, wide.loc.where(varies, population.shared))
 
 
 class Dataset:
@@ -169,16 +202,22 @@ class Dataset:
 
     def placed(self, population: Population, fallback: float = 0.0) -> Population:
         """As inference takes it: on one flat vector, on the device, with the fallback mixed in."""
-        prior = population.prior
-        if not isinstance(prior, NestedGaussian):
-            prior = flattened(prior, self.encoding.shape, self.device)
+        prior = on_one_vector(population, self.encoding)
         if fallback:
-            weights = torch.tensor(
-                [1 - fallback, fallback], dtype=torch.float64, device=self.device
-            )
-            parts = prior, self.encoding.isotropic(FALLBACK_SCALE, self.depth)
+            weights = torch.tensor([1 - fallback, fallback], dtype=torch.float64, device=HOST)
+            parts = prior, fallback_for(population, self.encoding, self.depth)
             prior = records.build(Mixture, {"weights": weights, "components": parts})
-        return population._replace(prior=prior.to(self.device))
+        return Population(prior.to(self.device), population.noise)
+
+    def needs_an_estimate(self, population: Population) -> bool:
+        """Whether a search can do better than a bound, where there is no closed form."""
+        if not self.summarized:
+            return True
+        placed, batch = self.placed(population), self.batches[0]
+        if GaussianPrior.of(placed.prior, self.encoding.size):
+            return False
+        batch.solve(placed, "total", 1e-3, integrate=True)
+        return any(batch.proposals.values())
 
     def solutions(
         self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression import whitening
-from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.dataset import Dataset, varying_shape
 from torchbounds.fitting.regression.objective import (
     OVERFLOW,
     ROUGH,
@@ -36,10 +37,11 @@ from torchbounds.numerics.algebra import triangular
 from torchbounds.optimize.coordinates import Coordinates, Moments
 from torchbounds.optimize.lbfgs import Box, Point
 from torchbounds.optimize.search import Block
-from torchbounds.priors import MultivariateGaussian, Prior
+from torchbounds.priors import Prior
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
+_LAST_GAIN = 1e-3  # nats a group, in a stage after which an integral's nodes need not move
 SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
 _RUNAWAY, _WIDE = 40.0, 3.0  # typical logits or log rates
 
@@ -85,10 +87,9 @@ def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Cont
     """Without asking for an integral that cannot be had, or for more than its own accuracy."""
     contrasts = max(dataset.encoding.predictors - 1, 1)
     axes = [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
-    has_df = start.prior._degrees_of_freedom is not None
-    is_gaussian_given_its_scale = has_df or isinstance(start.prior, NestedGaussian)
-    can_integrate = max(axes) <= quadrature.MOST_AXES and is_gaussian_given_its_scale
-    integrate = controls.integrate and can_integrate and not dataset.summarized
+    parts = [part for _, part in start.prior._mixture_parts()] or [start.prior]
+    has_df = any(part._degrees_of_freedom is not None for part in parts)
+    integrate = controls.integrate and dataset.needs_an_estimate(start)
     floor = 0.0
     if integrate:
         floor = (
@@ -126,7 +127,9 @@ class _Stages:
         flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
         reml = restriction_of(self.dataset, self.form)
         # Each stage places the nodes of a quadrature anew, so the last one must not move far.
-        last_gain = max(1e-3, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
+        last_gain = (
+            max(_LAST_GAIN, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
+        )
         while True:
             coordinates = self._coordinates(population)
             objective = Objective(
@@ -183,79 +186,133 @@ def _boundary(population: Population) -> str | None:
     return at_a_boundary(reached)
 
 
+class Family(NamedTuple):
+    """A prior of the varying weights to start from, and what to fit."""
+
+    prior: Prior
+    moving: list[str]  # its hyperparameters
+    shared: list[int]  # the features whose shared effects are fitted apart from it
+
+
 def fit_any_family(
-    standardized: Dataset,
-    encoding: Encoding,
-    prior: Prior,
-    moving: list[str],
-    noise: str | None,
-    controls: Controls,
+    standardized: Dataset, encoding: Encoding, family: Family, noise: str | None, controls: Controls
 ) -> Outcome:
-    """Move the named hyperparameters of a prior whose weights are in the encoding's units.
+    """The best prior of this family, and any shared effects, in the encoding's units.
 
     A Gaussian is fitted first, which gives the search its units and finds the right basin.
     """
-    dataset, form = standardized.under(encoding), Form("diagonal", noise)
-    if isinstance(prior, MultivariateGaussian):
-        form = Form("full", noise)
+    dataset, fields = standardized.under(encoding), list(family.prior._hyperparameters())
+    form = Form("full" if "scale_tril" in family.prior._declared else "diagonal", noise)
     pilot = fit_in_stages(standardized, first_guess(standardized, form), form, Controls(ROUGH / 10))
     start = off_zero(pilot.population, standardized, form)
     gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
-    loc, factor = matrix @ gaussian.loc + offset, matrix @ torch.cat([*gaussian.factors], 1)
-    label = f"{[tuple(x.shape) for _, x, _ in prior._hyperparameters()]} {noise}"
-    loc, factor, *level_and_spread = controls.pinned(
-        f"{label} pilot", (loc, factor, start.noise.level, start.noise.spread)
+    start = start._replace(
+        prior=NestedGaussian(matrix @ gaussian.factors, matrix @ gaussian.loc + offset)
     )
-    moments = Moments(loc.view(encoding.shape), factor.square().sum(1).view(encoding.shape))
-    coordinates = Coordinates(prior, moving, moments)
-    noises = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
-
-    def decode(x: Tensor) -> Population:
-        return Population(
-            coordinates.prior(x[: coordinates.size]), noises.noise(x[coordinates.size :])
-        )
-
-    parts = [part for _, part in prior._mixture_parts()] or [prior]
-    has_t = any(part._degrees_of_freedom is not None for part in parts)
-    tolerance = max(controls.tolerance, 3e-5 if has_t else 0)
-    objective, box = (
-        Objective(dataset, decode, tolerance),
-        Box.joined([coordinates.box(), noises.box]),
-    )
-    starts = [np.zeros(coordinates.size), coordinates.of(coordinates.template)]
-    if isinstance(prior, MultivariateGaussian):
-        fitted = {"scale_tril": triangular(factor), "loc": moments.mean}
-        starts.append(
-            coordinates.of(records.changed(coordinates.template, **_alike(fitted, prior)))
-        )
+    label = f"{[tuple(x.shape) for _, x, _ in fields]} {noise}"
+    label += f" {family.shared}" * bool(family.shared)
+    pin = functools.partial(controls.pinned, f"{label} pilot")
+    frame = _FamilyCoordinates(family, start, noise, dataset, pin)
+    # These coordinates are not whitened, so a small gradient says less.
+    loosest = max(controls.tolerance, ROUGH / 10)
+    controls = _attainable(controls, dataset, frame.population(torch.from_numpy(frame.starts[0])))
+    tolerance, label = min(controls.tolerance, loosest), label + " integral" * controls.integrate
+    objective = Objective(dataset, frame.population, tolerance, integrate=controls.integrate)
 
     def afresh(x: np.ndarray) -> Point:
         dataset.forget()
         return objective(x)
 
-    points = [afresh(box.clip(np.r_[x, np.zeros(noises.size)])) for x in starts]
-    if not (usable := [point for point in points if point.usable]):
+    if not (usable := [point for point in map(afresh, frame.starts) if point.usable]):
         raise ValueError(OVERFLOW)
-    dataset.forget()
-    # A scale of 0 is an optimum like any other here, and not a boundary to report.
-    scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
-    blocks = [
-        Block(x.name, x.axes) if x.name.startswith(scales) else x for x in coordinates.blocks()
-    ]
-    if noises.size:
-        blocks.append(Block("noise", slice(coordinates.size, None)))
-    x = min(usable, key=lambda point: point.value).x
-    _, search = objective.minimize(
-        x, box, controls, label, max_steps=controls.max_steps, blocks=blocks
-    )
-    point = search.point
+    point, steps = min(usable, key=lambda point: point.value), 0
+    budget = 16 if controls.integrate else controls.max_steps
+    while True:  # As in `_Stages`, each stage places an integral's nodes anew.
+        dataset.forget()
+        how = {"max_steps": min(budget, controls.max_steps - steps), "blocks": frame.blocks}
+        first, search = objective.minimize(point.x, frame.box, controls, label, steps, **how)
+        point, steps, budget = search.point, steps + search.steps, 2 * budget
+        moved_far = controls.integrate and first.value - point.value > _LAST_GAIN
+        if steps >= controls.max_steps or not (search.exhausted or moved_far):
+            break
     population = objective.population(point.x)
     trouble = at_a_boundary([*search.boundaries, *noise_boundaries(population.noise)])
+    scales_move = any(field.units == "scale" for name, _, field in fields if name in family.moving)
     if search.exhausted:
-        trouble = f"stopped after {search.steps} steps, before converging"
-    elif pilot.trouble == SEPARABLE and set(scales) & set(moving):
+        trouble = f"stopped after {steps} steps, before converging"
+    elif pilot.trouble == SEPARABLE and (scales_move or family.shared):
         trouble = SEPARABLE
-    return Outcome(population, point.parts["objective"], search.steps, trouble)
+    return Outcome(population, point.parts["objective"], steps, trouble)
+
+
+class _FamilyCoordinates:
+    """The hyperparameters as `tune` has them, then the noise, then the whitened shared effects.
+
+    `pilot` is a Gaussian fit in the dataset's units, and `pin` is as for `WhitenedCoordinates`.
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        pilot: Population,
+        noise: str | None,
+        dataset: Dataset,
+        pin: Callable[[Any], Any],
+    ) -> None:
+        (prior, moving, features), encoding = family, dataset.encoding
+        gaussian, shape = as_gaussian(pilot.prior), varying_shape(encoding)
+        varying, shared = map(encoding.positions, (encoding.effects.varying, features))
+        loc, whole, *level_and_spread = pin(
+            (gaussian.loc, torch.cat([*gaussian.factors], 1), pilot.noise.level, pilot.noise.spread)
+        )
+        self.origin = torch.zeros_like(loc)
+        self.origin[shared] = loc[shared]
+        self.is_apart = bool(shared) or len(varying) < encoding.size
+        mean, factor = (loc - self.origin)[varying].view(shape), whole[varying]
+        self.own = own = Coordinates(
+            prior, moving, Moments(mean, factor.square().sum(1).view(shape))
+        )
+        self.noise = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
+        self.basis, shifts = loc.new_zeros(len(loc), 0), [np.zeros(0)]
+        if shared:
+            flat = dataset.flattened()
+            pilot = pilot._replace(prior=NestedGaussian(triangular(whole)[None], loc))
+            information = whitening.sensitivities(flat, pilot, True).information[0].numpy()
+            basis = whitening.whitened_basis(dataset, information / len(dataset.groups), features)[
+                0
+            ]
+            # A sparse prior's peak is more likely at the tasks' median, or at 0, than at their mean.
+            median = np.median(flat.losses_and_means(pilot, 0.0, 1e-4)[1], 0)
+            zero = -np.linalg.solve(*encoding.to_table())
+            peaks = torch.from_numpy(np.stack([median, zero])) - loc
+            self.basis, peaks = pin((basis, peaks * encoding.pattern.any(0).any(1)))
+            shifts = [np.zeros(basis.shape[1]), *(peaks @ self.basis.pinverse().T).numpy()]
+        self.box = Box.joined([own.box(), self.noise.box, Box.unbounded(self.basis.shape[1])])
+        self.sizes = [own.size, self.noise.size, self.basis.shape[1]]
+
+        fitted = _alike({"scale_tril": triangular(factor), "loc": mean}, prior)
+        guesses = [np.zeros(own.size), own.of(own.template)]
+        if "scale_tril" in fitted:
+            guesses.append(own.of(records.changed(own.template, **fitted)))
+        quiet = np.zeros(self.noise.size)
+        self.starts = [self.box.clip(np.r_[x, quiet, shifts[0]]) for x in guesses]
+        self.starts += [self.box.clip(np.r_[guesses[0], quiet, shift]) for shift in shifts[1:]]
+
+        # A scale of 0 is an optimum like any other here, and not a boundary to report.
+        scales = tuple(
+            name for name, _, field in prior._hyperparameters() if field.units == "scale"
+        )
+        self.blocks = [
+            Block(x.name, x.axes) if x.name.startswith(scales) else x for x in own.blocks()
+        ]
+        ends = np.cumsum(self.sizes)
+        for name, first, last in zip(("noise", "shared effects"), ends, ends[1:], strict=False):
+            self.blocks += [Block(name, slice(first, last))] if last > first else []
+
+    def population(self, x: Tensor) -> Population:
+        own, noise, shift = x.split(self.sizes)
+        shared = self.origin + self.basis @ shift if self.is_apart else None
+        return Population(self.own.prior(own), self.noise.noise(noise), shared)
 
 
 def _alike(values: dict[str, Tensor], prior: Prior) -> dict[str, Tensor]:

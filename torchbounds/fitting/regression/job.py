@@ -91,7 +91,10 @@ def _search(
 
     def save_prior(folder: Run, prior: Prior, model: MixedModel | None, converged: bool) -> None:
         assert model is not None
-        folder.save_prior(prior, assumptions, converged=converged, fit=describe_model(model))
+        shape = {"row_shape": model.covered[0]} if model.is_shifted else {}
+        folder.save_prior(
+            prior, assumptions, converged=converged, fit=describe_model(model), **shape
+        )
 
     controls = Controls(
         max_steps=max_steps,
@@ -155,10 +158,10 @@ def _choose(
 
 
 def _task_weights(encoded: Dataset, model: MixedModel, means: np.ndarray) -> dict[str, Any]:
-    """The posterior means of some of the tasks, for the report."""
+    """The posterior means of some of the tasks, as the prior measures them, for the report."""
     chosen, count = encoded.chosen, min(len(means), _STORED_TASKS)
     some = np.argsort(chosen)[np.linspace(0, len(means) - 1, count).round().astype(int)]
-    weights = means[some].reshape(-1, *model.encoding.shape)
-    if model.units == "table":
+    weights = (means[some] - model.covered[2]).reshape(-1, *model.encoding.shape)
+    if model.family == "gaussian" and model.is_whitened:
         weights = model.in_table_units(means[some])
     return {"task_weights": weights.tolist(), "task_names": encoded.tasks._names(chosen[some])}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchbounds.data import columns
 from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.fitting.regression.dataset import Dataset, fallback_for
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.inference.population import Population
 from torchbounds.inference.summaries import Summaries
@@ -60,7 +60,7 @@ class Memory:
 
         summaries, under_fallback = summarized(model.population), None
         if model.fallback and not dataset.summarized:
-            wide = model.encoding.isotropic(FALLBACK_SCALE, dataset.depth)
+            wide = fallback_for(model.population, model.encoding, dataset.depth)
             under_fallback = summarized(Population(wide))
         labels = [list(map(columns.text, level[: len(order)])) for level in tasks._labels]
         first_rows = tasks._order[np.cumsum(tasks._lengths) - tasks._lengths][: len(order)]

@@ -9,10 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.bounds.plan import flattened
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
-from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
+from torchbounds.fitting.regression.dataset import (
+    FALLBACK_SCALE,
+    Dataset,
+    fallback_for,
+    on_one_vector,
+    varying_shape,
+)
 from torchbounds.fitting.regression.request import WHITENED
 from torchbounds.fitting.regression.whitening import as_gaussian, remapped
 from torchbounds.inference.moments import moments_of
@@ -20,7 +25,6 @@ from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal, triangular
 from torchbounds.priors import Gaussian, HierarchicalGaussian, Mixture, MultivariateGaussian, Prior
-from torchbounds.priors.base import center_and_spread
 
 # The prior classes need positive scales. This one, relative to the noise, changes no prediction.
 _LEAST_SCALE = 1e-8
@@ -38,6 +42,15 @@ class MixedModel:
         return self.encoding.standardized and self.family in WHITENED
 
     @property
+    def is_named_gaussian(self) -> bool:
+        return self.is_whitened and self.family in ("gaussian", "hierarchical")
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the shared effects are kept apart from the prior."""
+        return self.population.shared is not None
+
+    @property
     def units(self) -> str:
         """Undoing the centring correlates the weights, which only one family can express."""
         own = self.encoding.standardized and self.family != "gaussian"
@@ -50,13 +63,13 @@ class MixedModel:
 
     def tidied(self) -> "MixedModel":
         """The same model with triangular factors, and every scale and spread positive."""
-        prior, noise = self.population
+        prior, noise, shared = self.population
         if self.is_whitened:
             factors = as_gaussian(prior).factors
             least = _LEAST_SCALE * min(noise.level, 1.0) * torch.ones_like(diagonal(factors))
             prior = remapped(prior, triangular(torch.cat([factors, least.diag_embed()], 2)))
         noise = dataclasses.replace(noise, spread=abs(noise.spread))
-        return dataclasses.replace(self, population=Population(prior, noise))
+        return dataclasses.replace(self, population=Population(prior, noise, shared))
 
     def dataset(self, tasks: Tasks, device: torch.device) -> Dataset:
         return Dataset(tasks, self.encoding, device)
@@ -69,26 +82,31 @@ class MixedModel:
     @functools.cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The encoded weights' mean (D,), and what each level adds to their covariance."""
-        prior = self.population.prior
-        flat = prior if isinstance(prior, NestedGaussian) else flattened(prior, self.encoding.shape)
-        mean, covariances = moments_of(flat, self.encoding.size)
+        mean, covariances = moments_of(
+            on_one_vector(self.population, self.encoding), self.encoding.size
+        )
         return mean.numpy(), covariances.numpy()
 
     @property
     def varies(self) -> np.ndarray:
         """Which weights each level moves, (levels, D)."""
-        if self.is_whitened:
-            return diagonal(self.encoding.pattern).numpy() > 0
-        return np.ones((len(self.encoding.levels), self.encoding.size), dtype=bool)
+        own = diagonal(self.encoding.pattern).numpy() > 0
+        return own if self.is_whitened else np.tile(own.any(0), (len(self.encoding.levels), 1))
+
+    @property
+    def covered(self) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+        """The shape of the weights u that the prior covers, and A and b for encoded A u + b."""
+        encoding, shared = self.encoding, self.population.shared
+        if shared is None:
+            return encoding.shape, np.eye(encoding.size), np.zeros(encoding.size)
+        return varying_shape(encoding), np.eye(encoding.size)[:, self.varies[0]], shared.numpy()
 
     def gaussian(self) -> NestedGaussian:
         """The Gaussian with the same moments. An infinite variance gives way to scale²."""
-        if isinstance(prior := self.population.prior, NestedGaussian):
-            return prior
-        mean, covariances = map(torch.from_numpy, self.moments)
-        if not covariances.isfinite().all():
-            flat = flattened(prior, self.encoding.shape)
-            covariances = center_and_spread(flat, mean)[1].square().diag().expand_as(covariances)
+        if self.is_named_gaussian:
+            return as_gaussian(self.population.prior)
+        flat = on_one_vector(self.population, self.encoding)
+        mean, covariances = moments_of(flat, self.encoding.size, finite=True)
         values, vectors = torch.linalg.eigh(covariances)
         return NestedGaussian(vectors * values.clamp(min=0).sqrt()[:, None], mean)
 
@@ -106,30 +124,37 @@ class MixedModel:
     def prior(self, groups: tuple[Any, ...] = ()) -> Prior:
         """The prior in `units`. A hierarchical one covers the tasks that `groups` labels."""
         tuned, shape = self.population.prior, self.encoding.shape
-        if self.family == "hierarchical" and isinstance(tuned, NestedGaussian):
+        if self.is_named_gaussian and self.family == "hierarchical":
             # The mean is known, so the root does not vary.
-            scales = torch.nn.functional.pad(
-                diagonal(tuned.factors), (0, 0, 1, 0), value=_LEAST_SCALE
-            )
-            tuned = HierarchicalGaussian(scales, groups, tuned.loc.view(shape))
-        elif isinstance(tuned, HierarchicalGaussian):
+            loc, factors = as_gaussian(tuned).loc, as_gaussian(tuned).factors
+            scales = torch.nn.functional.pad(diagonal(factors), (0, 0, 1, 0), value=_LEAST_SCALE)
+            tuned = HierarchicalGaussian(scales, groups, loc.view(shape))
+        elif self.is_named_gaussian:
+            tuned = self._in_the_table(as_gaussian(tuned))
+        elif self.family == "hierarchical":
             tuned = records.changed(tuned, groups=tuple(map(tuple, groups)))
-        elif isinstance(tuned, NestedGaussian):
-            tuned = self._in_the_table(tuned)
         # Each group mixes in the fallback by itself, which no `Mixture` of whole trees does.
         if not self.fallback or tuned._event_axes == 2:
             return tuned
-        wide: Prior = Gaussian(torch.tensor(FALLBACK_SCALE, dtype=torch.float64, device="cpu"))
+        wide = self.wide()
+        loc = wide.loc.view(self.covered[0]) if self.is_shifted else None
+        other: Prior = Gaussian(wide.loc.new_tensor(FALLBACK_SCALE), loc)
         if self.units == "table":
-            wide = self._in_the_table(self.encoding.isotropic(FALLBACK_SCALE))
-        weights = torch.tensor(
-            [1 - self.fallback, self.fallback], dtype=torch.float64, device="cpu"
-        )
-        return Mixture(weights, (tuned, wide))
+            other = self._in_the_table(wide)
+        return Mixture(wide.loc.new_tensor([1 - self.fallback, self.fallback]), (tuned, other))
+
+    def wide(self) -> NestedGaussian:
+        """The fallback, on the weights that the prior covers."""
+        wide = fallback_for(self.population, self.encoding)
+        picked, shift = map(torch.from_numpy, self.covered[1:])
+        return NestedGaussian(picked.T @ wide.factors @ picked, (wide.loc - shift) @ picked)
 
     def _in_the_table(self, prior: NestedGaussian) -> Prior:
-        matrix = torch.from_numpy(self.encoding.to_table()[0])
-        lower = triangular(matrix @ torch.cat([*prior.factors], 1)).contiguous()
+        loc, factor = prior.loc, torch.cat([*prior.factors], 1)
+        if self.encoding.standardized:
+            matrix, offset = map(torch.from_numpy, self.encoding.to_table())
+            loc, factor = loc @ matrix.T + offset, matrix @ factor
+        lower = triangular(factor).contiguous()
         # Rounding can zero the pivot of a direction in which the covariance is singular.
         diagonal(lower).clamp_(min=1e-15 * lower.abs().amax(1))
-        return MultivariateGaussian(lower, torch.from_numpy(self.in_table_units(prior.loc.numpy())))
+        return MultivariateGaussian(lower, loc.view(self.covered[0]))

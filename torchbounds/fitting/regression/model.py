@@ -70,6 +70,15 @@ class RegressionModel:
             "coefficients": self.coefficients,
         }
 
+    def for_a_learner(self) -> tuple[Tensor | None, int | None]:
+        mixed, n = self.mixed, len(self.encoding.scale)
+        if mixed.units == "table" and not mixed.is_shifted:
+            return None, None
+        (shape, picked, shift), (matrix, offset) = mixed.covered, self.encoding.to_table()
+        offsets = (matrix @ shift + offset).reshape(-1, n).T
+        offsets = offsets if mixed.is_shifted else offsets[:, :1]
+        return torch.from_numpy(np.c_[(matrix @ picked)[:n, : shape[-1]], offsets]), shape[-1]
+
     def level_covariances(self) -> dict[str, Tensor]:
         return self.mixed.level_covariances()
 

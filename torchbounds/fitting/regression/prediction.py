@@ -176,10 +176,10 @@ def _parts(
         return
     for share, part, _, root in parts_under_draws(dataset, batch, model, draws):
         doubt = Factored(part.transfer(root))
-        if part.marginals is None or model.encoding.size > 1:
+        if part.marginals is None or model.varies.sum() > 1:
             yield _Part(share, part.mean, part.covariance, doubt, part.noise_variance)
             continue
-        # With one weight, its own posterior is the whole of it.
+        # With one varying weight, its own posterior is the whole of it.
         for own, mean, deviation in zip(*part.marginals(), strict=True):
             yield _Part(share * own[:, 0], mean, Diagonal(deviation), doubt, part.noise_variance)
 

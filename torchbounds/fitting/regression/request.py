@@ -16,7 +16,8 @@ from torchbounds.fitting.interface import (
     require_tasks,
     require_whole,
 )
-from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.dataset import Dataset, varying_shape
+from torchbounds.fitting.regression.fitter import Family
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors import HierarchicalGaussian, LowRankGaussian, Prior
 from torchbounds.priors.base import FAMILIES
@@ -36,12 +37,16 @@ def on_the_host(prior: Prior) -> Prior:
     return prior.to("cpu")._map(lambda name, value, _: value.detach().double().clone())
 
 
-def in_table_units(encoding: Encoding, prior: Prior) -> Encoding:
-    """The encoding for a prior over the table's own weights, which must have their shape."""
+def in_table_units(encoding: Encoding, prior: Prior, every_weight: bool = False) -> Encoding:
+    """The encoding for a prior over the table's own weights: those that vary, or every one."""
+    shape = encoding.shape if every_weight else varying_shape(encoding)
     try:
-        flattened(prior, encoding.shape)
+        flattened(prior, shape)
     except ValueError as error:
-        features = f"{len(encoding.features)} weights, {', '.join(encoding.features):.200}"
+        names, kind = encoding.features, "weights"
+        if shape != encoding.shape:
+            names, kind = [names[at] for at in encoding.effects.varying], "varying weights"
+        features = f"{len(names)} {kind}, {', '.join(names):.200}"
         classes = f", for each of {len(encoding.classes)} classes" if encoding.classes else ""
         raise ValueError(f"the prior must cover a task's {features}{classes}: {error}") from None
     for part in getattr(prior, "components", [prior]):
@@ -122,22 +127,12 @@ class Request:
 
     def dataset(self, tasks: Tasks, device: torch.device) -> Dataset:
         """The tasks in standardised units, with the effects that are shared and that vary."""
-        whitened = self.start is None and self.prior in WHITENED
         correlated = self.covariance == "full" if self.covariance and self.start is None else None
-        covariates = whitened and self.covariance is None
-        # A family without a mean of its own is centred on 0, which must be the table's 0.
-        centered = self.start is not None or whitened or "loc" in FAMILIES[self.prior]._declared
-        encoding = Encoding.learn(tasks, self.likelihood, True, covariates, correlated, centered)
-        effects, count = encoding.effects, len(encoding.scale)
-        if not whitened and min(len(effects.shared), len(effects.varying)) < count:
-            raise ValueError(
-                f"under a {self.prior} prior every weight varies by task, so the formula must "
-                "give the same terms twice, as in y ~ x + (1 + x || group). Only the gaussian, "
-                "student-t, laplace and hierarchical priors allow a fixed effect without a "
-                "random effect"
-            )
-        tied = any(len(block) > 1 for level in effects.blocks for block in level)
-        if encoding.formula and tied and self.prior != "gaussian" and self.start is None:
+        covariates = self.start is None and self.covariance is None
+        encoding = Encoding.learn(tasks, self.likelihood, True, covariates, correlated)
+        tied = any(len(block) > 1 for level in encoding.effects.blocks for block in level)
+        can_be_tied = self.start is not None or self.prior in ("gaussian", LowRankGaussian.family)
+        if encoding.formula and tied and not can_be_tied:
             raise ValueError(f"a {self.prior} prior has no correlations, so write || for |")
         self.encoding(encoding)  # A prior of the wrong shape should leave no folder.
         return Dataset(tasks, encoding, device)
@@ -160,16 +155,25 @@ class Request:
         """The units and the nesting in which the prior is fitted."""
         return standardized if self.start is None else in_table_units(standardized, self.start)
 
-    def template(self, covariance: str, shape: tuple[int, ...]) -> tuple[Prior, list[str]]:
-        """A prior to start from, and which of its hyperparameters move."""
-        if self.start is not None:
-            return self.start, list(self.moving)
-        family, zeros = FAMILIES[self.prior], torch.zeros(shape, dtype=torch.float64, device="cpu")
-        values = family._defaults({}) or {
-            "factor": zeros.new_zeros(zeros.numel(), _RANK),
-            "scale": 1,
-        }
-        prior = family(**values | ({"loc": zeros} if "loc" in family._declared else {}))
+    def family(self, covariance: str, encoding: Encoding) -> Family:
+        """What to fit, for a prior that has no coordinates of its own."""
+        prior = self.start or self._template(covariance, encoding)
+        shared, varying = encoding.effects.shared, encoding.effects.varying
+        if any(field.units == "loc" for *_, field in prior._hyperparameters()):
+            shared = [at for at in shared if at not in varying]
+        elif not encoding.formula:
+            # Sparse slopes are mostly 0, which an intercept is not.
+            has_intercept = self.start is None and encoding.target is not None
+            shared = [at for at in shared if at not in varying or (has_intercept and at == 0)]
+        moving = moving_names(prior, ()) if self.start is None else list(self.moving)
+        return Family(prior, moving, shared)
+
+    def _template(self, covariance: str, encoding: Encoding) -> Prior:
+        kind, shape, effects = FAMILIES[self.prior], varying_shape(encoding), encoding.effects
+        zeros = torch.zeros(shape, dtype=torch.float64, device="cpu")
+        values = kind._defaults({}) or {"factor": zeros.new_zeros(zeros.numel(), _RANK), "scale": 1}
+        has_mean = "loc" in kind._declared and set(effects.varying) <= set(effects.shared)
+        prior = kind(**values | ({"loc": zeros} if has_mean else {}))
 
         def shaped(name: str, value: torch.Tensor, declared: Declaration) -> torch.Tensor:
             if covariance == "scalar" or declared.units != "scale" or declared.is_matrix:
@@ -180,7 +184,7 @@ class Request:
                 else value
             )
 
-        return prior._map(shaped), moving_names(prior, ())
+        return prior._map(shaped)
 
 
 def _errors_are_known(tasks: Tasks) -> bool:

@@ -21,13 +21,15 @@ from torchbounds.runs.stored import Stored
 
 
 def describe_model(model: MixedModel) -> dict[str, Any]:
-    """A family outside `WHITENED` is stored once, as the document's own prior."""
-    encoding, (prior, noise) = model.encoding, model.population
+    """A family outside `WHITENED` is the document's own prior, with any shared effects as `loc`."""
+    encoding, (prior, noise, shared) = model.encoding, model.population
     own: dict[str, Any] = {"family": model.family, "noise": noise.level}
     if model.is_whitened:
         gaussian, df = as_gaussian(prior), prior._degrees_of_freedom
         own |= {"loc": gaussian.loc.tolist(), "factors": gaussian.factors.tolist()}
         own["df"] = None if df is None else float(df)
+    elif shared is not None:
+        own["loc"] = shared.tolist()
     effects: dict[str, Any] = {"covariates": encoding.covariates} if encoding.covariates else {}
     if encoding.formula:
         effects = {name: getattr(encoding, name) for name in ("correlated", "weight_scale")}
@@ -86,13 +88,20 @@ def _model(fit: "runs.documents.FitEntry", likelihood: str, whole: Prior) -> Mix
     _require_shapes([encoding.center, encoding.scale], [(len(encoding.features),)] * 2)
     parts = whole._mixture_parts() if fallback and whole._event_axes == 1 else []
     tuned = parts[0][1] if parts else whole
-    if own.loc is None and fit.units == "table":
+    if own.factors is None and fit.units == "table":
         encoding = in_table_units(encoding, tuned)
     model = MixedModel(own.family, Population(tuned, noise), fallback, encoding)
     if not model.is_whitened:
         if own.family != tuned.family:
             raise ValueError(f"its family is {own.family!r}, but the prior is {tuned.family!r}")
-        return model
+        if own.loc is None:
+            _require_shapes([np.array(encoding.effects.varying)], [(len(encoding.features),)])
+            return model
+        shared = np.array(own.loc, dtype=float)
+        _require_shapes([shared], [(encoding.size,)])
+        return dataclasses.replace(
+            model, population=Population(tuned, noise, torch.from_numpy(shared))
+        )
     size, arrays = encoding.size, [np.array(x, dtype=float) for x in (own.factors, own.loc)]
     _require_shapes(arrays, [(len(encoding.task), size, size), (size,)])
     gaussian = Population(NestedGaussian(*map(torch.from_numpy, arrays)), noise)

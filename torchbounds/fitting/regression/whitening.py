@@ -69,6 +69,22 @@ def identified(dataset: Dataset, features: list[int] | None = None) -> np.ndarra
     return np.kron(contrasts, chosen @ vectors[:, seen] / np.sqrt(values[seen]))
 
 
+def whitened_basis(
+    dataset: Dataset, information: np.ndarray, features: list[int]
+) -> tuple[Tensor, float]:
+    """Those directions, scaled to have unit information, and the least that any had before."""
+    basis = identified(dataset, features)
+    values, vectors = np.linalg.eigh(basis.T @ information @ basis)
+    floor = max(1e-14 * values.max(initial=0), _least_information(dataset))
+    whiten = torch.from_numpy(basis @ vectors / np.sqrt(np.maximum(values, floor)))
+    return whiten, float(values.min(initial=np.inf))
+
+
+def _least_information(dataset: Dataset) -> float:
+    """Separable tasks have ever less information, which must not make the steps ever longer."""
+    return 1e-300 if dataset.summarized else 1e-3
+
+
 @torch.no_grad()
 def sensitivities(
     dataset: Dataset, population: Population, summed: bool, tolerance: float = 1e-8
@@ -99,24 +115,14 @@ class WhitenedCoordinates:
         information: np.ndarray,
         pin: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self.form, encoding = form, dataset.encoding
-        # Separable tasks have ever less information, which must not make the steps ever longer.
-        least = 1e-300 if dataset.summarized else 1e-3
-
-        def whitened(level: int, features: list[int]) -> tuple[Tensor, float]:
-            basis = identified(dataset, features)
-            values, vectors = np.linalg.eigh(basis.T @ information[level] @ basis)
-            floor = max(1e-14 * values.max(initial=0), least)
-            whiten = torch.from_numpy(basis @ vectors / np.sqrt(np.maximum(values, floor)))
-            return whiten, float(values.min(initial=np.inf))
-
-        shared = whitened(0, encoding.effects.shared)
+        self.form, encoding, least = form, dataset.encoding, _least_information(dataset)
+        shared = whitened_basis(dataset, information[0], encoding.effects.shared)
         blocks = [
             (level, block)
             for level, own_blocks in enumerate(encoding.effects.blocks)
             for block in (own_blocks if form.covariance == "full" else ())
         ]
-        bases = [whitened(level, block)[0] for level, block in blocks]
+        bases = [whitened_basis(dataset, information[level], block)[0] for level, block in blocks]
         own = information.diagonal(axis1=1, axis2=2)
         varies = diagonal(encoding.pattern).numpy() if form.covariance else np.ones_like(own)
         own = (own * varies).sum(1, keepdims=True) if form.covariance == "scalar" else own * varies

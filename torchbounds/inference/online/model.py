@@ -23,7 +23,7 @@ _MOST_JOINED = 2**13  # weights that are learned as one dense Gaussian
 
 
 class LearnerSpec(NamedTuple):
-    """What a learner needs from a result of `fit`. `units` is as in `Model`."""
+    """What a learner needs from a result of `fit`. `units` and `varying` are as in `Model`."""
 
     prior: Prior
     likelihood: str
@@ -32,6 +32,7 @@ class LearnerSpec(NamedTuple):
     noise: float | None
     noise_spread: float
     units: Tensor | None
+    varying: int | None
     exchangeable: bool
 
 
@@ -49,8 +50,10 @@ class Model:
     features: int
     classes: int | None
     noise_spread: float = 0.0
-    units: Tensor | None = None  # (n, n + 1): the table's weights are this times [w, 1]
+    # (n, V + 1 or K). x times this gives the inputs to the prior's V weights, and then the offsets.
+    units: Tensor | None = None
     names: list[str] | None = None  # of the features, if a fit gave them
+    varying: int | None = None  # V, if it is not n
 
     @classmethod
     def checked(cls, prior: Any, likelihood: Any, features: Any, classes: Any) -> Self:
@@ -109,7 +112,16 @@ class Model:
             _refuse_oversize(classes * n)
             prior = MultivariateGaussian(torch.block_diag(*[prior.scale_tril] * classes))
         classes = len(fitted.classes) if fitted.classes else classes
-        return cls(prior, own, n, classes, fitted.noise_spread, fitted.units, fitted.features)
+        return cls(
+            prior,
+            own,
+            n,
+            classes,
+            fitted.noise_spread,
+            fitted.units,
+            fitted.features,
+            fitted.varying,
+        )
 
     def in_order(self, x: Any) -> Any:
         """A labelled row or frame with its entries in the order of the fitted features.
@@ -133,6 +145,11 @@ class Model:
         return torch.stack(torch.broadcast_tensors(*columns), -1)
 
     @property
+    def weights(self) -> int:
+        """How many the prior covers, for each class or task."""
+        return self.varying or self.features
+
+    @property
     def joins_tasks(self) -> bool:
         """Whether the last axis of tasks shares weights. A softmax's tree is over its classes."""
         return self.prior._event_axes == 2 and not self.likelihood._has_classes
@@ -148,7 +165,7 @@ class Model:
         sizes = [len(level) for part in parts for level in getattr(part, "groups", ())]
         for _, value, declared in self.prior._hyperparameters():
             if declared.is_matrix:
-                sizes.append(value.shape[-2] // self.features)
+                sizes.append(value.shape[-2] // self.weights)
             else:
                 sizes += declared.weights_shape(value)[-2:-1]
         return next((size for size in sizes if size > 1), None)
@@ -156,7 +173,7 @@ class Model:
     def layout(self, tasks: int) -> Layout:
         """`tasks` counts those that share weights, if any do."""
         rows = tasks if self.joins_tasks else self.classes
-        shape = (rows, self.features) if rows else (self.features,)
+        shape = (rows, self.weights) if rows else (self.weights,)
         if self.prior._event_axes == 2:
             _refuse_oversize(math.prod(shape))
         design = Design.standardized(0, Softmax()) if self.classes else None

@@ -49,9 +49,9 @@ class Part:
         offset: Tensor | None,
         where: Tensor | None,
     ) -> Self:
-        """For inputs (…, K, D), and the rest (…, 1)."""
+        """For inputs (…, K, D), offsets (…, 1 or K), and the rest (…, 1)."""
         mean, root = self.gaussians.project(x)
-        mean = mean if offset is None else mean + offset.unsqueeze(-1)
+        mean = mean if offset is None else mean + offset.unsqueeze(-2)
         log_prob, axes, step, shrink = observe(likelihood, y, mean, root)
         if where is not None:
             log_prob, where = log_prob.where(where, 0.0), where.unsqueeze(-1)

@@ -23,7 +23,6 @@ from torchbounds.fitting.regression.uncertainty.draws import (
     drawn,
 )
 from torchbounds.fitting.regression.whitening import Form
-from torchbounds.inference.population import NestedGaussian
 from torchbounds.io import tensor_files
 from torchbounds.runs.ownership import DRAWS, PAST_TASKS, TASK_SUMMARIES
 
@@ -45,7 +44,7 @@ class Uncertainty:
         most = np.clip(short, _MOST_TASKS[dataset.summarized], _MOST_TASKS[True])
         sample = dataset.sample(int(most)).without_giants()
         # Another family's rows take many times as long to solve, for each draw.
-        quick = isinstance(model.population.prior, NestedGaussian) or model.encoding.target is None
+        quick = model.is_named_gaussian or model.encoding.target is None
         effort = dataset if whole and quick else None, MOST_DRAWS if quick else FEW_DRAWS
         return cls(
             spreads=functools.partial(spreads.profiled, sample, len(dataset.groups), model, form),

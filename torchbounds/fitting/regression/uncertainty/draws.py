@@ -28,7 +28,7 @@ from torchbounds.fitting.regression.uncertainty.shared_effects import (
 )
 from torchbounds.fitting.regression.whitening import Form, as_gaussian, remapped
 from torchbounds.fitting.results import Intervals
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import Population
 from torchbounds.inference.solution import Component
 from torchbounds.inference.solve import Batch
 
@@ -57,14 +57,14 @@ class Draws(NamedTuple):
     def population(
         self, model: MixedModel, spreads: Tensor, noise: float = 1, shift: Tensor | float = 0
     ) -> Population:
-        prior, own = model.population
+        prior, own, shared = model.population
         spreads = torch.nn.functional.pad(spreads, (0, 1), value=1.0)
         if model.is_whitened:
             factors = self.directions * spreads[self.axes].unsqueeze(1)
             prior = remapped(prior, factors, as_gaussian(prior).loc + shift)
         else:
             prior = prior._map(lambda _, x, field: x * spreads[0] if field.units == "scale" else x)
-        return Population(prior, dataclasses.replace(own, level=own.level * noise))
+        return Population(prior, dataclasses.replace(own, level=own.level * noise), shared)
 
     def populations(self, model: MixedModel) -> Iterator[tuple[Population, Tensor]]:
         for spreads, noise, shift, root in zip(*self[2:], strict=True):
@@ -98,18 +98,18 @@ class Evidence(NamedTuple):
     def of(
         cls, dataset: Dataset, model: MixedModel, form: Form, request: Request, precise: bool
     ) -> Self:
-        held, prior = conditional(dataset, model), model.population.prior
-        fields = [(name, field.units) for name, _, field in prior._hyperparameters()]
-        moving = {
-            units for name, units in fields if request.start is None or name in request.moving
-        }
-        moving |= {"loc"} if model.is_whitened else set()
-        free = precise and "loc" in moving
-        root = with_spreads_free(dataset, model, form, held) if free else held.root
-        rows = int(dataset.lengths.sum())
-        return cls(
-            held, root if "loc" in moving else None, dataset.node_counts, rows, "scale" in moving
-        )
+        encoding, scales_move = dataset.encoding, True
+        means = encoding.effects.shared  # the features whose mean was fitted
+        if not model.is_whitened:
+            prior, moving, means = request.family(form.covariance or "", encoding)
+            units = {field.units for name, _, field in prior._hyperparameters() if name in moving}
+            scales_move = "scale" in units
+            means = sorted({*means, *encoding.effects.varying}) if "loc" in units else means
+        held = conditional(dataset, model, means)
+        root = held.root if means else None
+        if precise and means:
+            root = with_spreads_free(dataset, model, form, held, scales_move)
+        return cls(held, root, dataset.node_counts, int(dataset.lengths.sum()), scales_move)
 
 
 def drawn(
@@ -124,7 +124,7 @@ def drawn(
     def given(spreads: Tensor, noise: float = 1.0) -> tuple[MixedModel, Conditional]:
         assert solved is not None
         other = dataclasses.replace(model, population=frame.population(model, spreads, noise))
-        return other, conditional(solved, other)
+        return other, conditional(solved, other, evidence.held.features)
 
     def energy(at: int, spread: float) -> float:
         if solved is None:
@@ -143,8 +143,7 @@ def drawn(
         spreads[:, at] = torch.from_numpy(quantiles)
     noise = _noise(model, evidence, axes, torch.from_numpy(random.permutation(levels)))
     shifts, roots = frame.shifts.repeat(count, 1), frame.roots.repeat(count, 1, 1)
-    is_gaussian = isinstance(model.population.prior, NestedGaussian)
-    if evidence.root is not None and (solved is None or count == 1 or not is_gaussian):
+    if evidence.root is not None and (solved is None or count == 1 or not model.is_named_gaussian):
         roots = evidence.root.repeat(count, 1, 1)
     elif evidence.root is not None:
         means = [given(x, float(y))[1] for x, y in zip(spreads, noise, strict=True)]

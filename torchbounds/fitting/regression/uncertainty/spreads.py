@@ -19,7 +19,7 @@ from torchbounds.fitting.regression.whitening import (
     as_gaussian,
     sensitivities,
 )
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import Population
 from torchbounds.optimize.search import minimize
 
 _Z = 1.959964
@@ -42,7 +42,7 @@ def estimated_spreads(model: MixedModel) -> Spreads:
 def profiled(sample: Dataset, groups: int, model: MixedModel, form: Form) -> Spreads:
     """95% intervals. Those of a sample of the groups are narrowed by the root of its share."""
     spreads, varies = estimated_spreads(model), model.varies
-    if not isinstance(model.population.prior, NestedGaussian) or varies.sum() > _MOST_SPREADS:
+    if not model.is_named_gaussian or varies.sum() > _MOST_SPREADS:
         return spreads
     best, share = model.population, len(sample.groups) / groups
     if share < 1:
