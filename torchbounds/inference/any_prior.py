@@ -30,7 +30,7 @@ class UnderAnyPrior(Variational):
 
     def __init__(self, problem: Problem, prior: Prior, like: Tensor) -> None:
         self.moving_center, self.moving_unit = center_and_spread(prior, like)
-        super().__init__(problem.with_skew(), self.moving_center)
+        super().__init__(problem, self.moving_center)
         self.prior, self.fixed = prior, prior._map(lambda name, value, _: value.detach())
         self.unit, self.tabulated = self.moving_unit.detach(), True
 

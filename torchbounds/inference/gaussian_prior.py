@@ -1,6 +1,8 @@
 """A Gaussian Q under a Gaussian prior, with any likelihood and nesting."""
 
+import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from torchbounds.inference.variational import Parameters, Problem, State, Variat
 from torchbounds.numerics.special import LOG_2_PI
 
 _PROPOSAL_TOLERANCE = 1e-6  # nats a group. The nodes need only lie about right.
+_LONG = 30  # rows for each weight, beyond which a posterior is as good as Gaussian
 
 
 class UnderGaussian(Variational):
@@ -56,9 +59,14 @@ class UnderGaussian(Variational):
 
     def solve(self, tolerance: Tensor | float) -> Solution:
         data, forest, noise, purpose, *_ = self.problem
-        if (integrated := self._integrated()) is not None:
-            return Solution(integrated)
-        self.problem = self.problem.with_skew()
+        if self.problem.proposals is not None and isinstance(data, Rows):
+            if (proposal := self._proposal(data, self.problem.proposals)) is not None:
+                factors = self.prior.factors * self.stretch
+                return Solution(
+                    quadrature.log_loss(data, forest, self.prior.loc, factors, proposal)
+                )
+            if data.entries < _LONG * data.tasks * data.size:
+                self.problem = self.problem._replace(data=dataclasses.replace(data, q="best"))
         state = self.minimize(tolerance, self.slot)
         levels, loss = state.details, state.loss
         in_loc = forest.by_group(state.expected.gradient)
@@ -77,11 +85,8 @@ class UnderGaussian(Variational):
         loss, posterior, *_ = self.solution(loss, state)
         return Solution(loss, () if self.searching else posterior, exact, sensitivity)
 
-    def _integrated(self) -> Tensor | None:
-        """The log-loss by quadrature, if that is asked for and few enough weights vary."""
-        data, proposals = self.problem.data, self.problem.proposals
-        if proposals is None or not isinstance(data, Rows):
-            return None
+    def _proposal(self, data: Rows, proposals: dict[int, Any]) -> quadrature.Proposal | None:
+        """Where the quadrature's nodes lie, or None if too many weights vary for one."""
         if self.slot not in proposals:
             best = self.minimize(_PROPOSAL_TOLERANCE, self.slot)
             precision, shift = best.sites
@@ -89,10 +94,7 @@ class UnderGaussian(Variational):
             proposals[self.slot] = quadrature.propose(
                 data, self.forest, self.center, self.factors, sites, best.details
             )
-        if (proposal := proposals[self.slot]) is None:
-            return None
-        factors = self.prior.factors * self.stretch
-        return quadrature.log_loss(data, self.forest, self.prior.loc, factors, proposal)
+        return proposals[self.slot]
 
     def transfer(self, state: State, moves: Tensor) -> Tensor:
         for depth, (level, factor) in enumerate(zip(state.details, self.factors, strict=True)):

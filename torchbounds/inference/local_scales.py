@@ -5,11 +5,13 @@ peak and the tails that result. So the scales are drawn, and then the weights gi
 As in `quadrature.py`, the draws follow the prior, so the estimate is a smooth function of it.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torchbounds.inference.independent import marginals_under
 from torchbounds.inference.nesting import Sites
@@ -27,9 +29,9 @@ from torchbounds.numerics.algebra import (
 )
 from torchbounds.priors.base import center_and_spread
 
-MOST_WEIGHTS = 16
-_DRAWS = 32
-_FROM_THE_PRIOR = 0.4  # the share of a task's draws in which some scale ignores its rows
+_FEWEST_DRAWS, _DRAWS_PER_WEIGHT, _MOST_DRAWS = 32, 64, 256
+_ENTRIES = 2**22  # in the largest array. A batch that exceeds it gets the fewest draws.
+_FROM_THE_PRIOR = 0.7  # how many of a draw's scales ignore the rows, on average
 
 
 class Draws(NamedTuple):
@@ -39,10 +41,6 @@ class Draws(NamedTuple):
     picks: Tensor  # (B, M, V), among the prior's scales
     log_chance: Tensor  # (B, M), with which those were picked
     normal: Tensor  # (B, M, V)
-
-
-def applies(prior: Shifted) -> bool:
-    return len(prior.varying) <= MOST_WEIGHTS and prior.departures._gaussian_scales() is not None
 
 
 def _scales(prior: Shifted) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,10 +79,13 @@ def propose(data: Summaries | Rows, noise: Noise, prior: Shifted, q: Component) 
     chances = marginals().shares.lerp(log_weights.exp().unsqueeze(1), _FROM_THE_PRIOR / size)
     chances = chances.permute(1, 2, 0).contiguous()
 
+    affordable = _ENTRIES // max(precision.numel(), 2 * data.entries)
+    count = max(_FEWEST_DRAWS, min(_DRAWS_PER_WEIGHT * size, _MOST_DRAWS, affordable))
+    count = 1 << count.bit_length() - 1  # Sobol's points are even in powers of 2.
     # Each task shifts the same even points its own way, so that errors average out over tasks.
     generator = torch.Generator().manual_seed(0)
     shifts = torch.rand(len(shift), 2 * size, 1, generator=generator, dtype=shift.dtype)
-    points = (torch.special.ndtr(normal_draws(2 * size, _DRAWS)).T + shifts).frac().to(shift.device)
+    points = (torch.special.ndtr(normal_draws(2 * size, count)).T + shifts).frac().to(shift.device)
     picks = torch.searchsorted(chances.cumsum(-1), points[:, :size].contiguous())
     picks = picks.clamp(max=len(log_weights) - 1)
     normal = torch.special.ndtri(points[:, size:].clamp(min=1e-9))
@@ -92,7 +93,18 @@ def propose(data: Summaries | Rows, noise: Noise, prior: Shifted, q: Component) 
 
 
 def log_loss(data: Summaries | Rows, noise: Noise, prior: Shifted, draws: Draws) -> Tensor:
-    """−ln p(y | X) of each task, (B,), for w = centre + scale · z.
+    """−ln p(y | X) of each task, (B,)."""
+    at_once = max(1, _ENTRIES // (draws.picks[:, 0].numel() * len(prior.varying)))
+    pieces = list(zip(*(x.split(at_once, 1) for x in draws[1:]), strict=True))
+    weigh = functools.partial(_log_masses, data, noise, prior)
+    if len(pieces) > 1:  # Autograd then keeps one piece's matrices at a time.
+        weigh = functools.partial(checkpoint, weigh, use_reentrant=False)
+    log_masses = torch.cat([weigh(Draws(draws.sites, *piece)) for piece in pieces], 1)
+    return math.log(log_masses.shape[1]) - log_masses.logsumexp(1)
+
+
+def _log_masses(data: Summaries | Rows, noise: Noise, prior: Shifted, draws: Draws) -> Tensor:
+    """Each draw's estimate of ln p(y | X), (B, M), for w = centre + scale · z.
 
     Each draw of the scales has two opposite z from prior × site. It has two more from the prior
     itself, since targets that are all alike allow weights far beyond the site.
@@ -111,5 +123,4 @@ def log_loss(data: Summaries | Rows, noise: Noise, prior: Shifted, draws: Draws)
     weights = center + prior.padded(scale.unsqueeze(-2) * z).flatten(1, 2)
     log_mass = -data.loss_at(weights, noise).view_as(over_prior)
     log_mass = (log_mass - torch.nn.functional.softplus(over_prior)).logsumexp(-1)
-    log_mass = log_mass + log_weights[picked].sum(-1) - draws.log_chance
-    return math.log(2 * _DRAWS) - log_mass.logsumexp(-1)
+    return log_mass - math.log(2) + log_weights[picked].sum(-1) - draws.log_chance

@@ -22,7 +22,7 @@ class Noise:
 
 
 class Population(NamedTuple):
-    """With `shared` effects (D,), the prior is that of the varying weights' departures from them."""
+    """With `shared` effects (D,), the prior is of the varying weights' departures from them."""
 
     prior: Prior
     noise: Noise = Noise()

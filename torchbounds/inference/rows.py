@@ -76,6 +76,11 @@ class Rows:
     def size(self) -> int:
         return self.predictors * self.x.shape[-1]
 
+    @property
+    def entries(self) -> int:
+        """How many numbers `loss_at` works out for each draw."""
+        return self.y.numel()
+
     def with_only(self, kept: Tensor, others: Tensor) -> Self:
         """As `Summaries.with_only`. Every predictor must keep the same features."""
         offset = self._shifted(self.x @ others.view(self.predictors, -1).T)

@@ -13,10 +13,9 @@ from torchbounds.inference.rules import Rule, grid, shells
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood
 from torchbounds.numerics.algebra import identity_like, outer
 
-_NODES = {1: 20, 2: 7, 3: 5}  # on each axis of a grid
-_SHELL_NODES = 128
-_MOST_RESHAPED = 4  # axes. With more, only the Gaussian's expected loss is made exact.
-_NEWTON_STEPS = 5
+_GRIDS = {1: 20, 2: 7}  # the nodes on each axis, by the number of axes
+_SHELL_NODES = 512  # for more axes
+_STEPS, _DAMPING, _CONVERGED = 5, 0.8, 0.02
 _ENTRIES = 2**18
 
 
@@ -25,7 +24,7 @@ def loss_with_skew(
 ) -> ExpectedLoss:
     """min of E_q[loss] + KL(q‖Gaussian) over all q with these moments (tiles, length, K)."""
     axes = max(mean.shape[-1] - 1, 1)
-    rule = (grid(axes, _NODES[axes]) if axes in _NODES else shells(axes, _SHELL_NODES)).to(y.device)
+    rule = (grid(axes, _GRIDS[axes]) if axes in _GRIDS else shells(axes, _SHELL_NODES)).to(y.device)
     tiles = max(1, _ENTRIES // (mean[0].numel() * len(rule.nodes)))
     pieces = zip(*(x.split(tiles) for x in (y, mean, covariance)), strict=True)
     parts = [_of_some_rows(likelihood, rule, *piece) for piece in pieces]
@@ -51,28 +50,24 @@ def _of_some_rows(
 
 
 def _reshaped(loss: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    """The least value, and q's share of each node, by Newton's method on the moments' multipliers."""
+    """The least value and q's share of each node, by Newton's method on Lagrange multipliers."""
     z, masses = rule.nodes, rule.log_weights.exp()
-    gaussian = loss @ masses
-    if z.shape[1] > _MOST_RESHAPED:
-        return gaussian, masses
     first, second = torch.triu_indices(z.shape[1], z.shape[1], device=z.device)
     moments = torch.cat([z, z[:, first] * z[:, second] - (first == second).double()], 1)
-    products, variances = outer(moments, moments).flatten(1), masses @ moments.square()
-    start = (loss * masses) @ moments / variances  # This takes the best quadratic off the loss.
-    heights = rule.log_weights - loss + START(start, z.shape[1]) @ moments.T
-    for _ in range(_NEWTON_STEPS):
+    inverse = torch.linalg.inv_ex(moments.T @ (moments * masses.unsqueeze(-1)))[0]
+    # The start takes the best quadratic off the loss.
+    heights = rule.log_weights - loss + (loss * masses) @ moments @ inverse @ moments.T
+    for _ in range(_STEPS):
         shares = heights.softmax(-1)
         error = shares @ moments
-        curvature = (shares @ products).unflatten(-1, (len(variances), -1)) - outer(error, error)
-        step = torch.linalg.solve_ex(curvature, error)[0]
+        step = _DAMPING * error @ inverse
+        if z.shape[1] in _GRIDS:  # With more, each row's own curvature would cost too much.
+            second_moments = shares @ outer(moments, moments).flatten(1)
+            curvature = second_moments.unflatten(-1, inverse.shape) - outer(error, error)
+            step = torch.linalg.solve_ex(curvature, error)[0]
         distance = (step * error).sum(-1, keepdim=True)
         heights = heights - (step / (1 + distance)) @ moments.T
     # A row that has not converged, far from the best Q, keeps the Gaussian's higher value.
-    converged = distance.abs() < 1e-3
-    value = (-heights.logsumexp(-1)).where(converged[..., 0], gaussian)
+    converged = distance.abs() < _CONVERGED
+    value = (-heights.logsumexp(-1)).where(converged[..., 0], loss @ masses)
     return value, heights.softmax(-1).where(converged, masses)
-
-
-def START(start, axes):
-    return start

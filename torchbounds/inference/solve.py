@@ -133,7 +133,7 @@ class Batch:
                 problem = problem._replace(data=dataclasses.replace(data, q=solver.problem.data.q))
             return _with_shared_effects(solution, whole, problem)
 
-        if not local_scales.applies(whole):
+        if own._gaussian_scales() is None:
             return by_variation(problem, tolerance)
         if problem.proposals is not None:
             if not problem.proposals:

@@ -88,6 +88,10 @@ class Summaries:
     def size(self) -> int:
         return self.root.shape[-1]
 
+    @property
+    def entries(self) -> int:
+        return self.target.numel()
+
     @functools.cached_property
     def longest(self) -> float:
         return float(self.rows.max())

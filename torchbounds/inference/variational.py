@@ -5,7 +5,6 @@ its shift. So Q is held as one Gaussian site a task, and each step moves the sit
 Q gives a valid bound, so stopping early costs only tightness.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -46,12 +45,6 @@ class Problem(NamedTuple):
     memory: dict[int, Sites]  # the likelihood's sites from earlier solves, about w = 0
     # Where the nodes of a numerical integral lie. None keeps a search to the bound.
     proposals: dict[int, Any] | None = None
-
-    def with_skew(self) -> "Problem":
-        """For a search that wants the log-loss itself, where it is too hard to integrate."""
-        if self.proposals is None or isinstance(self.data, Summaries) or self.data.q != "gaussian":
-            return self
-        return self._replace(data=dataclasses.replace(self.data, q="best"), proposals=None)
 
 
 class State(NamedTuple):

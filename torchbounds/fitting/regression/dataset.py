@@ -211,11 +211,10 @@ class Dataset:
 
     def needs_an_estimate(self, population: Population) -> bool:
         """Whether a search can do better than a bound, where there is no closed form."""
-        if not self.summarized:
-            return True
         placed, batch = self.placed(population), self.batches[0]
         if GaussianPrior.of(placed.prior, self.encoding.size):
-            return False
+            return not self.summarized
+        self.forget()
         batch.solve(placed, "total", 1e-3, integrate=True)
         return any(batch.proposals.values())
 

@@ -281,7 +281,7 @@ class _FamilyCoordinates:
             basis = whitening.whitened_basis(dataset, information / len(dataset.groups), features)[
                 0
             ]
-            # A sparse prior's peak is more likely at the tasks' median, or at 0, than at their mean.
+            # A sparse prior may peak at the tasks' median, or at 0, and not at their mean.
             median = np.median(flat.losses_and_means(pilot, 0.0, 1e-4)[1], 0)
             zero = -np.linalg.solve(*encoding.to_table())
             peaks = torch.from_numpy(np.stack([median, zero])) - loc
