@@ -53,7 +53,8 @@ def test_a_certificate_is_above_the_log_loss_by_monte_carlo(name, likelihood):
 
 @pytest.mark.parametrize("name", [x for x in FLAT if "per feature" not in x])
 def test_a_fit_improves_on_its_start_and_keeps_its_family(name):
-    frame, start = plain("linear", 12, (5, 9)), ALL[name]
+    frame = plain("linear", 12, (5, 9))
+    start = ALL[name]._map(lambda _, x, field: 3 * x if field.units == "scale" else x)
     result = tb.fit(tasks_of(frame), "linear", prior=start, max_steps=8)
     assert (type(result.prior), result.fallback, result.units) == (type(start), 0, "table")
     again, before = (

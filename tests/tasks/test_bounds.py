@@ -135,8 +135,8 @@ def test_the_estimate_that_compare_uses_is_closer_than_the_bound():
         quadrature("logistic", *task, np.zeros(3), 6.25 * matrix @ matrix.T, nodes=25)[0]
         for task in designs(frame, **COLUMNS)
     ]
-    assert abs(np.mean(dataset.losses(wide, 0, "estimate") - truths)) < 0.005
-    assert np.mean(dataset.losses(wide, 0, "bound") - truths) > 0.02
+    assert abs(np.mean(dataset.estimates(wide, 0, 1e-10) - truths)) < 0.005
+    assert np.mean(dataset.losses_and_means(wide, 0)[0] - truths) > 0.02
 
 
 def test_huge_counts_do_not_overflow():

@@ -52,7 +52,7 @@ def whitened(data, family, form):
 def assert_gradient_of_the_certified_loss(objective, size):
     x, direction = np.random.default_rng(0).normal(size=(2, size)) * [[0.1], [1]]
     up, down = (
-        objective.dataset.losses(objective.population(x + h * direction), 0, "bound")
+        objective.dataset.losses_and_means(objective.population(x + h * direction), 0)[0]
         for h in (1e-3, -1e-3)
     )
     found = objective(x).gradient @ direction

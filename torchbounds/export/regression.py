@@ -141,7 +141,7 @@ class Regression:
         elif prior.family == "hierarchical":
             tree = GaussianPrior.of(prior, shape[0])
             assert tree is not None
-            form = NonCentered.gaussian(tree.loc.numpy(), tree.factors.numpy())
+            form = NonCentered.gaussian(tree.loc.numpy(), list(tree.factors.numpy()))
         else:
             form = NonCentered.of(part_of(prior, shape), self.width)
         if self.model.fallback:

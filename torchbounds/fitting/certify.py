@@ -15,14 +15,15 @@ from torchbounds.data.tasks import Tasks
 from torchbounds.devices import entry_point, resolve_device
 from torchbounds.fitting.fitted import Fitted
 from torchbounds.fitting.heads.model import NO_BOUND
-from torchbounds.fitting.interface import likelihood_name, require_tasks, warn_of
+from torchbounds.fitting.interface import require_tasks, warn_of
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.model import RegressionModel
 from torchbounds.fitting.regression.request import in_table_units, on_the_host
 from torchbounds.fitting.regression.storing import read_model
 from torchbounds.inference.population import Noise, Population
 from torchbounds.io.names import listed
-from torchbounds.likelihoods import Likelihood, Linear
+from torchbounds.likelihoods import Likelihood
+from torchbounds.likelihoods.base import checked_likelihood
 from torchbounds.numerics.tensors import as_tensor
 from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
@@ -81,7 +82,10 @@ def certify(
         model, new = _never_fitted(fitted, tasks, likelihood), tasks
     elif isinstance(fitted, Fitted | str | os.PathLike):
         model = _mixed_model(fitted)
-        if likelihood is not None and likelihood_name(likelihood) != model.encoding.likelihood:
+        if (
+            likelihood is not None
+            and checked_likelihood(likelihood).name != model.encoding.likelihood
+        ):
             raise ValueError(
                 f"this prior was fitted for the {model.encoding.likelihood} likelihood"
             )
@@ -89,7 +93,7 @@ def certify(
     else:
         raise ValueError(f"expected a result of fit, its run folder or a Prior; got {fitted!r:.80}")
     dataset, parts, exact = model.dataset(new, resolve_device(device)), [], True
-    for _, solution in dataset.solutions(model.population, model.fallback, "bound"):
+    for _, solution in dataset.solutions(model.population, model.fallback):
         parts.append(solution.loss)
         exact &= solution.exact
     losses, nesting = torch.cat(parts).cpu().numpy() + dataset.offsets, model.encoding.nesting
@@ -115,10 +119,10 @@ def _never_fitted(prior: Prior, tasks: Tasks, likelihood: Likelihood | str | Non
     require_tasks(tasks)
     if likelihood is None and tasks.target is not None:
         raise ValueError("a Prior needs a likelihood too, as in likelihood=Linear(noise=0.5)")
-    learned = Encoding.learn(tasks, likelihood_name(likelihood or "linear"), fitting=False)
+    learned = Encoding.learn(tasks, checked_likelihood(likelihood or "linear").name, fitting=False)
     encoding, noise = in_table_units(learned, prior, every_weight=True), Noise()
     if encoding.has_noise:
-        level = as_tensor(likelihood.noise if isinstance(likelihood, Linear) else 1.0, "noise")
+        level = as_tensor(checked_likelihood(likelihood or "linear")._noise_level, "noise")
         if level.numel() != 1:
             raise ValueError(f"noise must be one number here; got shape {tuple(level.shape)}")
         noise = Noise(level.item() / encoding.noise_scale)

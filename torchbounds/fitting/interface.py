@@ -15,7 +15,6 @@ from torchbounds import runs
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.results import Posterior, Prediction
-from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors import Prior
 
 Coefficients = dict[str, dict[str, float | None]]
@@ -95,13 +94,6 @@ def require_one_of(value: object, name: str, allowed: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         words = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
         raise ValueError(f"{name} must be {words}; got {value!r:.80}")
-
-
-def likelihood_name(likelihood: Likelihood | str) -> str:
-    name = likelihood.name if isinstance(likelihood, Likelihood) else likelihood
-    known = [x for x, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
-    require_one_of(name, "likelihood", known)
-    return name
 
 
 def require_tasks(tasks: Any) -> None:

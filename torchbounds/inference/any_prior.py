@@ -4,17 +4,14 @@ If the prior's weights are independent, Q is full: its KL is that of its margina
 mutual information. Otherwise Q is diagonal. Each term is at least 0, so none cancels another.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchbounds.inference import sampling
 from torchbounds.inference.independent import marginals_under
 from torchbounds.inference.nesting import Sites
-from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Marginals, Solution
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.kernels import dispatch
@@ -71,13 +68,8 @@ class UnderAnyPrior(Variational):
         if not state.loss.isfinite().all():  # A table has a limited range.
             self.tabulated = False
             state = self.minimize(tolerance)
-        loss, data = state.loss, self.problem.data
-        if self.searching and torch.is_grad_enabled():
-            loss = self._with_gradients(state)
-        elif self.problem.purpose == "estimate" and isinstance(data, Rows):
-            with contextlib.suppress(NotImplementedError):
-                loss = loss.fmin(sampling.estimate(data, state.mean, state.details, self._weigh))
-        return self.solution(loss, state)
+        is_tracked = self.searching and torch.is_grad_enabled()
+        return self.solution(self._with_gradients(state) if is_tracked else state.loss, state)
 
     def marginals(self, state: State) -> Callable[[], Marginals] | None:
         """Take the prior's Gaussian share out of each weight's Q, and put the prior itself in."""
@@ -99,6 +91,3 @@ class UnderAnyPrior(Variational):
         kl = self._kl(self.prior, mean, ratio * diagonal(state.covariance).sqrt())
         change = (expected.gradient * mean + pull * ratio).sum(-1) + kl
         return state.loss + (change - change.detach()).nan_to_num(0.0)
-
-    def _weigh(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        return self.center + offsets, self.fixed.log_prob(self.center + offsets)

@@ -18,7 +18,6 @@ from torchbounds.inference.solution import (
     Purpose,
     Sensitivity,
     Solution,
-    is_search,
     transfer,
 )
 from torchbounds.inference.summaries import Summaries
@@ -28,7 +27,7 @@ from torchbounds.numerics.special import LOG_2_PI
 from torchbounds.priors.common.covariance import Dense
 
 # Signal to noise, in variance, up to which the inputs may be squared.
-_WELL_CONDITIONED = {"search": 1e7, "total": 1e7, "bound": 1e6, "estimate": 1e6}
+_WELL_CONDITIONED = {"search": 1e7, "total": 1e7, "bound": 1e6}
 _WIDEST_POOLED = 48  # weights, beyond which LAPACK is faster than the kernel
 
 
@@ -43,7 +42,7 @@ class Exact:
     ) -> None:
         self.data, self.prior, self.noise, self.purpose = data, prior, noise, purpose
         self.loc, self.factor = prior.loc.detach(), prior.factors[0].detach()
-        self.searching, self.rotates = is_search(purpose), stretched or noise.spread != 0
+        self.searching, self.rotates = purpose != "bound", stretched or noise.spread != 0
         reach = float(self.factor.abs().max()) * data.largest / noise.level
         # An outlier's posterior can lie at any stretch, however wide.
         may_stretch = stretched and not self.searching

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbounds.inference import nesting, quadrature, sampling
+from torchbounds.inference import nesting, quadrature
 from torchbounds.inference.few_varying import varying_columns
-from torchbounds.inference.nesting import Level, Sites
-from torchbounds.inference.population import GaussianPrior
+from torchbounds.inference.nesting import Sites
+from torchbounds.inference.population import GaussianPrior, Shifted
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Sensitivity, Solution
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
-from torchbounds.numerics.special import LOG_2_PI
 
 _PROPOSAL_TOLERANCE = 1e-6  # nats a group. The nodes need only lie about right.
 _LONG = 30  # rows for each weight, beyond which a posterior is as good as Gaussian
@@ -43,9 +42,7 @@ class UnderGaussian(Variational):
         smaller = self.problem._replace(data=data.with_only(varying, fixed))
         prior = GaussianPrior(self.center[varying], self.factors[:, varying])
         best = UnderGaussian(smaller, prior, 1.0).minimize(tolerance, slot)
-        mean = best.mean.new_zeros(len(best.mean), len(self.center))
-        covariance = mean.new_zeros(*mean.shape, mean.shape[-1])
-        mean[:, varying], covariance[:, varying[:, None], varying] = best.mean, best.covariance
+        mean, covariance = Shifted(0 * fixed, varying, ()).moments(best.mean, best.covariance)
         expected, sites = self.expect(mean, covariance)
         levels = nesting.propagate(sites, self.factors, self.forest, varying)[0]
         return State(best.loss, mean, covariance, expected, sites, sites, levels)
@@ -58,7 +55,7 @@ class UnderGaussian(Variational):
         return State(loss, mean, covariance, expected, sites, sites, levels)
 
     def solve(self, tolerance: Tensor | float) -> Solution:
-        data, forest, noise, purpose, *_ = self.problem
+        data, forest, noise, *_ = self.problem
         if self.problem.proposals is not None and isinstance(data, Rows):
             if (proposal := self._proposal(data, self.problem.proposals)) is not None:
                 factors = self.prior.factors * self.stretch
@@ -74,8 +71,6 @@ class UnderGaussian(Variational):
             evidence = [*(level.sites for level in levels[:-1]), state.sites]
             in_factors = self._by_group(list(map(nesting.factor_gradients, levels, evidence)))
             loss = self.prior.with_gradients(loss, in_loc, in_factors * self.stretch)
-        elif purpose == "estimate" and isinstance(data, Rows) and len(levels) == 1:
-            loss = loss.fmin(self._estimate(data, levels[0]))
 
         def sensitivity() -> Sensitivity:
             information = list(map(nesting.information, levels, self.factors))
@@ -104,9 +99,3 @@ class UnderGaussian(Variational):
 
     def _by_group(self, levels: list[Tensor]) -> Tensor:
         return torch.stack([self.forest.by_group(x, depth) for depth, x in enumerate(levels)], 1)
-
-    def _estimate(self, data: Rows, leaves: Level) -> Tensor:
-        def weights_and_log_prior(z: Tensor) -> tuple[Tensor, Tensor]:
-            return self.center + z @ self.factors[0].T, -(z.square() + LOG_2_PI).sum(-1) / 2
-
-        return sampling.estimate(data, leaves.z_mean, leaves.z_root, weights_and_log_prior)

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchbounds.devices import HOST, entry_point
-from torchbounds.inference.online import checks, predictive
+from torchbounds.inference.online import predictive
 from torchbounds.inference.online.components import FINE_STEP, Resolution
-from torchbounds.inference.online.model import FittedPrior, Model
+from torchbounds.inference.online.model import FittedPrior, Model, common_tasks, valid_rows
 from torchbounds.inference.online.part import Part, first_parts
 from torchbounds.io import tensor_files
 from torchbounds.io.overwriting import require_free
@@ -176,11 +176,11 @@ class Learner:
         y = widened(as_tensor(y, "y"), x.device)
         present = None if where is None else as_tensor(where, "where").to(x.device) != 0
         given = {"x": x[..., 0], "y": y, "offset": offset, "where": present}
-        tasks = checks.common_tasks(given, self._tasks, settled=self._rounds > 0)
+        tasks = common_tasks(given, self._tasks, settled=self._rounds > 0)
         if present is not None:
             x, y = x.where(present.unsqueeze(-1), 0.0), y.where(present, 0.0)
             offset = None if offset is None else offset.where(present, 0.0)
-        valid = checks.valid_rows(self._model, x, y, offset, check)
+        valid = valid_rows(self._model, x, y, offset, check)
         rows, offset = self._rows(x, offset)
         self._refuse_oversize(tasks)
         others = (

@@ -1,5 +1,6 @@
 """Gaussian messages up and down a tree of tasks. Without nesting, its depth is 1."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -41,7 +42,7 @@ class Forest:
 
 
 class Sites(NamedTuple):
-    """Gaussian stand-ins for likelihoods: exp(shift · v − vᵀ precision v / 2), with v = w − loc."""
+    """Approximate likelihoods: exp(shift · v − vᵀ precision v / 2), with v = w − loc."""
 
     precision: Tensor
     shift: Tensor
@@ -58,6 +59,35 @@ class Level(NamedTuple):
     cross: Tensor  # Cov(v, z)
 
 
+class Conditional(NamedTuple):
+    """Under prior × sites, a level's z is N(mean − gain · v, rootᵀ root) given its parent's v."""
+
+    sites: Sites  # all the evidence from below
+    mean: Tensor
+    gain: Tensor | None  # None at the outermost level
+    root: Tensor
+    covariance: Tensor
+    half_log_det: Tensor  # −ln det root
+
+
+def conditionals(sites: Sites, factors: Iterable[Tensor], forest: Forest) -> list[Conditional]:
+    """For each level, outermost first, by passing the tasks' sites up the tree."""
+    upward = []
+    for level, factor in reversed(list(enumerate(factors))):
+        pulled = sites.precision @ factor
+        seen = pulled.mT @ factor
+        root, half_log_det = inverse_root(seen + identity_like(seen))
+        covariance = root.mT @ root
+        mean = times(covariance, sites.shift @ factor)
+        gain = covariance @ pulled.mT if level else None
+        upward.append(Conditional(sites, mean, gain, root, covariance, half_log_det))
+        if gain is not None:
+            sent = sites.precision - pulled @ gain, sites.shift - times(pulled, mean)
+            parent, count = forest.parents[level - 1], forest.sizes[level - 1]
+            sites = Sites(*(add_up(part, parent, count) for part in sent))
+    return upward[::-1]
+
+
 def propagate(
     sites: Sites, factors: Tensor, forest: Forest, varying: Tensor | None = None
 ) -> tuple[list[Level], Tensor]:
@@ -65,23 +95,12 @@ def propagate(
 
     `factors` is (levels, D, r). If only its rows `varying` are not 0, saying so saves time.
     """
-    identity, upward = identity_like(factors), []
-    for level in reversed(range(len(factors))):
-        pulled = sites.precision @ factors[level]
-        z_root, half_log_det = inverse_root(pulled.mT @ factors[level] + identity)
-        z_covariance = z_root.mT @ z_root
-        z_mean = times(z_covariance, sites.shift @ factors[level])
-        gain = z_covariance @ pulled.mT if level else None
-        upward.append((sites, half_log_det, z_root, z_covariance, z_mean, gain))
-        if gain is not None:
-            sent = sites.precision - pulled @ gain, sites.shift - times(pulled, z_mean)
-            parent, count = forest.parents[level - 1], forest.sizes[level - 1]
-            sites = Sites(*(add_up(part, parent, count) for part in sent))
+    upward = conditionals(sites, factors, forest)
     levels: list[Level] = []
     rows = slice(None) if varying is None else varying
     kl = factors.new_zeros(forest.sizes[0])
     for level, factor in enumerate(factors):
-        sites, half_log_det, z_root, z_covariance, z_mean, gain = upward.pop()
+        sites, z_mean, gain, z_root, z_covariance, half_log_det = upward[level]
         cross = (z_covariance @ factor.T).mT
         mean, covariance = z_mean @ factor.T, cross @ factor.T
         squares = z_root.square().sum((-2, -1))

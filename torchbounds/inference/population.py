@@ -48,7 +48,7 @@ class Shifted(Prior, listed=False):
     _nested = ("parts",)
     loc: Tensor = hyperparameter(constraints.real)  # (D,)
     varying: Tensor = hyperparameter(constraints.nonnegative_integer)  # (V,)
-    parts: tuple[Prior]  # only u's prior
+    parts: tuple[Prior, ...]  # only u's prior
 
     def __post_init__(self) -> None:
         """A search may try any values."""

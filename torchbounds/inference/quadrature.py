@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbounds.inference.nesting import Forest, Level, Sites
+from torchbounds.inference.nesting import Forest, Level, Sites, conditionals
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.rules import Rule, grid, random_rotations, shells
 from torchbounds.numerics.algebra import add_up, identity_like, inverse_root
@@ -94,12 +94,12 @@ def log_loss(
     """
     factors_seen = [_as_seen(*pair) for pair in zip(factors, proposal.views, strict=True)]
     precision, shift = proposal.sites
-    conditionals = _conditionals(Sites(precision, shift - precision @ loc), factors_seen, forest)
+    upward = conditionals(Sites(precision, shift - precision @ loc), factors_seen, forest)
     offsets, log_weights = loc.new_zeros(1, 1, len(loc)), []
-    for level, (mean, gain, root, half_log_det) in enumerate(conditionals):
+    for level, (_, mean, gain, root, _, half_log_det) in enumerate(upward):
         rule = proposal.rules[level]
         z = mean[:, None, None] + (rule.nodes @ (proposal.rotations[level] @ root)).unsqueeze(1)
-        if level:
+        if gain is not None:
             offsets = offsets[forest.parents[level - 1]]
             z = z - (offsets @ gain.mT).unsqueeze(2)
         density_ratio = (rule.nodes.square().sum(-1) - z.square().sum(-1)) / 2
@@ -121,28 +121,6 @@ def _as_seen(factor: Tensor, view: Tensor) -> Tensor:
     seen = view @ factor
     covariance = seen @ seen.T  # It is I where the proposal was made.
     return factor @ (inverse_root(covariance + 1e-13 * identity_like(covariance))[0] @ seen).T
-
-
-def _conditionals(
-    sites: Sites, factors: list[Tensor], forest: Forest
-) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Under prior × sites, z is N(mean − gain · v, rootᵀ root) given its parent's offset v.
-
-    Returns each level's mean, gain, root and −ln det root, outermost first.
-    """
-    (precision, shift), found = sites, []
-    for level in reversed(range(len(factors))):
-        pulled = precision @ factors[level]
-        seen = pulled.mT @ factors[level]
-        root, half_log_det = inverse_root(seen + identity_like(seen))
-        covariance = root.mT @ root
-        mean, gain = covariance @ (shift @ factors[level]).unsqueeze(-1), covariance @ pulled.mT
-        found.append((mean[..., 0], gain, root, half_log_det))
-        if level:
-            sent = precision - pulled @ gain, shift - (pulled @ mean)[..., 0]
-            parents, count = forest.parents[level - 1], forest.sizes[level - 1]
-            precision, shift = (add_up(part, parents, count) for part in sent)
-    return found[::-1]
 
 
 def _ever_finer(axes: list[int], most_nodes: int) -> Iterator[list[Rule]]:

@@ -21,15 +21,16 @@ def restriction(batches: Sequence[Batch], population: Population, basis: Tensor)
     prior, noise, _ = population
     assert isinstance(prior, NestedGaussian)
     factors, count = prior.factors.detach(), basis.shape[1]
-    total = torch.stack([_information(x, factors / noise.level) for x in batches]).sum(0)
+    free = factors.clone().requires_grad_(prior.factors.requires_grad)
+    # Autograd keeps one batch's graph at a time, so all but the last are worked out twice.
+    last = _information(batches[-1], free / noise.level)
+    total = sum((_information(x, factors / noise.level) for x in batches[:-1]), last.detach())
     root, half_log_det = cholesky(basis.T @ total @ basis)
     value = (half_log_det - count * (math.log(noise.level) + LOG_2_PI / 2))[None]
-    # A second pass keeps only one batch's graph at a time.
     inverse, gradient = basis @ torch.cholesky_solve(basis.T, root), torch.zeros_like(factors)
-    for batch in batches if prior.factors.requires_grad else ():
-        free = factors.clone().requires_grad_()
-        half_trace = (inverse * _information(batch, free / noise.level)).sum() / 2
-        gradient += torch.autograd.grad(half_trace, free)[0]
+    for batch in batches if free.requires_grad else ():
+        own = last if batch is batches[-1] else _information(batch, free / noise.level)
+        gradient += torch.autograd.grad(own, free, inverse / 2)[0]
     # Scaling the noise and the factors together changes the value at the rate −p.
     in_noise = torch.stack([-count - (gradient * factors).sum(), 0 * half_log_det])
     value = linearized(value, prior.factors, gradient[None])

@@ -1,6 +1,7 @@
 """Tasks whose rows have no summary: logistic, Poisson and softmax."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -13,7 +14,7 @@ from torchbounds.inference.skew import loss_with_skew
 from torchbounds.inference.solution import Expected
 from torchbounds.inference.summaries import Summaries
 from torchbounds.likelihoods.base import ExpectedLoss, Likelihood
-from torchbounds.numerics.algebra import DRAWS, add_up, outer, times
+from torchbounds.numerics.algebra import add_up, outer, times
 
 _LONGEST_TILE = 128
 _TILE_OVERHEAD = 3  # in rows
@@ -33,7 +34,6 @@ class Rows:
     predictors: int
     likelihood: Likelihood
     longest: int  # the most rows of a task
-    draws: int = DRAWS  # for an estimate of the log-loss
     remembered: Summaries | None = None  # added to each task's log-loss, at noise 1
     # What Q is taken to be: Gaussian, anything with its moments, or the best such (no bound).
     q: Literal["gaussian", "any", "best"] = "gaussian"
@@ -115,12 +115,12 @@ class Rows:
             blocks = covariance.view(-1, k, n, k, n).permute(0, 2, 4, 1, 3).flatten(3).flatten(1, 2)
             width = (outer(x, x).flatten(2) @ blocks[self.owner]).unflatten(-1, (k, k))
         center = self._shifted(x @ mean.view(-1, k, n).mT[self.owner])
-        rule = {
+        rules: dict[str, Callable[..., ExpectedLoss]] = {
             "gaussian": self.likelihood._expected_loss,
             "any": self.likelihood._loss_from_moments,
             "best": functools.partial(loss_with_skew, self.likelihood),
-        }[self.q]
-        loss, gradient, hessian = self._by_task(rule(self.y, center, width))
+        }
+        loss, gradient, hessian = self._by_task(rules[self.q](self.y, center, width))
         if self.remembered is not None:
             more = self.remembered.expected(mean, covariance, Noise(), bound)
             loss, gradient = loss + more.loss, gradient + more.gradient

@@ -9,13 +9,9 @@ from torch import Tensor
 
 from torchbounds.priors.common.covariance import Covariance
 
-Purpose = Literal["search", "total", "bound", "estimate"]
+Purpose = Literal["search", "total", "bound"]
 """A search needs speed and gradients, and a total is a search that may sum the groups into one.
-A bound is never too low, and an estimate may err either way. Those two come with a posterior."""
-
-
-def is_search(purpose: Purpose) -> bool:
-    return purpose in ("search", "total")
+A bound is never too low, and comes with a posterior."""
 
 
 class Component(NamedTuple):

@@ -1,9 +1,9 @@
 """Choosing the method that suits a batch of tasks and a prior."""
 
-import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +30,6 @@ from torchbounds.inference.solution import (
     Marginals,
     Purpose,
     Solution,
-    is_search,
     mixed,
     transfer,
 )
@@ -46,6 +45,9 @@ from torchbounds.priors.common.covariance import Dense
 # The most Gaussians to solve one by one, in place of approximating their mixture.
 _MOST_COMBINATIONS = {Summaries: 256, Rows: 16}
 _WIDE = 10.0  # a standard deviation of each feature's term in a logit or a log rate
+_ROUGHLY = 1e-4  # nats, for a Q that only says where to sample
+
+Path = tuple[int, ...]  # which part of a mixture, and which part of that
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,12 +59,8 @@ class Batch:
     forest: Forest
     # If the data differ under the second part of the prior's mixture, as remembered tasks' do.
     data_under_fallback: Rows | None = None
-    memory: dict[tuple[int, ...], dict[int, Sites]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(dict)
-    )
-    proposals: dict[tuple[int, ...], dict[int, Any]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(dict)
-    )
+    memory: dict[Path, dict[int, Sites]] = dataclasses.field(default_factory=dict)
+    proposals: dict[Path, dict[int, Any]] = dataclasses.field(default_factory=dict)
 
     def solve(
         self,
@@ -82,18 +80,15 @@ class Batch:
         )
         return self._solve(population.prior, problem, tolerance, ())
 
-    def _solve(
-        self, prior: Prior, problem: Problem, tolerance: float, path: tuple[int, ...]
-    ) -> Solution:
+    def _solve(self, prior: Prior, problem: Problem, tolerance: float, path: Path) -> Solution:
         if path == (1,) and self.data_under_fallback is not None:
             problem = problem._replace(data=self.data_under_fallback)
-        data, searching = problem.data, is_search(problem.purpose)
-        problem = problem._replace(memory=self.memory[path] if searching else {})
+        data, searching = problem.data, problem.purpose != "bound"
+        problem = problem._replace(memory=self.memory.setdefault(path, {}) if searching else {})
         if problem.proposals is not None:
-            problem = problem._replace(proposals=self.proposals[path])
-        apart = problem._replace(purpose="search") if searching else problem
+            problem = problem._replace(proposals=self.proposals.setdefault(path, {}))
         if parts := prior._mixture_parts():
-            return self._solve_mixture(parts, apart, tolerance, path)
+            return self._solve_mixture(parts, problem, tolerance, path)
         if gaussian := GaussianPrior.of(prior, data.size):
             return self._gaussian(gaussian, problem)(1.0, tolerance)
         zeros = torch.zeros(data.size, dtype=torch.float64, device=self.forest.groups[0].device)
@@ -107,56 +102,45 @@ class Batch:
             least = (
                 data.least_loss(problem.noise) if isinstance(data, Summaries) else self._least_loss
             )
-            solver = self._gaussian(gaussian, apart, True)
+            solver = self._gaussian(gaussian, problem.by_group(), True)
             return mix_scales(solver, df, len(like), least, negligible, not searching)
+        return self._solve_each_weight(whole, own is not prior, problem, tolerance, path)
 
-        # From here on, the shared effects only add to each row's predictors.
-        fewer = data if own is prior else data.with_only(whole.varying, whole.loc.detach())
+    def _solve_each_weight(
+        self, prior: Shifted, shifted: bool, problem: Problem, tolerance: float, path: Path
+    ) -> Solution:
+        """Under a prior that is no Gaussian at any one scale. If `shifted`, its `loc` matters."""
+        data, own, like = problem.data, prior.departures, prior.loc[prior.varying].detach()
+        has_spike = isinstance(own, SpikeAndSlab)
+        if has_spike and isinstance(data, Rows) and data.likelihood._is_smooth:
+            data = dataclasses.replace(data, q="any")
+        fewer = data.with_only(prior.varying, prior.loc.detach()) if shifted else data
         if isinstance(fewer, Summaries) and independent.applies(own, fewer, problem.noise):
             solution = independent.solve_each_weight(own, fewer, problem.noise)
-            return solution if own is prior else _with_shared_effects(solution, whole, problem)
+            return _with_shared_effects(solution, prior, problem) if shifted else solution
         if combinations := _combinations(own, like, _MOST_COMBINATIONS[type(data)]):
-            parts = [(log_weight, whole.around(part)) for log_weight, part in combinations]
-            return self._solve_mixture(parts, apart, tolerance, path)
+            parts = [(log_weight, prior.around(part)) for log_weight, part in combinations]
+            return self._solve_mixture(parts, problem, tolerance, path)
+        solver = UnderSpikeAndSlab if has_spike else UnderAnyPrior
 
-        def by_variation(problem: Problem, tolerance: float) -> Solution:
-            smaller = problem._replace(data=fewer)
-            solver = (
-                UnderSpikeAndSlab(smaller, own, like)
-                if isinstance(own, SpikeAndSlab)
-                else UnderAnyPrior(smaller, own, like)
-            )
-            solution = solver.solve(tolerance)
-            if own is prior:
-                return solution
-            if isinstance(data, Rows):
-                problem = problem._replace(data=dataclasses.replace(data, q=solver.problem.data.q))
-            return _with_shared_effects(solution, whole, problem)
+        def bound(tolerance: float) -> Solution:
+            solution = solver(problem._replace(data=fewer), own, like).solve(tolerance)
+            whole = problem._replace(data=data)
+            return _with_shared_effects(solution, prior, whole) if shifted else solution
 
-        if own._gaussian_scales() is None:
-            return by_variation(problem, tolerance)
-        if problem.proposals is not None:
-            if not problem.proposals:
-                with torch.no_grad():
-                    (q,) = by_variation(problem._replace(proposals=None), 1e-4).posterior
-                problem.proposals[0] = local_scales.propose(data, problem.noise, whole, q)
-            return Solution(local_scales.log_loss(data, problem.noise, whole, problem.proposals[0]))
-        solution = by_variation(problem, tolerance)
-        if problem.purpose != "estimate":
-            return solution
-        draws = local_scales.propose(data, problem.noise, whole, *solution.posterior)
-        estimate = local_scales.log_loss(data, problem.noise, whole, draws)
-        return solution._replace(loss=solution.loss.fmin(estimate))
+        if problem.proposals is None or own._gaussian_scales() is None:
+            return bound(tolerance)
+        if not problem.proposals:
+            with torch.no_grad():
+                (q,) = bound(_ROUGHLY).posterior
+                problem.proposals[0] = local_scales.propose(problem.data, problem.noise, prior, q)
+        return Solution(local_scales.log_loss(data, problem.noise, prior, problem.proposals[0]))
 
     def _solve_mixture(
-        self,
-        parts: list[tuple[Tensor, Prior]],
-        problem: Problem,
-        tolerance: float,
-        path: tuple[int, ...],
+        self, parts: Sequence[tuple[Tensor, Prior]], problem: Problem, tolerance: float, path: Path
     ) -> Solution:
         solutions = [
-            self._solve(prior, problem, tolerance, (*path, index))
+            self._solve(prior, problem.by_group(), tolerance, (*path, index))
             for index, (_, prior) in enumerate(parts)
         ]
         return mixed([log_weight.reshape(()) for log_weight, _ in parts], solutions)
@@ -216,7 +200,7 @@ def _with_shared_effects(solution: Solution, prior: Shifted, problem: Problem) -
 
     The loss's gradient in the shared effects is the posterior's mean of the rows' own gradient.
     """
-    (part,), bound = solution.posterior, not is_search(problem.purpose)
+    (part,), bound = solution.posterior, problem.purpose == "bound"
     with torch.no_grad():
         mean, covariance = prior.moments(part.mean, part.covariance.dense())
         expected = problem.data.expected(mean, covariance, problem.noise, bound)
@@ -250,3 +234,32 @@ def _combinations(prior: Prior, like: Tensor, most: int) -> list[tuple[Tensor, P
             log_weights.gather(0, picks).sum(1), scales.gather(0, picks), strict=True
         )
     ]
+
+
+def moments_of(prior: Prior, size: int, finite: bool = False) -> tuple[Tensor, Tensor]:
+    """For a prior on one flat vector on the host, the mean and each level's covariance.
+
+    A wrapped prior, or a user's own, gives those of the nearest Gaussian. With `finite`, an
+    infinite variance gives way to scale².
+    """
+    zeros = torch.zeros(size, dtype=torch.float64, device="cpu")
+    if gaussian := GaussianPrior.of(prior, size):
+        return gaussian.loc.contiguous(), gaussian.factors @ gaussian.factors.mT
+    if parts := prior._mixture_parts():
+        moments = zip(*(moments_of(part, size, finite) for _, part in parts), strict=True)
+        means, covariances = map(torch.stack, moments)
+        weights = torch.stack([log_weight for log_weight, _ in parts]).exp().view(-1, 1, 1, 1)
+        mean = weights.flatten() @ means
+        covariances[:, 0] += outer(means - mean, means - mean)
+        return mean, (weights * covariances).sum(0)
+    if isinstance(prior, Shifted):
+        return prior.moments(*moments_of(prior.departures, len(prior.varying), finite))
+    if (ratio := prior._variance_over_scale()) is not None:
+        center, scale = center_and_spread(prior, zeros)
+        return center, (scale.square() * (1 if finite and ratio == math.inf else ratio)).diag()[
+            None
+        ]
+    nothing = Summaries(zeros.diag()[None], zeros[None], zeros[:1], zeros[:1])
+    batch = Batch(np.zeros(1, int), nothing, Forest.of(np.zeros((1, 1), int), zeros.device))
+    (unchanged,) = batch.solve(Population(prior), "bound").posterior
+    return unchanged.mean[0], unchanged.covariance.dense()

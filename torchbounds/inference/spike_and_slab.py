@@ -6,9 +6,8 @@ variance given only those that are on. So KL(Q‖prior) is at most
 usual mean field, and where every πᵢ is 0 or 1 it is the full Gaussian on the weights that are on.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Marginals, Solution
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.numerics.algebra import diagonal, identity_like, inverse_root, outer, times
-from torchbounds.priors import SpikeAndSlab
 
 _CERTAIN = 30.0  # log odds
 
@@ -34,13 +32,11 @@ class _Slab(NamedTuple):
 class UnderSpikeAndSlab(Variational):
     """Q's parameters are the likelihood's sites, and the log odds of π."""
 
-    def __init__(self, problem: Problem, prior: SpikeAndSlab, like: Tensor) -> None:
+    def __init__(self, problem: Problem, prior: Any, like: Tensor) -> None:
         super().__init__(problem, torch.zeros_like(like))
-        self.prior, data = prior, problem.data
+        self.prior = prior
         # A loss without a ceiling on its curvature needs a Gaussian Q, so each π is 0 or 1.
-        self.gaussian = isinstance(data, Rows) and not data.likelihood._is_smooth
-        if isinstance(data, Rows) and not self.gaussian:
-            self.problem = problem._replace(data=dataclasses.replace(data, q="any"))
+        self.gaussian = isinstance(problem.data, Rows) and problem.data.q == "gaussian"
         self.slab_precision = prior.scale.detach().expand_as(like) ** -2
         self.prior_odds = -prior.spike.detach().logit()
 

@@ -23,7 +23,6 @@ from torchbounds.inference.solution import (
     Marginals,
     Purpose,
     Solution,
-    is_search,
     transfer,
 )
 from torchbounds.inference.summaries import Summaries
@@ -33,7 +32,7 @@ from torchbounds.priors.common.covariance import Dense
 Parameters = tuple[Tensor, ...]
 """Q's, with a row for each task. The first two are a precision and a shift."""
 
-_MOST_STEPS = {"search": 100, "total": 100, "bound": 1000, "estimate": 200}
+_MOST_STEPS = {"search": 100, "total": 100, "bound": 1000}
 _SHORTEST_STEP = 1e-12
 
 
@@ -45,6 +44,10 @@ class Problem(NamedTuple):
     memory: dict[int, Sites]  # the likelihood's sites from earlier solves, about w = 0
     # Where the nodes of a numerical integral lie. None keeps a search to the bound.
     proposals: dict[int, Any] | None = None
+
+    def by_group(self) -> "Problem":
+        """A mixture needs each group's own loss under each of its parts."""
+        return self._replace(purpose="search") if self.purpose == "total" else self
 
 
 class State(NamedTuple):
@@ -66,7 +69,7 @@ class Variational:
 
     def __init__(self, problem: Problem, center: Tensor) -> None:
         self.problem, self.forest, self.center = problem, problem.forest, center.detach()
-        self.searching = is_search(problem.purpose)
+        self.searching = problem.purpose != "bound"
 
     def first(self, sites: Sites) -> Parameters:
         """Where to start, given sites for the likelihood."""

@@ -142,3 +142,14 @@ def likelihood(*tensors: str) -> Callable[[L], L]:
         return kind
 
     return register
+
+
+def checked_likelihood(given: object) -> Likelihood:
+    """A likelihood that has a distribution, from itself or from its name."""
+    known = [name for name, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
+    if isinstance(given, str) and given in known:
+        return LIKELIHOODS[given]()
+    if isinstance(given, Likelihood) and type(given).log_prob is not Likelihood.log_prob:
+        return given
+    got = given.name if isinstance(given, Likelihood) else given
+    raise ValueError(f"likelihood must be {', '.join(known[:-1])} or {known[-1]}; got {got!r:.80}")

@@ -24,9 +24,10 @@ from torchbounds.fitting.heads.search import (
     select_temperature,
 )
 from torchbounds.fitting.heads.validation import Validation
-from torchbounds.fitting.interface import Summary, likelihood_name, require_tasks, require_whole
+from torchbounds.fitting.interface import Summary, require_tasks, require_whole
 from torchbounds.fitting.results import CLEAR, Comparison, conclude
 from torchbounds.likelihoods import Likelihood
+from torchbounds.likelihoods.base import checked_likelihood
 from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
 from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs.folder import Run
@@ -52,7 +53,7 @@ def checked_episodes(
     """The tasks as episodes, if they suffice and no option for regression was set."""
     require_tasks(tasks)
     require_whole(seed, "seed", 0)
-    if (name := likelihood_name(likelihood)) != "softmax":
+    if (name := checked_likelihood(likelihood).name) != "softmax":
         raise ValueError(f"exchangeable classes need the softmax likelihood; got {name!r}")
     options = {"covariance": covariance, "noise": noise, "fallback": fallback, "reml": reml}
     for name, is_set in (options | {"prior": prior != "gaussian", "freeze": list(freeze)}).items():

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from torchbounds.fitting.regression.any_family import fit_any_family
 from torchbounds.fitting.regression.dataset import Dataset
-from torchbounds.fitting.regression.fitter import fit_any_family, fit_in_stages
+from torchbounds.fitting.regression.fitter import fit_in_stages
 from torchbounds.fitting.regression.objective import ROUGH, Controls, Outcome
 from torchbounds.fitting.regression.request import COVARIANCES, FEW_TASKS, WHITENED, Request
 from torchbounds.fitting.regression.starts import first_guess, reshaped
@@ -107,7 +108,7 @@ def _validated(
             fits.append(_rough_fit(past, form, fits[-1] if fits else None).population)
         if richest == "full":
             fits.append(_shrunk(fits[-1], len(past.groups)))
-        scores.append(np.stack([held.losses(fit, fallback, "bound") for fit in fits]))
+        scores.append(np.stack([held.losses_and_means(fit, fallback)[0] for fit in fits]))
     losses = np.nan_to_num(np.concatenate(scores, 1), nan=1e150, posinf=1e150)
     tasks, simpler = len(sample.chosen), covariances[:-1]
     harm, doubt = paired(losses[-1] - losses[len(simpler)], tasks)

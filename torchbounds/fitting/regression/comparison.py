@@ -16,7 +16,7 @@ from torchbounds.fitting.regression.dataset import FALLBACK_SCALE, Dataset
 from torchbounds.fitting.regression.fitter import fit_in_stages
 from torchbounds.fitting.regression.objective import ROUGH, Controls
 from torchbounds.fitting.regression.request import WHITENED, Request
-from torchbounds.fitting.regression.whitening import Form
+from torchbounds.fitting.regression.whitening import Form, as_gaussian
 from torchbounds.fitting.results import Comparison, conclude
 from torchbounds.inference.population import NestedGaussian, Noise, Population
 from torchbounds.likelihoods import Smooth
@@ -85,7 +85,7 @@ def _score(
     fitted = fit_choice(past, request, choice, dataclasses.replace(controls, near=near))[0]
     earlier[choice[:2]] = fitted
     own = held.under(request.encoding(encoding))
-    scores = own.losses(fitted, request.fallback_for(len(past.chosen)), "estimate", precision)
+    scores = own.estimates(fitted, request.fallback_for(len(past.chosen)), precision)
     losses, alone, flat = (
         {_FITTED: _by_group(held, own, scores)},
         held.flattened(),
@@ -104,7 +104,7 @@ def _score(
         if rest.loc or rest.noise:
             exact = dataclasses.replace(controls, integrate=False)  # With no spread, the bound is.
             rival = fit_in_stages(flat, rival, rest, exact).population
-        losses[name] = _by_group(held, alone, alone.losses(rival, 0.0, "estimate", precision))
+        losses[name] = _by_group(held, alone, alone.estimates(rival, 0.0, precision))
     return losses
 
 
@@ -127,6 +127,4 @@ def _tuned_on_own_fits(past: Dataset, noise: Noise, precision: float) -> NestedG
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Its advice is to use `fit`.
         tuned = tune(start, weights, design, max_steps=200).prior
-    assert isinstance(tuned, Gaussian)
-    assert tuned.loc is not None
-    return NestedGaussian(tuned.scale.diag()[None], tuned.loc)
+    return as_gaussian(tuned)

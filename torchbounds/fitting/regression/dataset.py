@@ -20,11 +20,9 @@ from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics import records
-from torchbounds.numerics.algebra import DRAWS
 from torchbounds.priors import Mixture, Prior
 
 FALLBACK_SCALE = 2.5
-_ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out
 _GIANT = 5000  # rows
 # Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}
@@ -178,8 +176,7 @@ class Dataset:
         tiles = Rows.tiled(
             x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
         )
-        draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
-        tiles = dataclasses.replace(tiles, draws=draws, remembered=remembered)
+        tiles = dataclasses.replace(tiles, remembered=remembered)
         other = dataclasses.replace(tiles, remembered=under_fallback) if under_fallback else None
         return Batch(chosen, tiles, forest, other)
 
@@ -219,19 +216,19 @@ class Dataset:
         return any(batch.proposals.values())
 
     def solutions(
-        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
+        self, population: Population, fallback: float, tolerance: float = 1e-10
     ) -> Iterator[tuple[Batch, Solution]]:
+        """Each batch's bounds and posteriors."""
         placed = self.placed(population, fallback)
-        return ((batch, batch.solve(placed, purpose, tolerance)) for batch in self.batches)
+        return ((batch, batch.solve(placed, "bound", tolerance)) for batch in self.batches)
 
-    def losses(
-        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
-    ) -> np.ndarray:
-        """Each group's log-loss, in the table's units."""
-        losses = [
-            solution.loss
-            for _, solution in self.solutions(population, fallback, purpose, tolerance)
-        ]
+    @torch.no_grad()
+    def estimates(self, population: Population, fallback: float, tolerance: float) -> np.ndarray:
+        """Each group's log-loss in the table's units, as nearly as can be had. It is no bound."""
+        integrate, placed = self.needs_an_estimate(population), self.placed(population, fallback)
+        purpose: Purpose = "search" if integrate else "bound"
+        self.forget()
+        losses = [x.solve(placed, purpose, tolerance, integrate).loss for x in self.batches]
         return torch.cat(losses).cpu().numpy() + self.offsets
 
     def losses_and_means(
@@ -240,7 +237,7 @@ class Dataset:
         """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
         by_batch = [
             (solution.loss, batch.posterior_mean(solution.posterior))
-            for batch, solution in self.solutions(population, fallback, "bound", tolerance)
+            for batch, solution in self.solutions(population, fallback, tolerance)
         ]
         losses, means = (torch.cat(part).cpu().numpy() for part in zip(*by_batch, strict=True))
         return losses + self.offsets, means

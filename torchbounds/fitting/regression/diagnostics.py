@@ -9,9 +9,10 @@ import pandas as pd
 import torch
 
 from torchbounds.data.encoding import constant_within_tasks
-from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.dataset import Dataset, on_one_vector
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.whitening import identified
+from torchbounds.inference.population import GaussianPrior
 from torchbounds.io.names import listed
 from torchbounds.io.tables.labels import loosely
 
@@ -127,7 +128,8 @@ def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[st
     shifts = means - loc
     # Each task's amount, and the degrees of freedom by which chance scatters it.
     amounts = {"rows, so they count most": (dataset.lengths.astype(float), math.inf)}
-    if varied:
+    # Heavy tails are there to allow for such tasks.
+    if varied and GaussianPrior.of(on_one_vector(model.population, encoding), encoding.size):
         squares = (shifts @ gram * shifts).sum(1)
         amounts["spread between tasks, so they decide the prior's scale"] = squares, 1.0
     unidentified = _about_spreads(dataset) if model.is_whitened else []

@@ -1,47 +1,38 @@
 """The search for the prior with the highest marginal likelihood.
 
 A Gaussian, Student-t or Laplace prior is fitted in stages, each in whitened coordinates of its own.
-Any other starts from such a Gaussian fit, and moves in the coordinates that `tune` uses.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression import whitening
-from torchbounds.fitting.regression.dataset import Dataset, varying_shape
+from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
     OVERFLOW,
     ROUGH,
     Controls,
-    NoiseCoordinates,
     Objective,
     Outcome,
     at_a_boundary,
     noise_boundaries,
 )
-from torchbounds.fitting.regression.starts import first_guess, off_zero, other_basins
+from torchbounds.fitting.regression.starts import off_zero, other_basins
 from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, as_gaussian
 from torchbounds.inference import quadrature
-from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.inference.restricted import restriction
-from torchbounds.numerics import records
 from torchbounds.numerics.algebra import triangular
-from torchbounds.optimize.coordinates import Coordinates, Moments
-from torchbounds.optimize.lbfgs import Box, Point
-from torchbounds.optimize.search import Block
-from torchbounds.priors import Prior
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
-_LAST_GAIN = 1e-3  # nats a group, in a stage after which an integral's nodes need not move
+LAST_GAIN = 1e-3  # nats a group, in a stage after which an integral's nodes need not move
 SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
 _RUNAWAY, _WIDE = 40.0, 3.0  # typical logits or log rates
 
@@ -54,7 +45,7 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     """
     tasks, budget, steps = len(dataset.chosen), 8, 0
     seeks_basins = controls.tolerance < ROUGH / 3 and form.covariance is not None
-    controls = _attainable(controls, dataset, start)
+    controls = attainable(controls, dataset, start)
     sample = dataset.sample(max(_SAMPLE, tasks // 16))
     if controls.near is not None:
         start, budget = off_zero(controls.near, sample, form), 32
@@ -63,7 +54,7 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
         warm = fit_in_stages(sample, start, form, on_the_sample)
         if warm.trouble is None:
             start, budget = off_zero(warm.population, sample, form), 32
-    elif controls.integrate:
+    elif controls.integrate and sum(_axes(dataset)) > 1:  # One axis is quicker to integrate.
         on_the_bound = dataclasses.replace(controls, tolerance=_NEIGHBOURHOOD, integrate=False)
         near = _Stages(dataset, form, on_the_bound).run(start, budget)
         if near.trouble == SEPARABLE or near.steps >= controls.max_steps:
@@ -83,10 +74,15 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     return best
 
 
-def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Controls:
-    """Without asking for an integral that cannot be had, or for more than its own accuracy."""
+def _axes(dataset: Dataset) -> list[int]:
+    """How many directions each level's integral has."""
     contrasts = max(dataset.encoding.predictors - 1, 1)
-    axes = [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
+    return [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
+
+
+def attainable(controls: Controls, dataset: Dataset, start: Population) -> Controls:
+    """Without asking for an integral that cannot be had, or for more than its own accuracy."""
+    axes = _axes(dataset)
     parts = [part for _, part in start.prior._mixture_parts()] or [start.prior]
     has_df = any(part._degrees_of_freedom is not None for part in parts)
     integrate = controls.integrate and dataset.needs_an_estimate(start)
@@ -124,30 +120,20 @@ class _Stages:
         return f"{self.form.covariance} {self.form.noise}" + " integral" * self.controls.integrate
 
     def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
-        flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
+        controls, stalls = self.controls, 0
+        flat, most = max(2 * controls.tolerance, 1e-4), controls.max_steps
         reml = restriction_of(self.dataset, self.form)
         # Each stage places the nodes of a quadrature anew, so the last one must not move far.
-        last_gain = (
-            max(_LAST_GAIN, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
-        )
+        last_gain = max(LAST_GAIN, 10 * controls.tolerance) if controls.integrate else 0.05
         while True:
             coordinates = self._coordinates(population)
             objective = Objective(
-                self.dataset,
-                coordinates.population,
-                self.controls.tolerance,
-                reml,
-                integrate=self.controls.integrate,
+                self.dataset, coordinates.population, controls.tolerance, reml, controls.integrate
             )
-            start, search = objective.minimize(
-                np.zeros(len(coordinates.box.low)),
-                coordinates.box,
-                self.controls,
-                self._label,
-                steps,
-                max_steps=min(budget, most - steps),
-                newton_first=True,  # The coordinates already hold the curvature.
-            )
+            # The coordinates already hold the curvature, so the first step is Newton's.
+            how = {"max_steps": min(budget, most - steps), "newton_first": True}
+            x, box = np.zeros(len(coordinates.box.low)), coordinates.box
+            start, search = objective.minimize(x, box, controls, self._label, steps, **how)
             point = search.point
             population, steps = objective.population(point.x), steps + search.steps
             steepness = coordinates.box.steepness(point)
@@ -184,141 +170,6 @@ def _boundary(population: Population) -> str | None:
         if df > 0.9 * whitening.MOST_DF:
             reached.append("df → ∞, so a Gaussian prior does as well")
     return at_a_boundary(reached)
-
-
-class Family(NamedTuple):
-    """A prior of the varying weights to start from, and what to fit."""
-
-    prior: Prior
-    moving: list[str]  # its hyperparameters
-    shared: list[int]  # the features whose shared effects are fitted apart from it
-
-
-def fit_any_family(
-    standardized: Dataset, encoding: Encoding, family: Family, noise: str | None, controls: Controls
-) -> Outcome:
-    """The best prior of this family, and any shared effects, in the encoding's units.
-
-    A Gaussian is fitted first, which gives the search its units and finds the right basin.
-    """
-    dataset, fields = standardized.under(encoding), list(family.prior._hyperparameters())
-    form = Form("full" if "scale_tril" in family.prior._declared else "diagonal", noise)
-    pilot = fit_in_stages(standardized, first_guess(standardized, form), form, Controls(ROUGH / 10))
-    start = off_zero(pilot.population, standardized, form)
-    gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
-    start = start._replace(
-        prior=NestedGaussian(matrix @ gaussian.factors, matrix @ gaussian.loc + offset)
-    )
-    label = f"{[tuple(x.shape) for _, x, _ in fields]} {noise}"
-    label += f" {family.shared}" * bool(family.shared)
-    pin = functools.partial(controls.pinned, f"{label} pilot")
-    frame = _FamilyCoordinates(family, start, noise, dataset, pin)
-    # These coordinates are not whitened, so a small gradient says less.
-    loosest = max(controls.tolerance, ROUGH / 10)
-    controls = _attainable(controls, dataset, frame.population(torch.from_numpy(frame.starts[0])))
-    tolerance, label = min(controls.tolerance, loosest), label + " integral" * controls.integrate
-    objective = Objective(dataset, frame.population, tolerance, integrate=controls.integrate)
-
-    def afresh(x: np.ndarray) -> Point:
-        dataset.forget()
-        return objective(x)
-
-    if not (usable := [point for point in map(afresh, frame.starts) if point.usable]):
-        raise ValueError(OVERFLOW)
-    point, steps = min(usable, key=lambda point: point.value), 0
-    budget = 16 if controls.integrate else controls.max_steps
-    while True:  # As in `_Stages`, each stage places an integral's nodes anew.
-        dataset.forget()
-        how = {"max_steps": min(budget, controls.max_steps - steps), "blocks": frame.blocks}
-        first, search = objective.minimize(point.x, frame.box, controls, label, steps, **how)
-        point, steps, budget = search.point, steps + search.steps, 2 * budget
-        moved_far = controls.integrate and first.value - point.value > _LAST_GAIN
-        if steps >= controls.max_steps or not (search.exhausted or moved_far):
-            break
-    population = objective.population(point.x)
-    trouble = at_a_boundary([*search.boundaries, *noise_boundaries(population.noise)])
-    scales_move = any(field.units == "scale" for name, _, field in fields if name in family.moving)
-    if search.exhausted:
-        trouble = f"stopped after {steps} steps, before converging"
-    elif pilot.trouble == SEPARABLE and (scales_move or family.shared):
-        trouble = SEPARABLE
-    return Outcome(population, point.parts["objective"], steps, trouble)
-
-
-class _FamilyCoordinates:
-    """The hyperparameters as `tune` has them, then the noise, then the whitened shared effects.
-
-    `pilot` is a Gaussian fit in the dataset's units, and `pin` is as for `WhitenedCoordinates`.
-    """
-
-    def __init__(
-        self,
-        family: Family,
-        pilot: Population,
-        noise: str | None,
-        dataset: Dataset,
-        pin: Callable[[Any], Any],
-    ) -> None:
-        (prior, moving, features), encoding = family, dataset.encoding
-        gaussian, shape = as_gaussian(pilot.prior), varying_shape(encoding)
-        varying, shared = map(encoding.positions, (encoding.effects.varying, features))
-        loc, whole, *level_and_spread = pin(
-            (gaussian.loc, torch.cat([*gaussian.factors], 1), pilot.noise.level, pilot.noise.spread)
-        )
-        self.origin = torch.zeros_like(loc)
-        self.origin[shared] = loc[shared]
-        self.is_apart = bool(shared) or len(varying) < encoding.size
-        mean, factor = (loc - self.origin)[varying].view(shape), whole[varying]
-        self.own = own = Coordinates(
-            prior, moving, Moments(mean, factor.square().sum(1).view(shape))
-        )
-        self.noise = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
-        self.basis, shifts = loc.new_zeros(len(loc), 0), [np.zeros(0)]
-        if shared:
-            flat = dataset.flattened()
-            pilot = pilot._replace(prior=NestedGaussian(triangular(whole)[None], loc))
-            information = whitening.sensitivities(flat, pilot, True).information[0].numpy()
-            basis = whitening.whitened_basis(dataset, information / len(dataset.groups), features)[
-                0
-            ]
-            # A sparse prior may peak at the tasks' median, or at 0, and not at their mean.
-            median = np.median(flat.losses_and_means(pilot, 0.0, 1e-4)[1], 0)
-            zero = -np.linalg.solve(*encoding.to_table())
-            peaks = torch.from_numpy(np.stack([median, zero])) - loc
-            self.basis, peaks = pin((basis, peaks * encoding.pattern.any(0).any(1)))
-            shifts = [np.zeros(basis.shape[1]), *(peaks @ self.basis.pinverse().T).numpy()]
-        self.box = Box.joined([own.box(), self.noise.box, Box.unbounded(self.basis.shape[1])])
-        self.sizes = [own.size, self.noise.size, self.basis.shape[1]]
-
-        fitted = _alike({"scale_tril": triangular(factor), "loc": mean}, prior)
-        guesses = [np.zeros(own.size), own.of(own.template)]
-        if "scale_tril" in fitted:
-            guesses.append(own.of(records.changed(own.template, **fitted)))
-        quiet = np.zeros(self.noise.size)
-        self.starts = [self.box.clip(np.r_[x, quiet, shifts[0]]) for x in guesses]
-        self.starts += [self.box.clip(np.r_[guesses[0], quiet, shift]) for shift in shifts[1:]]
-
-        # A scale of 0 is an optimum like any other here, and not a boundary to report.
-        scales = tuple(
-            name for name, _, field in prior._hyperparameters() if field.units == "scale"
-        )
-        self.blocks = [
-            Block(x.name, x.axes) if x.name.startswith(scales) else x for x in own.blocks()
-        ]
-        ends = np.cumsum(self.sizes)
-        for name, first, last in zip(("noise", "shared effects"), ends, ends[1:], strict=False):
-            self.blocks += [Block(name, slice(first, last))] if last > first else []
-
-    def population(self, x: Tensor) -> Population:
-        own, noise, shift = x.split(self.sizes)
-        shared = self.origin + self.basis @ shift if self.is_apart else None
-        return Population(self.own.prior(own), self.noise.noise(noise), shared)
-
-
-def _alike(values: dict[str, Tensor], prior: Prior) -> dict[str, Tensor]:
-    """The values that have the shapes which the prior was given."""
-    given = {name: value.shape for name, value, _ in prior._hyperparameters()}
-    return {name: value for name, value in values.items() if value.shape == given.get(name)}
 
 
 def _typical_square(dataset: Dataset, columns: torch.Tensor) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,7 @@ from torchbounds.fitting.regression.uncertainty.draws import Evidence
 from torchbounds.fitting.regression.uncertainty.shared_effects import coefficient_table
 from torchbounds.fitting.regression.whitening import Form
 from torchbounds.inference.population import Population
-from torchbounds.optimize.checkpoint import SearchCheckpoint
-from torchbounds.priors.base import Prior
+from torchbounds.optimize.checkpoint import Interrupted, SearchCheckpoint
 from torchbounds.runs.folder import Run
 from torchbounds.runs.job import Job, Store
 from torchbounds.runs.ownership import CHOICE
@@ -72,29 +71,37 @@ def _search(
     assumptions = {"likelihood": request.likelihood}
     inner = dataset.tasks._labels[:-1] if request.prior == "hierarchical" else ()
     groups = tuple([columns.text(label) for label in level] for level in inner)
-    best: MixedModel | None = None
+    best: list[Population] = []  # the best so far, once there is one
+    fallback = request.fallback_for(len(dataset.tasks))
 
     def model_of(population: Population) -> MixedModel:
-        fallback = request.fallback_for(len(dataset.tasks))
         return MixedModel(request.prior, population, fallback, encoding).tidied()
 
     def log(loss: float, population: Population) -> None:
-        nonlocal best
-        model, scalars = model_of(population), {}
-        if model.noise is not None:
-            scalars = {"noise": model.noise, "noise_spread": model.population.noise.spread}
         if checkpoint.best is None or loss < checkpoint.best[0]:
-            best = model
-        checkpoint.step(loss, model.prior(groups), scalars)
-        caveat = " before the fallback" if model.fallback else ""
+            best[:] = [population]
+        prior, scalars = population.prior, {}
+        if folder:  # Only TensorBoard needs the table's units, which take a fifth of a small fit.
+            model = model_of(population)
+            prior = model.prior(groups)
+            if model.noise is not None:
+                scalars = {"noise": model.noise, "noise_spread": model.population.noise.spread}
+        checkpoint.step(loss, prior, scalars)
+        caveat = " before the fallback" if fallback else ""
         say(f"fitting: step {len(checkpoint.history) - 1}, log-loss {loss:.8g}{caveat}")
 
-    def save_prior(folder: Run, prior: Prior, model: MixedModel | None, converged: bool) -> None:
-        assert model is not None
-        shape = {"row_shape": model.covered[0]} if model.is_shifted else {}
-        folder.save_prior(
-            prior, assumptions, converged=converged, fit=describe_model(model), **shape
-        )
+    def save_prior(folder: Run, model: MixedModel, converged: bool) -> None:
+        facts: dict[str, Any] = {"converged": converged, "fit": describe_model(model)}
+        facts |= {"row_shape": model.covered[0]} if model.is_shifted else {}
+        folder.save_prior(model.prior(groups), assumptions, **facts)
+
+    @contextlib.contextmanager
+    def recording() -> Iterator[None]:
+        try:
+            with checkpoint.recording(lambda folder, _: save_prior(folder, model_of(*best), False)):
+                yield
+        except Interrupted:
+            raise Interrupted(model_of(*best).prior(groups)) from None
 
     controls = Controls(
         max_steps=max_steps,
@@ -102,7 +109,7 @@ def _search(
         remembered=checkpoint.remembered,
         pinned=checkpoint.pinned,
     )
-    with checkpoint.recording(lambda folder, prior: save_prior(folder, prior, best, False)):
+    with recording():
         outcome = fit_choice(dataset, request, choice, controls)
         model = model_of(outcome.population)
         encoded = dataset.under(encoding)
@@ -129,7 +136,7 @@ def _search(
         checkpoint.finish(assumptions | chosen, result.prior, summary.log_loss)
 
     def store(folder: Run) -> "runs.documents.FitResult":
-        save_prior(folder, result.prior, model, summary.converged)
+        save_prior(folder, model, summary.converged)
         extras = {"history": checkpoint.history, **_task_weights(encoded, model, means)}
         say("working out intervals and held-out calibration")
         extras["sha256"] = uncertainty.store(folder.path)

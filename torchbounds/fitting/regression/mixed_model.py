@@ -20,8 +20,8 @@ from torchbounds.fitting.regression.dataset import (
 )
 from torchbounds.fitting.regression.request import WHITENED
 from torchbounds.fitting.regression.whitening import as_gaussian, remapped
-from torchbounds.inference.moments import moments_of
 from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.solve import moments_of
 from torchbounds.numerics import records
 from torchbounds.numerics.algebra import diagonal, triangular
 from torchbounds.priors import Gaussian, HierarchicalGaussian, Mixture, MultivariateGaussian, Prior
@@ -137,8 +137,8 @@ class MixedModel:
         if not self.fallback or tuned._event_axes == 2:
             return tuned
         wide = self.wide()
-        loc = wide.loc.view(self.covered[0]) if self.is_shifted else None
-        other: Prior = Gaussian(wide.loc.new_tensor(FALLBACK_SCALE), loc)
+        center = wide.loc.view(self.covered[0]) if self.is_shifted else None
+        other: Prior = Gaussian(wide.loc.new_tensor(FALLBACK_SCALE), center)
         if self.units == "table":
             other = self._in_the_table(wide)
         return Mixture(wide.loc.new_tensor([1 - self.fallback, self.fallback]), (tuned, other))
@@ -157,4 +157,6 @@ class MixedModel:
         lower = triangular(factor).contiguous()
         # Rounding can zero the pivot of a direction in which the covariance is singular.
         diagonal(lower).clamp_(min=1e-15 * lower.abs().amax(1))
-        return MultivariateGaussian(lower, loc.view(self.covered[0]))
+        # Each step of a search makes one, and checking it would take longer than all the above.
+        values = {"scale_tril": lower, "loc": loc.view(self.covered[0])}
+        return records.build(MultivariateGaussian, values)

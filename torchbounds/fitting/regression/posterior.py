@@ -26,7 +26,7 @@ def posterior(
     """`mean_root` is a root (D, p) of the covariance of the shared effects."""
     device, tasks, parts = dataset.device, dataset.tasks, []
     matrix, offset = (torch.as_tensor(a, device=device) for a in model.encoding.to_table())
-    for batch, solution in dataset.solutions(model.population, model.fallback, "bound"):
+    for batch, solution in dataset.solutions(model.population, model.fallback):
         shared = sum(
             share[:, None] * (matrix @ part.transfer(mean_root.to(device))).square().sum(-1)
             for share, part in zip(

@@ -11,14 +11,14 @@ from torchbounds.bounds.plan import flattened
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.interface import (
-    likelihood_name,
     require_one_of,
     require_tasks,
     require_whole,
 )
+from torchbounds.fitting.regression.any_family import Family
 from torchbounds.fitting.regression.dataset import Dataset, varying_shape
-from torchbounds.fitting.regression.fitter import Family
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
+from torchbounds.likelihoods.base import checked_likelihood
 from torchbounds.priors import HierarchicalGaussian, LowRankGaussian, Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
@@ -88,7 +88,7 @@ class Request:
         reml: bool | None = None,
     ) -> Self:
         require_tasks(tasks)
-        name = likelihood_name(likelihood)
+        name = checked_likelihood(likelihood).name
         formula, known = tasks._formula, _errors_are_known(tasks)
         has_noise = name == "linear" and not known
         if covariance is not None:

@@ -9,12 +9,12 @@ import torch
 from torchbounds import runs
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.formulas.formula import Formula
-from torchbounds.fitting.interface import likelihood_name
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.request import in_table_units
 from torchbounds.fitting.regression.starts import reshaped
 from torchbounds.fitting.regression.whitening import as_gaussian
 from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.likelihoods.base import checked_likelihood
 from torchbounds.numerics import records
 from torchbounds.priors import Prior
 from torchbounds.runs.stored import Stored
@@ -70,7 +70,7 @@ def read_model(stored: Stored) -> MixedModel:
 def _model(fit: "runs.documents.FitEntry", likelihood: str, whole: Prior) -> MixedModel:
     units, own, fallback = fit.standardization, fit.standardized_prior, fit.fallback
     encoding = Encoding(
-        likelihood_name(likelihood),
+        checked_likelihood(likelihood).name,
         task=fit.task,
         target=fit.target,
         categories=fit.categories,

@@ -124,16 +124,9 @@ def _student_t_rule(half: Tensor, size: int, asked: Resolution) -> tuple[Tensor,
 
 def _local_scales(prior: Prior, asked: Resolution) -> tuple[Tensor, Tensor, Tensor] | None:
     """Each independent weight's log weights, deviations and quadrature errors, (nodes, …, D)."""
-    if isinstance(prior, priors.SpikeAndSlab):
-        weights = torch.stack([prior.spike, 1 - prior.spike])
-        scales = torch.stack([0 * prior.scale, prior.scale])
-        return weights.log(), scales, scales.new_zeros(2, 1)
-    if isinstance(prior, priors.ScaleMixture):
-        return (
-            prior.weights.log().log_softmax(0),
-            prior.scales,
-            prior.scales.new_zeros(len(prior.scales), 1),
-        )
+    mixture = prior._gaussian_scales()
+    if mixture is not None and mixture.is_exact:
+        return mixture.log_weights, mixture.scales, mixture.scales.new_zeros(len(mixture.scales), 1)
     if not (asked.local and isinstance(prior, priors.Laplace | priors.Horseshoe)):
         return None
     s = torch.arange(-3.5, 15, asked.step, dtype=torch.float64)

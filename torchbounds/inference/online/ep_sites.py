@@ -1,4 +1,4 @@
-"""A Gaussian for each weight that stands in for any other prior, and is refitted as rows arrive.
+"""A Gaussian for each weight that approximates any other prior, and is refitted as rows arrive.
 
 For independent weights with a density this is expectation propagation. Any other prior needs only
 its KL. Each row refits a few weights, so that it still costs O(n²).
@@ -67,7 +67,7 @@ class EPSites:
         return type(self)(self.precision + stiffer, self.shift + shifted), found
 
     def _wanted(self, prior: Prior, mean: Tensor, variance: Tensor) -> tuple["EPSites", Tensor]:
-        """Each weight's new stand-in, and about twice the KL by which that would move it."""
+        """Each weight's new site, and about twice the KL by which that would move it."""
         prior = Layout(mean.shape[:-1], mean.shape[-1:], False, mean.device).prior(prior)
         center, spread = center_and_spread(prior, mean)
         evidence = (1 / variance - self.precision).clamp(min=0)

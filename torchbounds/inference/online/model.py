@@ -1,4 +1,4 @@
-"""What a learner was asked to learn, checked."""
+"""What a learner was asked to learn, and the rows that it is given, checked."""
 
 import dataclasses
 import json
@@ -9,16 +9,19 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from torchbounds.bounds.plan import Layout, plan
 from torchbounds.design import Design
 from torchbounds.devices import HOST
 from torchbounds.io.names import listed
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear, Softmax
-from torchbounds.numerics.tensors import as_tensor, widened
+from torchbounds.likelihoods.base import checked_likelihood
+from torchbounds.numerics.tensors import as_tensor, broadcast_shape, readable, widened
 from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs import stored
 
+_LARGEST = 1e100
 _MOST_JOINED = 2**13  # weights that are learned as one dense Gaussian
 
 
@@ -67,7 +70,9 @@ class Model:
         if isinstance(prior, Prior):
             if features is None:
                 raise ValueError("a Prior needs a likelihood and a number of features too")
-            model = cls(prior, _likelihood(likelihood), int(features), classes and int(classes))
+            model = cls(
+                prior, checked_likelihood(likelihood), int(features), classes and int(classes)
+            )
         elif isinstance(prior, FittedPrior):
             model = cls._of_fitted(
                 prior._learner_spec(), likelihood, features, classes and int(classes)
@@ -94,8 +99,8 @@ class Model:
                 f"the prior was fitted on {n} weights, {', '.join(fitted.features):.200}; "
                 f"got features={features}"
             )
-        own = _likelihood(fitted.likelihood)
-        if likelihood is not None and _likelihood(likelihood).name != own.name:
+        own = checked_likelihood(fitted.likelihood)
+        if likelihood is not None and checked_likelihood(likelihood).name != own.name:
             raise ValueError(f"this prior was fitted for the {own.name} likelihood")
         if fitted.noise is not None:
             own = Linear(fitted.noise)
@@ -212,15 +217,6 @@ class Model:
         return cls(**facts | built | {"units": units})
 
 
-def _likelihood(given: Any) -> Likelihood:
-    known = [name for name, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
-    if isinstance(given, str) and given in known:
-        return LIKELIHOODS[given]()
-    if not isinstance(given, Likelihood) or type(given).log_prob is Likelihood.log_prob:
-        raise ValueError(f"likelihood must be one of {', '.join(known)}; got {given!r:.80}")
-    return given
-
-
 def _refuse_oversize(weights: int) -> None:
     if weights > _MOST_JOINED:
         raise ValueError(
@@ -235,3 +231,42 @@ def _plain(value: Any) -> Any:
 
 def _bytes(text: str) -> Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def common_tasks(
+    given: dict[str, Tensor | None], known: tuple[int, ...], settled: bool
+) -> tuple[int, ...]:
+    """Shapes may broadcast, but not so as to make tasks that none of them has."""
+    shapes = {name: tuple(value.shape) for name, value in given.items() if value is not None}
+    tasks = broadcast_shape(
+        {f"{name}'s tasks": x for name, x in shapes.items()} | {"so far": known}
+    )
+    if broadcast_shape(dict(shapes)) not in shapes.values() or (settled and tasks != known):
+        listed = ", ".join(f"{shape} in {name}" for name, shape in shapes.items())
+        raise ValueError(
+            f"update takes one row a task, x (…, n) and y (…); got the tasks {listed}"
+            + (f", and so far {known}" if settled else "")
+        )
+    return tasks
+
+
+def valid_rows(
+    model: Model, x: Tensor, y: Tensor, offset: Tensor | None, check: bool
+) -> Tensor | None:
+    """Which tasks' rows can be used, or None once all are known to be."""
+    support, refusal = model.likelihood._support, f"is not a {model.likelihood.name} target"
+    if model.classes:
+        support = constraints.integer_interval(0, model.classes - 1)
+        refusal = f"is not a class from 0 to {model.classes - 1}"
+    sizes = {"x": x.abs().amax(-1), "y": y} | ({} if offset is None else {"offset": offset})
+    tests = [(name, v, v.abs() < _LARGEST, "is not a usable number") for name, v in sizes.items()]
+    tests.append(("y", y, support.check(y), refusal))
+    valid = torch.stack(torch.broadcast_tensors(*(passed for _, _, passed, _ in tests))).all(0)
+    if not check or readable(valid) is None:
+        return valid
+    if valid.all():
+        return None
+    name, values, passed, problem = next(test for test in tests if not test[2].all())
+    task = tuple((~passed).nonzero()[0].tolist())
+    place = f" of task {task[0] if len(task) == 1 else task}" if task else ""
+    raise ValueError(f"{name}{place} has {values[task].item():g}, which {problem}")

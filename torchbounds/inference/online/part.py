@@ -106,8 +106,8 @@ def first_parts(
     resolution: Resolution,
 ) -> Iterator[Part]:
     """For a prior as `Layout.prior` leaves it, on weights of this shape for this batch of tasks."""
-    if type(prior) is Mixture:
-        for weight, component in zip(prior._log_weights(), prior.components, strict=True):
+    if type(prior) is Mixture:  # A subclass may have another density.
+        for weight, component in prior._mixture_parts():
             for part in first_parts(component, batch, shape, noise_spread, resolution):
                 log_weights = part.gaussians.log_weights + weight.flatten(-len(shape))
                 yield part.with_state(part.state() | {"log_weights": log_weights})

@@ -101,10 +101,9 @@ class Evidence(NamedTuple):
         encoding, scales_move = dataset.encoding, True
         means = encoding.effects.shared  # the features whose mean was fitted
         if not model.is_whitened:
-            prior, moving, means = request.family(form.covariance or "", encoding)
-            units = {field.units for name, _, field in prior._hyperparameters() if name in moving}
-            scales_move = "scale" in units
-            means = sorted({*means, *encoding.effects.varying}) if "loc" in units else means
+            family = request.family(form.covariance or "", encoding)
+            own = encoding.effects.varying if family.moves("loc") else []
+            means, scales_move = sorted({*family.shared, *own}), family.moves("scale")
         held = conditional(dataset, model, means)
         root = held.root if means else None
         if precise and means:
