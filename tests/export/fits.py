@@ -113,6 +113,11 @@ class Fit:
         (x, y, to_table), fitted = self.in_its_units(rows), self.fitted
         generator = torch.Generator().manual_seed(0)
         draws = fitted.prior.sample((400_000, *fitted.loc.shape), generator).flatten(1).numpy()
+        if self.options.get("prior") in ("horseshoe", "scale-mixture", "spike-and-slab"):
+            # These are priors of the departures from a shared intercept.
+            draws[:, 0] += (fitted.loc[0].item() - self.table().y.mean()) / self.table().y.std(
+                ddof=0
+            )
         if self.likelihood == "linear":
             noise = fitted.noise / (1 if fitted.units == "table" else self.table().y.std(ddof=0))
             losses = (((y - draws @ x.T) / noise) ** 2).sum(1) / 2

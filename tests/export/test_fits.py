@@ -188,6 +188,28 @@ def test_standardized_weights_come_back_in_the_tables_units(trace):
     assert 0 < tb.certify(fit.fitted, fit.one).log_loss + evidence < 0.3
 
 
+def test_shared_effects_beside_a_sparse_prior_and_its_fallback(trace):
+    prior = tb.ScaleMixture([0.5, 0.5], [1.0, 3.0])
+    options = {"formula": "y ~ a + (1 | shop)", "prior": prior, "freeze": ["scales", "weights"]}
+    fit = Fit(study, options | {"fallback": 0.2})
+    expected, points = tb.certify(fit.fitted, fit.one).log_loss, axis(12, 2001)[:, None]
+    whole, names = fit.run("pyro", True)["regression"](fit.one), fit.run("pyro")
+    x, y = map(torch.tensor, fit.in_its_units(fit.one)[:2])
+
+    def with_the_prior_alone():
+        trace.sample("y", distributions.Normal(x @ names["prior"](), fit.fitted.noise), y)
+
+    for model in whole, with_the_prior_alone:
+        heights, theta = torch.vmap(lambda point, model=model: trace(model, point))(points)
+        assert -(heights.logsumexp(0) + math.log(0.012)) == pytest.approx(expected, abs=1e-6)
+        mean = torch.tensordot(heights.softmax(0), theta, 1).flatten()
+        np.testing.assert_allclose(mean, fit.fitted.posterior(fit.one).mean[0], rtol=1e-6)
+    assert "departures from the shared effects" in fit.code("torch")
+    assert "vector[2] theta" in fit.code("stan")
+    with pytest.raises(ValueError, match="has shared effects"):
+        fit.code("sklearn")
+
+
 def test_new_rows_are_read_as_the_fit_reads_them(trace):
     fit = FITS["singular"]
     read = fit.run("pyro", True)["read"]

@@ -116,6 +116,7 @@ def test_spike_and_slab_recovers_sparse_effects(sparse):
     for prior in tb.Gaussian(1.0), tb.SpikeAndSlab(0.5, 1.0):
         result = tb.fit(tasks, "linear", prior=prior)
         errors.append(np.sqrt(np.mean((result.posterior(tasks).mean.numpy() - effects) ** 2)))
+    assert result.warnings == ()
     assert errors == pytest.approx([0.68, 0.46], abs=0.03)
     spike, slab = result.prior.spike.item(), math.hypot(1, result.prior.scale.item())
     density = spike * stats.norm.pdf(seen) + (1 - spike) * stats.norm.pdf(seen, 0, slab)

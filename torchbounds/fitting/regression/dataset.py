@@ -192,6 +192,20 @@ class Dataset:
         total = torch.stack([batch.data.gram() for batch in self.batches]).sum(0)
         return total.cpu().numpy() / self.lengths.sum()
 
+    def directions(self, features: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The combinations of these features' weights that move a predictor, and those that do not.
+
+        Both are columns of n entries. The first have a mean square of 1 in the predictor each, and
+        the second are orthonormal.
+        """
+        sizes = np.ones(len(self.gram))
+        if not self.encoding.standardized:  # A feature such as the year would dwarf the intercept.
+            sizes = np.sqrt(np.where(self.gram.diagonal() > 0, self.gram.diagonal(), 1))
+        chosen = np.diag(1 / sizes)[:, features]
+        values, vectors = np.linalg.eigh(chosen.T @ self.gram @ chosen)
+        seen, along = values > 1e-13 * values.max(initial=0), chosen @ vectors
+        return along[:, seen] / np.sqrt(values[seen]), np.linalg.qr(along[:, ~seen]).Q
+
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """What turns each group's log-loss into the table's units."""

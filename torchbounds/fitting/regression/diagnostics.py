@@ -93,12 +93,11 @@ def _about_features(dataset: Dataset) -> list[str]:
             f"constant in every row: {listed(constant)}. The intercept covers that already, so "
             "the tasks say nothing of its weight"
         )
-    varies &= np.isin(np.arange(len(gram)), encoding.effects.shared)
-    values, vectors = np.linalg.eigh(gram[varies][:, varies])
-    tied = np.abs(vectors[:, values < 1e-12 * values.max(initial=0)]).max(1, initial=0) > 1e-4
+    unseen = dataset.directions([at for at in encoding.effects.shared if varies[at]])[1]
+    tied = np.abs(unseen).max(1, initial=0) > 1e-4
     if tied.any():
         doubts.append(
-            f"collinear: {listed(list(names[varies][tied]))}. Only their combined effect is learned"
+            f"collinear: {listed(list(names[tied]))}. Only their combined effect is learned"
         )
     return doubts
 

@@ -67,7 +67,8 @@ class Memory:
         fingerprints = torch.from_numpy(_fingerprints(dataset, first_rows))
         if mean_root is None:
             mean_root = torch.zeros(size, 0, dtype=torch.float64, device="cpu")
-        return cls(labels, summaries, under_fallback, fingerprints, mean_root, _unseen(dataset))
+        unseen = torch.from_numpy(dataset.directions(model.encoding.effects.shared)[1])
+        return cls(labels, summaries, under_fallback, fingerprints, mean_root, unseen)
 
     @functools.cached_property
     def _index(self) -> pd.MultiIndex:
@@ -160,10 +161,3 @@ def _fingerprints(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     for bits in (values + 0.0).astype(np.float32).view(np.uint32).T:
         mixed = (mixed + bits) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed >> np.uint64(48)).astype(np.int32)
-
-
-def _unseen(dataset: Dataset) -> Tensor:
-    shared = dataset.encoding.effects.shared
-    values, vectors = np.linalg.eigh(dataset.gram[np.ix_(shared, shared)])
-    never_moved = vectors[:, values <= 1e-13 * values.max(initial=0)]
-    return torch.from_numpy(np.eye(len(dataset.gram))[:, shared] @ never_moved)

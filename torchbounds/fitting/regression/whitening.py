@@ -62,11 +62,10 @@ def identified(dataset: Dataset, features: list[int] | None = None) -> np.ndarra
     The data says nothing about the others: a constant or collinear feature, or a shift common
     to a softmax's classes. With `features`, the rest are held still.
     """
-    chosen = np.eye(len(dataset.gram))[:, slice(None) if features is None else features]
-    values, vectors = np.linalg.eigh(chosen.T @ dataset.gram @ chosen)
-    seen, classes = values > 1e-13 * values.max(initial=0), dataset.encoding.predictors
+    features = list(range(len(dataset.gram))) if features is None else features
+    classes = dataset.encoding.predictors
     contrasts = np.linalg.eigh(np.eye(classes) - 1 / classes)[1][:, 1:] if classes > 1 else [[1.0]]
-    return np.kron(contrasts, chosen @ vectors[:, seen] / np.sqrt(values[seen]))
+    return np.kron(contrasts, dataset.directions(features)[0])
 
 
 def whitened_basis(

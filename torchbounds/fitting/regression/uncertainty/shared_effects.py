@@ -129,11 +129,9 @@ def coefficient_table(
     encoding, (matrix, _) = model.encoding, model.encoding.to_table()
     errors = np.full(encoding.size, np.nan)
     if root is not None:
-        shared, unit = encoding.effects.shared, encoding.to_table(standardized=True)[0]
-        values, vectors = np.linalg.eigh(dataset.gram[np.ix_(shared, shared)])
-        reading = unit[np.ix_(range(len(encoding.scale)), shared)]
-        unseen = reading @ vectors[:, values <= 1e-13 * values.max(initial=0)]
-        tied = np.linalg.norm(unseen, axis=1) > 1e-6 * np.linalg.norm(reading, axis=1)
+        shared, n = encoding.effects.shared, len(encoding.scale)
+        unseen, sizes = matrix[:n, :n] @ dataset.directions(shared)[1], matrix[:n, shared]
+        tied = np.linalg.norm(unseen, axis=1) > 1e-6 * np.linalg.norm(sizes, axis=1)
         errors = np.linalg.norm(matrix @ root.numpy(), axis=1)
         errors[np.tile(tied, encoding.predictors) | (errors == 0)] = np.nan
     return tabulated(model, errors)
