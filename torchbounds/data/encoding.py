@@ -65,12 +65,8 @@ class Encoding:
         fitting: bool = True,
         covariates: bool = False,
         correlated: bool | None = None,
-        centered: bool = True,
     ) -> Self:
-        """`covariates` asks for columns that are constant within every task to be found.
-
-        Unless `centered`, columns are only scaled, so that a weight of 0 is 0 in the table too.
-        """
+        """`covariates` asks for columns that are constant within every task to be found."""
         task, rows, kind = list(tasks.task), tasks._order, LIKELIHOODS[likelihood]
         if tasks._estimates is not None:
             if kind._has_classes:
@@ -96,13 +92,13 @@ class Encoding:
         elif covariates:
             encoding = dataclasses.replace(encoding, covariates=constant_within_tasks(tasks))
         refuse_oversize(len(tasks), len(encoding.products) * encoding.predictors)
-        return encoding._with_units(tasks, fitting, centered)
+        return encoding._with_units(tasks, fitting)
 
-    def _with_units(self, tasks: Tasks, fitting: bool, centered: bool) -> Self:
+    def _with_units(self, tasks: Tasks, fitting: bool) -> Self:
         rows, exposure, effects = tasks._order, tasks._exposure, self.effects
         inputs = enumerate(self._unscaled(tasks, rows, self.products[1:]), 1)
         center, scale = np.array(
-            [(0, 1), *(_moments(x, centered and effects.can_center(at)) for at, x in inputs)]
+            [(0, 1), *(_moments(x, effects.can_center(at)) for at, x in inputs)]
         ).T
         shift, unit, weight = 0.0, 1.0, 1.0
         if self.distribution._has_noise:
@@ -110,7 +106,7 @@ class Encoding:
             values = values - exposure.offset[rows] if exposure else values
             if fitting and self.has_noise and values.min() == values.max():
                 raise ValueError(f"the target {self.target!r} is {values[0]:g} in every row")
-            shift, unit = _moments(values, centered and 0 in effects.shared)
+            shift, unit = _moments(values, 0 in effects.shared)
             if exposure:
                 weight = float(exposure.weight[rows].mean()) if self.has_noise else unit**-2
         for name, spread in zip(self.features, scale, strict=True):
