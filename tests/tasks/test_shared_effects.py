@@ -178,19 +178,25 @@ def test_two_linear_weights_under_a_horseshoe_get_the_maximum_likelihood():
 
 
 def test_forty_varying_weights_are_estimated_without_the_bounds_bias():
-    """Each weight has six rows to itself, so the likelihood is a product."""
-    random, z = np.random.default_rng(0), np.linspace(-7, 7, 141)
-    y = 1 * (1 + 1.5 * random.normal(size=(400, 1)) + random.logistic(size=(400, 6)) > 0)
+    """By importance sampling, no stretch of the fitted prior does better. The bound's is 40% off."""
+    random, names = np.random.default_rng(0), [f"x{at}" for at in range(40)]
+    x = random.normal(size=(16, 50, 40))
+    y = 1 * ((x @ random.normal(0, 0.5, (16, 40, 1)))[..., 0] + random.logistic(size=(16, 50)) > 0)
+    frame = pd.DataFrame(x.reshape(-1, 40), columns=names).assign(
+        y=y.ravel(), g=np.arange(800) // 50
+    )
+    result = fit(f"y ~ 0 + (0 + {' + '.join(names)} || g)", frame, "logistic", covariance="scalar")
+    q, z = result.posterior(frame), random.normal(size=(16, 8000, 40))
+    root = 1.05 * np.linalg.cholesky(q.covariance[:, 1:, 1:].numpy())
+    w = q.mean[:, None, 1:].numpy() + z @ root.swapaxes(1, 2)
+    losses = np.logaddexp(0, w @ x.swapaxes(1, 2) * (1 - 2 * y[:, None])).sum(-1)
+    squares = (w**2 / result.covariance.diagonal()[1:].numpy()).sum(-1)
 
-    def loss(p):
-        each = y.sum(1)[:, None] * (p[0] + p[1] * z) - 6 * np.logaddexp(0, p[0] + p[1] * z)
-        return -special.logsumexp(each + special.log_softmax(-(z**2) / 2), axis=1).sum()
+    def loss(stretch):
+        heights = ((z**2).sum(-1) - squares / stretch**2) / 2 - 40 * np.log(stretch) - losses
+        return -special.logsumexp(heights, 1).sum()
 
-    frame = {"y": y.ravel(), "k": np.arange(2400) // 6 % 40, "g": np.arange(2400) // 240}
-    result = fit("y ~ 1 + (0 + factor(k) || g)", frame, "logistic", covariance="scalar")
-    found = [result.loc[0], result.covariance[1, 1].sqrt()]
-    assert_allclose(found, optimize.minimize(loss, [1, 1.5]).x, rtol=0.03)
-    assert result.log_loss > loss(np.array(found))
+    assert optimize.minimize_scalar(loss, bounds=(0.5, 2)).x == pytest.approx(1, abs=0.03)
 
 
 def test_a_softmax_keeps_each_classs_shared_effects():

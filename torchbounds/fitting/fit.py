@@ -38,8 +38,8 @@ def fit(
 ) -> Fitted:
     """The prior P that maximises the marginal likelihood Π over tasks of E_P p(y | X, w).
 
-    That has a closed form for linear tasks. For others it is integrated numerically, or where
-    that is out of reach, replaced by the bound of `certify`.
+    That has a closed form for linear tasks under a Gaussian. Otherwise it is estimated, or for a
+    wrapped prior or your own, replaced by the bound of `certify`.
     The prior suits new tasks that are drawn as the past ones were.
 
     Tasks from a formula get its covariance, pooled noise and no fallback, unless those are given.
@@ -56,8 +56,8 @@ def fit(
         fallback: The weight with which N(0, 2.5²), in standardised units, is mixed in. None means
             1/(tasks + 1) under 30 tasks, and 0 otherwise or for a `Prior`.
         prior: A family's name. Only "gaussian" has a full covariance, and only it and
-            "hierarchical" take nested tasks. Or any `Prior` over the weights in the table's own
-            units, intercept first: every hyperparameter that it was given moves, as in `tune`.
+            "hierarchical" take nested tasks. Or any `Prior` over the weights that vary, in the
+            table's own units and intercept first: every hyperparameter that it was given moves.
         freeze: That `Prior`'s hyperparameters to leave as they are.
         reml: For linear models, estimate the spreads and the noise by restricted maximum
             likelihood. `log_loss` is still the certificate of the prior that results. None means
