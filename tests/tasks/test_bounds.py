@@ -71,7 +71,7 @@ def test_the_logistic_fit_is_near_the_true_likelihoods_minimum():
 
 @pytest.mark.parametrize("prior", ["gaussian", "student-t", "laplace"])
 def test_wide_priors_on_separable_tasks_are_never_too_low(prior):
-    past = table("logistic", rows=(8, 12), scales=(5, 0, 0))
+    past = table("logistic", rows=(8, 12), scales=(4, 0, 0))
     result = fitted(past, "logistic", features=[], prior=prior, covariance="scalar")
     loc, width = result.loc.item(), result.covariance.sqrt().item()
     assert width > 3

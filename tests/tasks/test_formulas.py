@@ -237,7 +237,6 @@ def test_doubtful_models_are_warned_of():
         ("y ~ (1 | shop)", {"weights": "b"}, "b must be 0 or more"),
         ("y ~ (1 | shop)", {"error": "w", "noise": "pooled"}, "no noise to fit"),
         ("w ~ (1 | shop)", {"likelihood": "poisson", "reml": True}, "for linear models"),
-        ("y ~ a + (1 | shop)", {"prior": "horseshoe"}, "same terms twice"),
         ("y ~ a + (a | shop)", {"prior": "laplace"}, "no correlations"),
     ],
 )

@@ -19,7 +19,7 @@ from torchbounds.fitting.regression.any_family import Family
 from torchbounds.fitting.regression.dataset import Dataset, varying_shape
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.likelihoods.base import checked_likelihood
-from torchbounds.priors import HierarchicalGaussian, LowRankGaussian, Prior
+from torchbounds.priors import LowRankGaussian, Prior
 from torchbounds.priors.base import FAMILIES
 from torchbounds.priors.fields import Declaration
 from torchbounds.runs import stored
@@ -49,11 +49,12 @@ def in_table_units(encoding: Encoding, prior: Prior, every_weight: bool = False)
         features = f"{len(names)} {kind}, {', '.join(names):.200}"
         classes = f", for each of {len(encoding.classes)} classes" if encoding.classes else ""
         raise ValueError(f"the prior must cover a task's {features}{classes}: {error}") from None
-    for part in getattr(prior, "components", [prior]):
-        if isinstance(part, HierarchicalGaussian) and len(part.scales) != len(encoding.task) + 1:
+    for part in [part for _, part in prior._mixture_parts()] or [prior]:
+        levels = part._gaussian_levels(shape[-1]) if part._event_axes == 2 else None
+        if levels and len(levels) != len(encoding.task) + 1:
             raise ValueError(
                 f"a hierarchical prior needs a scale for the root and for each task column, so "
-                f"{len(encoding.task) + 1} here; got {len(part.scales)}. Groups come from the "
+                f"{len(encoding.task) + 1} here; got {len(levels)}. Groups come from the "
                 "table, as in task='lea/school'"
             )
     nesting = "rooted" if prior._event_axes == 2 else "none"

@@ -105,7 +105,7 @@ class Model:
         if fitted.noise is not None:
             own = Linear(fitted.noise)
         elif own._has_noise:
-            if not isinstance(likelihood, Linear):
+            if not isinstance(likelihood, Likelihood):  # A name has no noise.
                 raise ValueError("this prior was fitted without a noise, so pass Linear(noise)")
             own = likelihood
         if fitted.classes and classes not in (None, len(fitted.classes)):
