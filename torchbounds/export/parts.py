@@ -15,6 +15,7 @@ from torchbounds.runs.stored import Stored
 # Their densities have no closed form, or a point mass, so they are written as a Gaussian times a
 # latent scale, with this name and distribution.
 LATENT_SCALES = {"horseshoe": ("local", "half-cauchy"), "spike-and-slab": ("kept", "bernoulli")}
+SHIFTED = "shifted"  # any prior plus shared effects, which has only a non-centred form
 _THIN = 1e-3  # Below this ratio of spreads, NUTS fails on θ itself.
 LARGEST_DENSE = 1024
 
@@ -47,7 +48,7 @@ class Part:
 
     @property
     def has_density(self) -> bool:
-        known = not self.is_latent and self.family != "shifted"  # which some weights never leave
+        known = not self.is_latent and self.family != SHIFTED
         return known and all(part.has_density for part in self.components)
 
     def full(self, name: str) -> np.ndarray:

@@ -12,7 +12,7 @@ from torchbounds.export.brms_model import brms_model, for_brms, for_one_task, re
 from torchbounds.export.dialects import NUMPYRO, PYRO
 from torchbounds.export.heads import export_heads
 from torchbounds.export.noncentered import NonCentered, form_to_sample
-from torchbounds.export.parts import CannotExpress, Part, is_thin, part_of, row_shape
+from torchbounds.export.parts import SHIFTED, CannotExpress, Part, is_thin, part_of, row_shape
 from torchbounds.export.pymc_model import for_pymc, pymc_model
 from torchbounds.export.pyro_model import for_pyro, for_torch, pyro_model
 from torchbounds.export.regression import Noise, Regression
@@ -107,7 +107,7 @@ def _prior(
         if not form or len(part.shape) > 1:
             raise CannotExpress("it has shared effects besides; pass --model, or export to torch")
         form = form.mapped(*apart.covered[1:])
-        part = Part("shifted", (form.size,), {})
+        part = Part(SHIFTED, (form.size,), {})
     if target == "brms":
         refuse_joint_priors(part, run.assumptions["likelihood"] == "softmax")
         if regression and regression.has_rows and part.shape == regression.encoding.shape:

@@ -84,7 +84,7 @@ def propose(data: Summaries | Rows, noise: Noise, prior: Shifted, q: Component) 
     count = 1 << count.bit_length() - 1  # Sobol's points are even in powers of 2.
     # Each task shifts the same even points its own way, so that errors average out over tasks.
     generator = torch.Generator().manual_seed(0)
-    shifts = torch.rand(len(shift), 2 * size, 1, generator=generator, dtype=shift.dtype)
+    shifts = torch.rand(len(shift), 2 * size, 1, generator=generator, device="cpu").double()
     points = (torch.special.ndtr(normal_draws(2 * size, count)).T + shifts).frac().to(shift.device)
     picks = torch.searchsorted(chances.cumsum(-1), points[:, :size].contiguous())
     picks = picks.clamp(max=len(log_weights) - 1)
