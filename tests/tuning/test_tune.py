@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchbounds as tb
 from tests.events import series
 from tests.families import ALL, CORE, row_shape, wide
-from torchbounds.tuning.batch import Batch
+from torchbounds.tuning.batch import WeightBatch
 
 BALL = tb.Design.ball(200, tb.Logistic())
 pytestmark = pytest.mark.filterwarnings("ignore:the largest")
@@ -250,14 +250,26 @@ def test_shortcuts_for_many_rows_end_at_the_true_optimum(prior):
 
 def test_logging_adds_no_transfers_to_a_step(monkeypatch):
     """Steps are logged from the numbers that the line search has already fetched."""
-    calls, inner = [], Batch.bound
-    monkeypatch.setattr(Batch, "bound", lambda *a: calls.append(1) or inner(*a))
+    calls, inner = [], WeightBatch.bound
+    monkeypatch.setattr(WeightBatch, "bound", lambda *a: calls.append(1) or inner(*a))
     monkeypatch.setattr("torchbounds.tuning.pictures.curves", lambda *a: {})
     arguments = tb.Laplace(torch.ones(4), torch.zeros(4)), heavy(), BALL
     steps, plain = tb.tune(*arguments, objective="max").steps, len(calls)
     tb.tune(*arguments, objective="max", run="run")
     assert steps > 30
     assert len(calls) - 2 * plain <= 6  # the histograms
+
+
+@pytest.mark.filterwarnings("ignore:the largest")
+def test_a_row_that_gains_by_shrinking_counts_though_the_first_few_rows_lack_it():
+    theta, design = torch.randn(900, 4, dtype=torch.float64), tb.Design.ball(100, tb.Logistic())
+    theta[1] = 30  # The search starts on every fifth row.
+    tuned = tb.tune(tb.Gaussian(1.0), theta, design, method="tight")
+    scales = tuned.prior.scale * torch.tensor([0.999, 1, 1.001], dtype=torch.float64)
+    means = tb.regret_bound(tb.Gaussian(scales.view(3, 1, 1)), theta, design, method="tight")
+    below, at, above = means.value.mean(1).tolist()
+    assert tuned.objective == pytest.approx(at)
+    assert at < min(below, above)
 
 
 def test_scale_mixtures_find_the_shape():

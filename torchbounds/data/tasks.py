@@ -222,7 +222,10 @@ class Tasks:
         classes: Collection[str] = (),
         exposure: Exposure | None = None,
     ) -> Self:
-        """`categorical` names the columns of labels, and `classes` a softmax's, once a fit has."""
+        """Group a table's rows into tasks, leaving out those with a missing value.
+
+        For new rows, `categorical` names the fit's columns of labels, and `classes` its classes.
+        """
         table = functools.reduce(columns.with_distinct_labels, task, table)
         frame, values = table.frame, dict[str, columns.Column]()
         if not len(frame):
@@ -274,12 +277,22 @@ class Tasks:
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self), 'task')}, {counted(self.rows, 'row')}"
-        return f"Tasks({sizes}, target={self.target!r}, features={list(self._columns)})"
+        return f"Tasks({sizes}, target={self.target!r}, features={self.features})"
 
     @property
     def rows(self) -> int:
         """How many rows are used."""
         return len(self._order)
+
+    @property
+    def features(self) -> list[str]:
+        """The columns that predict the target, before any coding of categories."""
+        return list(self._columns)
+
+    @property
+    def formula(self) -> str | None:
+        """The model in lme4's syntax, if the tasks were read with one."""
+        return self._formula.text if self._formula else None
 
     @property
     def names(self) -> list[str]:
@@ -292,7 +305,7 @@ class Tasks:
 
     @property
     def _owners(self) -> np.ndarray:
-        """The task of each of `_order`."""
+        """The task index of each row in `_order`, of shape (rows,)."""
         return np.repeat(np.arange(len(self)), self._lengths)
 
     def _label_columns(self, tasks: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
@@ -300,7 +313,7 @@ class Tasks:
         return {name: labels[tasks] for name, labels in zip(self.task, self._labels, strict=False)}
 
     def _with_rows(self, kept: np.ndarray) -> Self:
-        """Only these of `_order`, and the tasks that have any."""
+        """The tasks with only the `kept` rows of `_order`. A task that has none is dropped."""
         lengths = np.bincount(self._owners[kept], minlength=len(self))
         labels, order = tuple(level[lengths > 0] for level in self._labels), self._order[kept]
         return dataclasses.replace(
@@ -309,6 +322,7 @@ class Tasks:
 
     @functools.cached_property
     def _nodes(self) -> np.ndarray:
+        """Each task's node at each level of nesting, of shape (levels, tasks)."""
         return number_nodes(self._labels)
 
 

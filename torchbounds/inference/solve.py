@@ -38,7 +38,7 @@ from torchbounds.inference.student_t import Solver, mix_scales
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Problem
 from torchbounds.numerics.algebra import add_up, outer, times
-from torchbounds.priors import Prior, SpikeAndSlab
+from torchbounds.priors import Prior
 from torchbounds.priors.base import center_and_spread
 from torchbounds.priors.common.covariance import Dense
 
@@ -111,8 +111,7 @@ class Batch:
     ) -> Solution:
         """Under a prior that is no Gaussian at any one scale. If `shifted`, its `loc` matters."""
         data, own, like = problem.data, prior.departures, prior.loc[prior.varying].detach()
-        has_spike = isinstance(own, SpikeAndSlab)
-        if has_spike and isinstance(data, Rows) and data.likelihood._is_smooth:
+        if own._has_point_mass and isinstance(data, Rows) and data.likelihood._is_smooth:
             data = dataclasses.replace(data, q="any")
         fewer = data.with_only(prior.varying, prior.loc.detach()) if shifted else data
         if isinstance(fewer, Summaries) and independent.applies(own, fewer, problem.noise):
@@ -121,7 +120,7 @@ class Batch:
         if combinations := _combinations(own, like, _MOST_COMBINATIONS[type(data)]):
             parts = [(log_weight, prior.around(part)) for log_weight, part in combinations]
             return self._solve_mixture(parts, problem, tolerance, path)
-        solver = UnderSpikeAndSlab if has_spike else UnderAnyPrior
+        solver = UnderSpikeAndSlab if own._has_point_mass else UnderAnyPrior
 
         def bound(tolerance: float) -> Solution:
             solution = solver(problem._replace(data=fewer), own, like).solve(tolerance)

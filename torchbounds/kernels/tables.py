@@ -19,7 +19,7 @@ from torchbounds.kernels import dispatch
 from torchbounds.kernels.fusion import fused
 from torchbounds.numerics import records
 from torchbounds.numerics.primitives import (
-    Table,
+    LookupTable,
     exponent,
     look_up,
     polynomial,
@@ -71,7 +71,7 @@ _GRIDS = {"cpu": functools.lru_cache(64)(_grid), "cuda": functools.cache(_grid)}
 class Interpolant:
     """Polynomials for each panel, option, column and output, in that order."""
 
-    table: Table
+    table: LookupTable
     origin: Tensor  # a power of two
     bits: int  # each octave of x + origin has 2**bits panels
     outputs: int
@@ -119,15 +119,17 @@ def tabulate(
     if backend == "reference":
         return None
     size = TERMS * 2**bits * len(options) * columns
-    if size * FEWEST_USES > data.numel():
+    # Without a table, the function is computed for each weight and each option.
+    most_points = data.numel() * len(options) / FEWEST_USES
+    if size > most_points:
         return None
     octaves = _octaves(data, loc, origin) if backend == "cpu" else OCTAVES
-    if octaves > OCTAVES or size * octaves > min(data.numel() / FEWEST_USES, _MOST_ENTRIES):
+    if octaves > OCTAVES or size * octaves > min(most_points, _MOST_ENTRIES):
         return None
     values = function(*_GRIDS[data.device.type](bits, octaves, options, data.ndim, data.device))
     by_term = values.view(len(values), TERMS, -1)
     coefficients = fused(_coefficients, by_term, like=by_term, axes=2)
-    return Interpolant(Table(coefficients.transpose(1, 3)), origin, bits, len(values))
+    return Interpolant(LookupTable(coefficients.transpose(1, 3)), origin, bits, len(values))
 
 
 def _octaves(data: Tensor, loc: Tensor | None, origin: Tensor) -> int:

@@ -49,7 +49,8 @@ class Prior:
 
     _event_axes: ClassVar[int] = 1
     _declared: ClassVar[dict[str, Declaration]] = {}
-    _summary_is_norm: ClassVar[bool] = False  # one number, in which the bound rises smoothly
+    _norm_power: ClassVar[int | None] = None  # p, if the summary is Σ|θᵢ − locᵢ|ᵖ and nothing else
+    _has_point_mass: ClassVar[bool] = False  # whether a weight is exactly 0 with some probability
     _traceable: ClassVar[bool] = False  # whether its formulas may become kernels
     _carried: ClassVar[tuple[str, ...]] = ()  # fields that those formulas never read
     _keeps_ratios: ClassVar[bool] = False  # for components, which equal scales would merge
@@ -110,9 +111,8 @@ class Prior:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The same prior with `Tensor.to` applied to each hyperparameter."""
-        device = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})[
-            0
-        ]
+        without_copy = {key: value for key, value in kwargs.items() if key != "copy"}
+        device = torch._C._nn._parse_to(*args, **without_copy)[0]
         # Apple's GPUs have no float64, so a tensor leaves one before it widens.
         return self._map(
             lambda name, value, _: (value.to(device) if value.is_mps else value).to(*args, **kwargs)
@@ -163,6 +163,14 @@ class Prior:
             changes[field] = tuple(part._map(function, f"{path}{field}.{i}.") for i, part in parts)
         return records.changed(self, **changes)
 
+    def _on_first_tasks(self, count: int) -> Self:
+        """The prior for only the first tasks, as far as any labels that it has of them go."""
+        nested = {
+            field: tuple(part._on_first_tasks(count) for part in getattr(self, field))
+            for field in self._nested
+        }
+        return records.changed(self, **nested)
+
     # The speed-ups below are optional. They see hyperparameters in float64, on θ's device and
     # with θ's number of axes, while θ keeps its own dtype.
 
@@ -185,8 +193,15 @@ class Prior:
         """The bound from θ itself, or None to have φ searched for through `kl`."""
         return None
 
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """A cheap limit on bound(θ) − bound(αθ), which spares `tight` an α that cannot win.
+
+        θ is None if only its summary is at hand. Too low a limit costs tightness, never truth.
+        """
+        return torch.full_like(factor, torch.inf)
+
     def _covariance_of(self, spec: BoundSpec) -> Invertible | Diagonal:
-        """For a Gaussian or a Student-t, Σ over all the weights of a row."""
+        """The matrix Σ of a Gaussian or a Student-t, over all the weights of a row."""
         raise NotImplementedError
 
     @property
@@ -205,7 +220,7 @@ class Prior:
         return None
 
     def _mixture_parts(self) -> list[tuple[Tensor, "Prior"]]:
-        """If all the weights are drawn from one of several priors, each with its log weight."""
+        """The log weight and the prior of each component of a mixture. Other priors have none."""
         return []
 
     def _variance_over_scale(self) -> float | None:
@@ -217,7 +232,10 @@ class Prior:
         return None
 
     def _posterior(self, estimate: Tensor, precision: Tensor) -> Tilt | None:
-        """For independent weights, P(w) exp(−precision · u²/2) with u = w − estimate."""
+        """The posterior of each independent weight, given a Gaussian estimate of it.
+
+        That is P(w) exp(−precision · u²/2), normalised, where u = w − estimate.
+        """
         return None
 
 
@@ -276,6 +294,7 @@ def center_and_spread(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def normal_like(like: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    """Standard normal draws with the dtype and the device of `like`."""
     return like.new_empty(tuple(shape)).normal_(generator=generator)
 
 

@@ -49,7 +49,7 @@ class Laplace(Prior):
     family = "laplace"
     factorized = True
     _traceable = True
-    _summary_is_norm = True
+    _norm_power = 1
     scale: Tensor = hyperparameter(constraints.positive, units="scale")
     loc: Tensor | None = hyperparameter(constraints.real, units="loc", default=None)
 
@@ -85,6 +85,12 @@ class Laplace(Prior):
         if spec.phi is None and not spec.ball:
             return coordinatewise(_exact_coordinate, _narrowest_phi, self, theta, spec)
         return over_rows(Laplace._exact, self, theta, spec)
+
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """Moving a weight's Q by δ changes its KL by at most |δ|/β."""
+        assert theta is not None  # `tight` has no summary.
+        sizes = fused(summed_powers, theta, None, self.scale, 1, like=theta)
+        return (1 - factor) * sizes / shared_part(self.scale)
 
     def _coordinate(self, offset: Tensor, curvature: Tensor) -> Coordinate:
         return _tight_coordinate(offset, curvature, self.scale)

@@ -33,6 +33,7 @@ _SEARCH_WIDTH = 12.0  # The exact ln φ is at most this far above the closed one
 _MIXTURE_NODES = 192
 _DROP = 34.0  # The range ends where the integrand has fallen this far in ln. Less is safe.
 _FURTHEST = 50.0
+_STEEPENING = 1.3  # The slope of E ln |μ + z| in ln μ is at most this, for a standard normal z.
 
 
 class StudentT(Prior):
@@ -52,7 +53,7 @@ class StudentT(Prior):
     """
 
     family = "student-t"
-    _summary_is_norm = True
+    _norm_power = 2
     _traceable = True
     _has_contrast_form = True
     df: Tensor = hyperparameter(constraints.positive, per_feature=False, start=4.0)
@@ -103,6 +104,12 @@ class StudentT(Prior):
         exact = compute_bound(self, theta, spec.using(method="exact"))
         summary = fused(squared_distance, theta, self.scale, self.loc, spec, like=theta)
         return self._or_as_mixture(exact, summary, spec)
+
+    def _most_saved(self, theta: Tensor | None, factor: Tensor, spec: BoundSpec) -> Tensor:
+        """About the centre, the log density falls no faster than (ν + n) ln ‖θ‖."""
+        if self.loc is not None:
+            return Prior._most_saved(self, theta, factor, spec)
+        return -_STEEPENING * (self.df + spec.features) * factor.log()
 
     def _or_as_mixture(self, bound: Bound, summary: Tensor, spec: BoundSpec) -> Bound:
         uneven = not spec.ball and (spec.curvature.shape[-1] > 1 or self.scale.shape[-1] > 1)
@@ -249,7 +256,7 @@ def _exact_phi(
     return find_root(stationarity, start, low - 1e-6, start + _SEARCH_WIDTH, *arguments).exp()
 
 
-class _Spectrum(NamedTuple):
+class _DesignSpectrum(NamedTuple):
     """The λⱼ of a design: a Gaussian's bound at precision s has the terms ½ ln(1 + λⱼ/s)."""
 
     values: Tensor  # (…, m)
@@ -257,27 +264,27 @@ class _Spectrum(NamedTuple):
     constant: Tensor | float
 
 
-def _spectrum(scale: Tensor, spec: BoundSpec) -> _Spectrum:
+def _spectrum(scale: Tensor, spec: BoundSpec) -> _DesignSpectrum:
     if spec.classes:
         single, contrasts = one_contrast(spec), spec.classes - 1
         values, copies, constant = _spectrum(scale[..., : single.features], single)
-        return _Spectrum(values, copies * contrasts, constant * contrasts)
+        return _DesignSpectrum(values, copies * contrasts, constant * contrasts)
     if spec.ball:
         spec = spec.within_rank() if scale.shape[-1] == 1 else spec
         precision = (scale**-2).mean(-1, keepdim=True)
         uneven = spec.sum(ratio_gap(scale**-2 / precision)) / 2
-        return _Spectrum(spec.per_coordinate / precision, spec.features, uneven)
+        return _DesignSpectrum(spec.per_coordinate / precision, spec.features, uneven)
     diagonal = spec.curvature * scale.square()
     if spec.inputs is None:
-        return _Spectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
+        return _DesignSpectrum(diagonal, spec.features if diagonal.shape[-1] == 1 else 1, 0.0)
     values = squared_singular_values(whitened_blocks(scale, spec))
     values = values if values.shape[-1] else values.new_zeros(*values.shape[:-1], 1)  # no inputs
     values = values.expand(*values.shape[:-2], spec.predictors, -1).flatten(-2)
     extras = diagonal[..., spec.predictors * spec.inputs.shape[-1] :]
-    return _Spectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
+    return _DesignSpectrum(torch.cat([values, extras.expand(*values.shape[:-1], -1)], -1), 1.0, 0.0)
 
 
-def _mixture_bound(distance: Tensor, df: Tensor, design: _Spectrum) -> Bound:
+def _mixture_bound(distance: Tensor, df: Tensor, design: _DesignSpectrum) -> Bound:
     """The tight bound, (…, 1), of the t as a Gaussian whose precision s is Gamma(ν/2, rate ν/2).
 
     −ln E exp(−the Gaussian's bound at s) is valid. That bound is s q/2 + ½ Σⱼ ln(1 + λⱼ/s) plus a

@@ -52,12 +52,8 @@ class Route:
         """A `rounded` bound is in the caller's precision, and NaN in each bad row."""
         # A stream's length may have been unknown when it was planned.
         backend = dispatch.backend_for(theta, max(self.weights, theta.numel()))
-        if spec.loss:
-            with dispatch.using(backend):
-                bound = _by_the_loss(prior, theta, spec)
-            return _marked(bound, prior, theta, spec) if rounded else bound
         in_steps = functools.partial(_in_steps, backend, prior, theta, spec, rounded)
-        if not self.tries_one_formula:
+        if spec.loss or not self.tries_one_formula:
             return in_steps()
         arguments, options = (prior, theta, spec, rounded), fusing(prior, theta, spec)
         return fused(_as_one_formula, *arguments, otherwise=in_steps, backend=backend, **options)
@@ -102,14 +98,19 @@ def _as_one_formula(prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool)
 def _in_steps(
     backend: dispatch.Backend, prior: Prior, theta: Tensor, spec: BoundSpec, rounded: bool
 ) -> Bound:
+    """The bound by the family's own steps, each of which may be a kernel."""
     in_kernels = backend != "reference" and prior._is_traceable
     with dispatch.using(backend):
-        bound = (_by_family if in_kernels else functools.partial(in_blocks, _by_family))(
-            prior, theta, spec
-        )
+        if spec.loss:
+            bound = _by_the_loss(prior, theta, spec)
+        elif in_kernels:
+            bound = _by_family(prior, theta, spec)
+        else:
+            bound = in_blocks(_by_family, prior, theta, spec)
         if not rounded:
             return bound
-        if in_kernels:
+        # A kernel's bound shows a bad weight, unless known inputs hide that weight from it.
+        if in_kernels and not (spec.loss and spec.inputs is not None):
             arguments = bound.value, bound.kl, spec.dtype, spec.only_kl
             result = fused(_rounded, *arguments, **fusing(prior, theta, spec))
             return Bound(result.value, result.kl, bound.phi)
@@ -117,7 +118,7 @@ def _in_steps(
 
 
 def _marked(bound: Bound, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
-    """In the caller's precision, with NaN for each row whose θ or φ is bad."""
+    """The bound in the caller's precision, with NaN for each row whose θ or φ is bad."""
     bad = _bad_rows(theta, spec.phi, prior._event_axes)
     kl = torch.where(bad, math.nan, bound.kl).to(spec.dtype)
     value = kl if spec.only_kl else torch.where(bad, math.nan, bound.value).to(spec.dtype)
@@ -125,7 +126,7 @@ def _marked(bound: Bound, prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound
 
 
 def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> Bound:
-    """In the caller's precision, with NaN for a bad row, which a kernel may have made infinite."""
+    """The bound in the caller's precision, with NaN wherever a kernel gave no finite number."""
     is_number = (kl if only_kl else value).abs() < math.inf
     kl = torch.where(is_number, kl, math.nan).to(dtype)
     return Bound(kl if only_kl else torch.where(is_number, value, math.nan).to(dtype), kl, None)
@@ -133,7 +134,9 @@ def _rounded(value: Tensor, kl: Tensor, dtype: torch.dtype, only_kl: bool) -> Bo
 
 def _bad_rows(theta: Tensor, phi: Tensor | None, axes: int) -> Tensor:
     row = tuple(range(-axes, 0))
-    bad = ~theta.detach().abs().amax(row, keepdim=True).isfinite()
+    # The two ends tell, and need no copy of θ.
+    lowest, highest = theta.detach().amin(row, keepdim=True), theta.detach().amax(row, keepdim=True)
+    bad = ~(lowest.isfinite() & highest.isfinite())
     if phi is None:
         return bad
     return bad | ~((phi.amin(row, keepdim=True) > 0) & phi.amax(row, keepdim=True).isfinite())
@@ -167,6 +170,8 @@ def _by_family(prior: Prior, theta: Tensor, spec: BoundSpec) -> Bound:
 
 
 def _summary(prior: Prior, theta: Tensor, spec: BoundSpec) -> tuple[Tensor, ...] | None:
+    """The family's summary of θ, from a kernel or else from blocks of rows. It may have none."""
+
     def in_pieces() -> tuple[Tensor, ...] | None:
         if not isinstance(theta, Tensor) or theta.numel() <= _SUMMARY_BLOCK:
             return prior._summarize(theta, spec)
