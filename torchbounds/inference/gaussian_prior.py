@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +56,7 @@ class UnderGaussian(Variational):
     def solve(self, tolerance: Tensor | float) -> Solution:
         data, forest, noise, *_ = self.problem
         if self.problem.proposals is not None and isinstance(data, Rows):
-            if (proposal := self._proposal(data, self.problem.proposals)) is not None:
+            if (proposal := self._proposal(data, tolerance)) is not None:
                 factors = self.prior.factors * self.stretch
                 return Solution(
                     quadrature.log_loss(data, forest, self.prior.loc, factors, proposal)
@@ -80,10 +79,12 @@ class UnderGaussian(Variational):
         loss, posterior, *_ = self.solution(loss, state)
         return Solution(loss, () if self.searching else posterior, exact, sensitivity)
 
-    def _proposal(self, data: Rows, proposals: dict[int, Any]) -> quadrature.Proposal | None:
+    def _proposal(self, data: Rows, tolerance: Tensor | float) -> quadrature.Proposal | None:
         """Where the quadrature's nodes lie, or None if too many weights vary for one."""
+        proposals = self.problem.proposals
+        assert proposals is not None
         if self.slot not in proposals:
-            best = self.minimize(_PROPOSAL_TOLERANCE, self.slot)
+            best = self.minimize(tolerance + _PROPOSAL_TOLERANCE, self.slot)
             precision, shift = best.sites
             sites = Sites(precision, shift + precision @ self.center)
             proposals[self.slot] = quadrature.propose(
