@@ -178,7 +178,7 @@ def test_two_linear_weights_under_a_horseshoe_get_the_maximum_likelihood():
 
 
 def test_forty_varying_weights_are_estimated_without_the_bounds_bias():
-    """By importance sampling, no stretch of the fitted prior does better. The bound's is 40% off."""
+    """By importance sampling, no stretch of the fitted prior does better."""
     random, names = np.random.default_rng(0), [f"x{at}" for at in range(40)]
     x = random.normal(size=(16, 50, 40))
     y = 1 * ((x @ random.normal(0, 0.5, (16, 40, 1)))[..., 0] + random.logistic(size=(16, 50)) > 0)
