@@ -15,7 +15,6 @@ from torchbounds import runs
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
 from torchbounds.fitting.results import Posterior, Prediction
-from torchbounds.likelihoods import LIKELIHOODS, Likelihood
 from torchbounds.priors import Prior
 
 Coefficients = dict[str, dict[str, float | None]]
@@ -62,6 +61,9 @@ class Model(Protocol):
     def estimates(self) -> dict[str, Any]:
         """The fields of `Fitted` that differ from their defaults, with `units` and `loc`."""
 
+    def for_a_learner(self) -> tuple[Tensor | None, int | None]:
+        """The `units` and `varying` of a `LearnerSpec`."""
+
     def level_covariances(self) -> dict[str, Tensor]: ...
 
     def spreads(self) -> Spreads: ...
@@ -92,13 +94,6 @@ def require_one_of(value: object, name: str, allowed: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         words = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
         raise ValueError(f"{name} must be {words}; got {value!r:.80}")
-
-
-def likelihood_name(likelihood: Likelihood | str) -> str:
-    name = likelihood.name if isinstance(likelihood, Likelihood) else likelihood
-    known = [x for x, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
-    require_one_of(name, "likelihood", known)
-    return name
 
 
 def require_tasks(tasks: Any) -> None:

@@ -1,21 +1,22 @@
 """A Gaussian Q under a Gaussian prior, with any likelihood and nesting."""
 
+import dataclasses
 import math
 
 import torch
 from torch import Tensor
 
-from torchbounds.inference import nesting, quadrature, sampling
+from torchbounds.inference import nesting, quadrature
 from torchbounds.inference.few_varying import varying_columns
-from torchbounds.inference.nesting import Level, Sites
-from torchbounds.inference.population import GaussianPrior
+from torchbounds.inference.nesting import Sites
+from torchbounds.inference.population import GaussianPrior, Shifted
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Sensitivity, Solution
 from torchbounds.inference.summaries import Summaries
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
-from torchbounds.numerics.special import LOG_2_PI
 
 _PROPOSAL_TOLERANCE = 1e-6  # nats a group. The nodes need only lie about right.
+_LONG = 30  # rows for each weight, beyond which a posterior is as good as Gaussian
 
 
 class UnderGaussian(Variational):
@@ -40,9 +41,7 @@ class UnderGaussian(Variational):
         smaller = self.problem._replace(data=data.with_only(varying, fixed))
         prior = GaussianPrior(self.center[varying], self.factors[:, varying])
         best = UnderGaussian(smaller, prior, 1.0).minimize(tolerance, slot)
-        mean = best.mean.new_zeros(len(best.mean), len(self.center))
-        covariance = mean.new_zeros(*mean.shape, mean.shape[-1])
-        mean[:, varying], covariance[:, varying[:, None], varying] = best.mean, best.covariance
+        mean, covariance = Shifted(0 * fixed, varying, ()).moments(best.mean, best.covariance)
         expected, sites = self.expect(mean, covariance)
         levels = nesting.propagate(sites, self.factors, self.forest, varying)[0]
         return State(best.loss, mean, covariance, expected, sites, sites, levels)
@@ -55,9 +54,15 @@ class UnderGaussian(Variational):
         return State(loss, mean, covariance, expected, sites, sites, levels)
 
     def solve(self, tolerance: Tensor | float) -> Solution:
-        data, forest, noise, purpose, *_ = self.problem
-        if (integrated := self._integrated()) is not None:
-            return Solution(integrated)
+        data, forest, noise, *_ = self.problem
+        if self.problem.proposals is not None and isinstance(data, Rows):
+            if (proposal := self._proposal(data, tolerance)) is not None:
+                factors = self.prior.factors * self.stretch
+                return Solution(
+                    quadrature.log_loss(data, forest, self.prior.loc, factors, proposal)
+                )
+            if data.entries < _LONG * data.tasks * data.size:
+                self.problem = self.problem._replace(data=dataclasses.replace(data, q="best"))
         state = self.minimize(tolerance, self.slot)
         levels, loss = state.details, state.loss
         in_loc = forest.by_group(state.expected.gradient)
@@ -65,32 +70,27 @@ class UnderGaussian(Variational):
             evidence = [*(level.sites for level in levels[:-1]), state.sites]
             in_factors = self._by_group(list(map(nesting.factor_gradients, levels, evidence)))
             loss = self.prior.with_gradients(loss, in_loc, in_factors * self.stretch)
-        elif purpose == "estimate" and isinstance(data, Rows) and len(levels) == 1:
-            loss = loss.fmin(self._estimate(data, levels[0]))
 
         def sensitivity() -> Sensitivity:
             information = list(map(nesting.information, levels, self.factors))
             return Sensitivity(-in_loc, self._by_group(information))
 
         exact = isinstance(data, Summaries) and not noise.spread
-        return self.solution(loss, state)._replace(exact=exact, sensitivity=sensitivity)
+        loss, posterior, *_ = self.solution(loss, state)
+        return Solution(loss, () if self.searching else posterior, exact, sensitivity)
 
-    def _integrated(self) -> Tensor | None:
-        """The log-loss by quadrature, if that is asked for and few enough weights vary."""
-        data, proposals = self.problem.data, self.problem.proposals
-        if proposals is None or not isinstance(data, Rows):
-            return None
+    def _proposal(self, data: Rows, tolerance: Tensor | float) -> quadrature.Proposal | None:
+        """Where the quadrature's nodes lie, or None if too many weights vary for one."""
+        proposals = self.problem.proposals
+        assert proposals is not None
         if self.slot not in proposals:
-            best = self.minimize(_PROPOSAL_TOLERANCE, self.slot)
+            best = self.minimize(tolerance + _PROPOSAL_TOLERANCE, self.slot)
             precision, shift = best.sites
             sites = Sites(precision, shift + precision @ self.center)
             proposals[self.slot] = quadrature.propose(
                 data, self.forest, self.center, self.factors, sites, best.details
             )
-        if (proposal := proposals[self.slot]) is None:
-            return None
-        factors = self.prior.factors * self.stretch
-        return quadrature.log_loss(data, self.forest, self.prior.loc, factors, proposal)
+        return proposals[self.slot]
 
     def transfer(self, state: State, moves: Tensor) -> Tensor:
         for depth, (level, factor) in enumerate(zip(state.details, self.factors, strict=True)):
@@ -100,9 +100,3 @@ class UnderGaussian(Variational):
 
     def _by_group(self, levels: list[Tensor]) -> Tensor:
         return torch.stack([self.forest.by_group(x, depth) for depth, x in enumerate(levels)], 1)
-
-    def _estimate(self, data: Rows, leaves: Level) -> Tensor:
-        def weights_and_log_prior(z: Tensor) -> tuple[Tensor, Tensor]:
-            return self.center + z @ self.factors[0].T, -(z.square() + LOG_2_PI).sum(-1) / 2
-
-        return sampling.estimate(data, leaves.z_mean, leaves.z_root, weights_and_log_prior)

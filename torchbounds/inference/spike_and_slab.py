@@ -7,7 +7,7 @@ usual mean field, and where every πᵢ is 0 or 1 it is the full Gaussian on the
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Marginals, Solution
 from torchbounds.inference.variational import Parameters, Problem, State, Variational
 from torchbounds.numerics.algebra import diagonal, identity_like, inverse_root, outer, times
-from torchbounds.priors import SpikeAndSlab
 
 _CERTAIN = 30.0  # log odds
 
@@ -33,11 +32,11 @@ class _Slab(NamedTuple):
 class UnderSpikeAndSlab(Variational):
     """Q's parameters are the likelihood's sites, and the log odds of π."""
 
-    def __init__(self, problem: Problem, prior: SpikeAndSlab, like: Tensor) -> None:
+    def __init__(self, problem: Problem, prior: Any, like: Tensor) -> None:
         super().__init__(problem, torch.zeros_like(like))
-        self.prior, data = prior, problem.data
+        self.prior = prior
         # A loss without a ceiling on its curvature needs a Gaussian Q, so each π is 0 or 1.
-        self.gaussian = isinstance(data, Rows) and not data.likelihood._is_smooth
+        self.gaussian = isinstance(problem.data, Rows) and problem.data.q == "gaussian"
         self.slab_precision = prior.scale.detach().expand_as(like) ** -2
         self.prior_odds = -prior.spike.detach().logit()
 
@@ -61,7 +60,7 @@ class UnderSpikeAndSlab(Variational):
         slab = _Slab(log_odds, on, diagonal(second), diagonal(root), slab_mean)
         switching = torch.diag_embed(on * (1 - on) * slab.squares)
         mean, covariance = on * slab_mean, outer(on, on) * slab_covariance + switching
-        expected, sites = self.expect(mean, covariance, self.gaussian)
+        expected, sites = self.expect(mean, covariance)
         products = sites.precision * second
         in_on = times(products, on) + diagonal(products) * (0.5 - on) - sites.shift * slab_mean
         wanted = (self.prior_odds - self._slab_kl(slab) - in_on).clamp(-_CERTAIN, _CERTAIN)

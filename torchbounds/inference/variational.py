@@ -16,7 +16,6 @@ from torch import Tensor
 from torchbounds.devices import is_cheap_to_read, is_time_to_look
 from torchbounds.inference.nesting import Forest, Sites
 from torchbounds.inference.population import Noise, linearized
-from torchbounds.inference.quadrature import Proposal
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import (
     Component,
@@ -24,7 +23,6 @@ from torchbounds.inference.solution import (
     Marginals,
     Purpose,
     Solution,
-    is_search,
     transfer,
 )
 from torchbounds.inference.summaries import Summaries
@@ -34,7 +32,7 @@ from torchbounds.priors.common.covariance import Dense
 Parameters = tuple[Tensor, ...]
 """Q's, with a row for each task. The first two are a precision and a shift."""
 
-_MOST_STEPS = {"search": 100, "total": 100, "bound": 1000, "estimate": 200}
+_MOST_STEPS = {"search": 100, "total": 100, "bound": 1000}
 _SHORTEST_STEP = 1e-12
 
 
@@ -44,7 +42,12 @@ class Problem(NamedTuple):
     noise: Noise
     purpose: Purpose
     memory: dict[int, Sites]  # the likelihood's sites from earlier solves, about w = 0
-    proposals: dict[int, Proposal | None] | None = None  # None keeps a search to the bound
+    # Where the nodes of a numerical integral lie. None keeps a search to the bound.
+    proposals: dict[int, Any] | None = None
+
+    def by_group(self) -> "Problem":
+        """A mixture needs each group's own loss under each of its parts."""
+        return self._replace(purpose="search") if self.purpose == "total" else self
 
 
 class State(NamedTuple):
@@ -66,7 +69,7 @@ class Variational:
 
     def __init__(self, problem: Problem, center: Tensor) -> None:
         self.problem, self.forest, self.center = problem, problem.forest, center.detach()
-        self.searching = is_search(problem.purpose)
+        self.searching = problem.purpose != "bound"
 
     def first(self, sites: Sites) -> Parameters:
         """Where to start, given sites for the likelihood."""
@@ -75,13 +78,9 @@ class Variational:
     def assess(self, parameters: Parameters) -> State:
         raise NotImplementedError
 
-    def expect(
-        self, mean: Tensor, covariance: Tensor, gaussian: bool = True
-    ) -> tuple[Expected, Sites]:
+    def expect(self, mean: Tensor, covariance: Tensor) -> tuple[Expected, Sites]:
         data, noise = self.problem.data, self.problem.noise
-        expected = data.expected(
-            self.center + mean, covariance, noise, not self.searching, gaussian
-        )
+        expected = data.expected(self.center + mean, covariance, noise, not self.searching)
         return expected, Sites(expected.hessian, times(expected.hessian, mean) - expected.gradient)
 
     @torch.no_grad()
@@ -94,12 +93,12 @@ class Variational:
 
     def solution(self, loss: Tensor, state: State) -> Solution:
         expected = state.expected
-        if self.searching:
-            in_noise = self.forest.by_group(expected.in_noise)
-            return Solution(linearized(loss, self.problem.noise.tracked, in_noise))
+        loss = linearized(loss, self.problem.noise.tracked, self.forest.by_group(expected.in_noise))
         moments = self.center + state.mean, Dense(state.covariance)
         follows = functools.partial(self.transfer, state)
-        part = Component(-loss, *moments, expected.noise_variance, follows, self.marginals(state))
+        part = Component(
+            -loss.detach(), *moments, expected.noise_variance, follows, self.marginals(state)
+        )
         return Solution(loss, (part,))
 
     def marginals(self, state: State) -> Callable[[], Marginals] | None:

@@ -12,21 +12,52 @@ import torch
 from torchbounds.bounds.plan import flattened
 from torchbounds.data.encoding import Encoding
 from torchbounds.data.tasks import Tasks
+from torchbounds.devices import HOST
 from torchbounds.inference.nesting import Forest
-from torchbounds.inference.population import NestedGaussian, Population
+from torchbounds.inference.population import GaussianPrior, NestedGaussian, Population, Shifted
 from torchbounds.inference.rows import Rows
 from torchbounds.inference.solution import Purpose, Solution
 from torchbounds.inference.solve import Batch
 from torchbounds.inference.summaries import Summaries
 from torchbounds.numerics import records
-from torchbounds.numerics.algebra import DRAWS
-from torchbounds.priors import Mixture
+from torchbounds.priors import Mixture, Prior
 
 FALLBACK_SCALE = 2.5
-_ALL_DRAWS = 2**21  # over a table's tasks, whose errors average out
 _GIANT = 5000  # rows
 # Entries in a batch's largest arrays: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_ENTRIES = {"cpu": 2**19, "cuda": 2**25}
+
+
+def varying_shape(encoding: Encoding) -> tuple[int, ...]:
+    """Of the weights that differ between tasks."""
+    return (*encoding.shape[:-1], len(encoding.effects.varying))
+
+
+def on_one_vector(population: Population, encoding: Encoding) -> Prior:
+    """The prior of all a task's weights as one vector, with the shared effects in it."""
+    prior, _, shared = population
+    if isinstance(prior, NestedGaussian | Shifted):
+        return prior
+    varying = torch.tensor(encoding.positions(encoding.effects.varying), device=HOST)
+    if shared is not None:
+        return Shifted(shared, varying, (flattened(prior, varying_shape(encoding)),))
+    flat = flattened(prior, encoding.shape)
+    if not encoding.standardized or len(varying) == encoding.size:
+        return flat
+    # A named Student-t or Laplace prior has a mean, and a trace of scale, for every weight.
+    loc = next(x for _, x, field in flat._hyperparameters() if field.units == "loc")
+    own = flat._map(lambda _, x, field: x[varying] if field.per_feature else x)
+    return Shifted(loc, varying, (records.changed(own, loc=None),))
+
+
+def fallback_for(population: Population, encoding: Encoding, depth: int = 1) -> NestedGaussian:
+    """The wide prior. Shared effects that are kept apart from a prior hold under it too."""
+    wide = encoding.isotropic(FALLBACK_SCALE, depth)
+    if population.shared is None:
+        return wide
+    varies = encoding.pattern.any(0).any(1)
+    factors = wide.factors * varies * varies[:, None]
+    return NestedGaussian(factors, wide.loc.where(varies, population.shared))
 
 
 class Dataset:
@@ -145,8 +176,7 @@ class Dataset:
         tiles = Rows.tiled(
             x, y, lengths, encoding.predictors, encoding.distribution, weight, offset
         )
-        draws = int(np.clip(_ALL_DRAWS >> (len(tasks) - 1).bit_length(), 64, DRAWS))
-        tiles = dataclasses.replace(tiles, draws=draws, remembered=remembered)
+        tiles = dataclasses.replace(tiles, remembered=remembered)
         other = dataclasses.replace(tiles, remembered=under_fallback) if under_fallback else None
         return Batch(chosen, tiles, forest, other)
 
@@ -162,6 +192,20 @@ class Dataset:
         total = torch.stack([batch.data.gram() for batch in self.batches]).sum(0)
         return total.cpu().numpy() / self.lengths.sum()
 
+    def directions(self, features: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The combinations of these features' weights that move a predictor, and those that do not.
+
+        Both are columns of n entries. The first have a mean square of 1 in the predictor each, and
+        the second are orthonormal.
+        """
+        sizes = np.ones(len(self.gram))
+        if not self.encoding.standardized:  # A feature such as the year would dwarf the intercept.
+            sizes = np.sqrt(np.where(self.gram.diagonal() > 0, self.gram.diagonal(), 1))
+        chosen = np.diag(1 / sizes)[:, features]
+        values, vectors = np.linalg.eigh(chosen.T @ self.gram @ chosen)
+        seen, along = values > 1e-13 * values.max(initial=0), chosen @ vectors
+        return along[:, seen] / np.sqrt(values[seen]), np.linalg.qr(along[:, ~seen]).Q
+
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """What turns each group's log-loss into the table's units."""
@@ -169,31 +213,36 @@ class Dataset:
 
     def placed(self, population: Population, fallback: float = 0.0) -> Population:
         """As inference takes it: on one flat vector, on the device, with the fallback mixed in."""
-        prior = population.prior
-        if not isinstance(prior, NestedGaussian):
-            prior = flattened(prior, self.encoding.shape, self.device)
+        prior = on_one_vector(population, self.encoding)
         if fallback:
-            weights = torch.tensor(
-                [1 - fallback, fallback], dtype=torch.float64, device=self.device
-            )
-            parts = prior, self.encoding.isotropic(FALLBACK_SCALE, self.depth)
+            weights = torch.tensor([1 - fallback, fallback], dtype=torch.float64, device=HOST)
+            parts = prior, fallback_for(population, self.encoding, self.depth)
             prior = records.build(Mixture, {"weights": weights, "components": parts})
-        return population._replace(prior=prior.to(self.device))
+        return Population(prior.to(self.device), population.noise)
+
+    def needs_an_estimate(self, population: Population) -> bool:
+        """Whether a search can do better than a bound, where there is no closed form."""
+        placed, batch = self.placed(population), self.batches[0]
+        if GaussianPrior.of(placed.prior, self.encoding.size):
+            return not self.summarized
+        self.forget()
+        batch.solve(placed, "total", 1e-3, integrate=True)
+        return any(batch.proposals.values())
 
     def solutions(
-        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
+        self, population: Population, fallback: float, tolerance: float = 1e-10
     ) -> Iterator[tuple[Batch, Solution]]:
+        """Each batch's bounds and posteriors."""
         placed = self.placed(population, fallback)
-        return ((batch, batch.solve(placed, purpose, tolerance)) for batch in self.batches)
+        return ((batch, batch.solve(placed, "bound", tolerance)) for batch in self.batches)
 
-    def losses(
-        self, population: Population, fallback: float, purpose: Purpose, tolerance: float = 1e-10
-    ) -> np.ndarray:
-        """Each group's log-loss, in the table's units."""
-        losses = [
-            solution.loss
-            for _, solution in self.solutions(population, fallback, purpose, tolerance)
-        ]
+    @torch.no_grad()
+    def estimates(self, population: Population, fallback: float, tolerance: float) -> np.ndarray:
+        """Each group's log-loss in the table's units, as nearly as can be had. It is no bound."""
+        integrate, placed = self.needs_an_estimate(population), self.placed(population, fallback)
+        purpose: Purpose = "search" if integrate else "bound"
+        self.forget()
+        losses = [x.solve(placed, purpose, tolerance, integrate).loss for x in self.batches]
         return torch.cat(losses).cpu().numpy() + self.offsets
 
     def losses_and_means(
@@ -202,7 +251,7 @@ class Dataset:
         """Bounds on each group's log-loss, and each chosen task's encoded posterior mean."""
         by_batch = [
             (solution.loss, batch.posterior_mean(solution.posterior))
-            for batch, solution in self.solutions(population, fallback, "bound", tolerance)
+            for batch, solution in self.solutions(population, fallback, tolerance)
         ]
         losses, means = (torch.cat(part).cpu().numpy() for part in zip(*by_batch, strict=True))
         return losses + self.offsets, means

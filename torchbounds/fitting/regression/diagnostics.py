@@ -9,9 +9,10 @@ import pandas as pd
 import torch
 
 from torchbounds.data.encoding import constant_within_tasks
-from torchbounds.fitting.regression.dataset import Dataset
+from torchbounds.fitting.regression.dataset import Dataset, on_one_vector
 from torchbounds.fitting.regression.mixed_model import MixedModel
 from torchbounds.fitting.regression.whitening import identified
+from torchbounds.inference.population import GaussianPrior
 from torchbounds.io.names import listed
 from torchbounds.io.tables.labels import loosely
 
@@ -92,12 +93,11 @@ def _about_features(dataset: Dataset) -> list[str]:
             f"constant in every row: {listed(constant)}. The intercept covers that already, so "
             "the tasks say nothing of its weight"
         )
-    varies &= np.isin(np.arange(len(gram)), encoding.effects.shared)
-    values, vectors = np.linalg.eigh(gram[varies][:, varies])
-    tied = np.abs(vectors[:, values < 1e-12 * values.max(initial=0)]).max(1, initial=0) > 1e-4
+    unseen = dataset.directions([at for at in encoding.effects.shared if varies[at]])[1]
+    tied = np.abs(unseen).max(1, initial=0) > 1e-4
     if tied.any():
         doubts.append(
-            f"collinear: {listed(list(names[varies][tied]))}. Only their combined effect is learned"
+            f"collinear: {listed(list(names[tied]))}. Only their combined effect is learned"
         )
     return doubts
 
@@ -127,7 +127,8 @@ def about_fit(dataset: Dataset, model: MixedModel, means: np.ndarray) -> list[st
     shifts = means - loc
     # Each task's amount, and the degrees of freedom by which chance scatters it.
     amounts = {"rows, so they count most": (dataset.lengths.astype(float), math.inf)}
-    if varied:
+    # Heavy tails are there to allow for such tasks.
+    if varied and GaussianPrior.of(on_one_vector(model.population, encoding), encoding.size):
         squares = (shifts @ gram * shifts).sum(1)
         amounts["spread between tasks, so they decide the prior's scale"] = squares, 1.0
     unidentified = _about_spreads(dataset) if model.is_whitened else []

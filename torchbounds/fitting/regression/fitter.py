@@ -1,7 +1,6 @@
 """The search for the prior with the highest marginal likelihood.
 
 A Gaussian, Student-t or Laplace prior is fitted in stages, each in whitened coordinates of its own.
-Any other starts from such a Gaussian fit, and moves in the coordinates that `tune` uses.
 """
 
 import dataclasses
@@ -13,33 +12,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbounds.data.encoding import Encoding
 from torchbounds.fitting.regression import whitening
 from torchbounds.fitting.regression.dataset import Dataset
 from torchbounds.fitting.regression.objective import (
     OVERFLOW,
     ROUGH,
     Controls,
-    NoiseCoordinates,
     Objective,
     Outcome,
     at_a_boundary,
     noise_boundaries,
 )
-from torchbounds.fitting.regression.starts import first_guess, off_zero, other_basins
+from torchbounds.fitting.regression.starts import off_zero, other_basins
 from torchbounds.fitting.regression.whitening import Form, WhitenedCoordinates, as_gaussian
 from torchbounds.inference import quadrature
-from torchbounds.inference.population import NestedGaussian, Noise, Population
+from torchbounds.inference.population import NestedGaussian, Population
 from torchbounds.inference.restricted import restriction
-from torchbounds.numerics import records
 from torchbounds.numerics.algebra import triangular
-from torchbounds.optimize.coordinates import Coordinates, Moments
-from torchbounds.optimize.lbfgs import Box, Point
-from torchbounds.optimize.search import Block
-from torchbounds.priors import MultivariateGaussian, Prior
 
 _SAMPLE = 4096  # the fewest tasks on which to warm up, if there are many more
 _NEIGHBOURHOOD = 0.03  # the gradient, in nats a group, at which the bound has done its part
+LAST_GAIN = 1e-3  # nats a group, in a stage after which an integral's nodes need not move
 SEPARABLE = "ran to a boundary: the weights grow without limit, as the targets are separable"
 _RUNAWAY, _WIDE = 40.0, 3.0  # typical logits or log rates
 
@@ -52,7 +45,7 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     """
     tasks, budget, steps = len(dataset.chosen), 8, 0
     seeks_basins = controls.tolerance < ROUGH / 3 and form.covariance is not None
-    controls = _attainable(controls, dataset, start)
+    controls = attainable(controls, dataset, start)
     sample = dataset.sample(max(_SAMPLE, tasks // 16))
     if controls.near is not None:
         start, budget = off_zero(controls.near, sample, form), 32
@@ -61,7 +54,7 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
         warm = fit_in_stages(sample, start, form, on_the_sample)
         if warm.trouble is None:
             start, budget = off_zero(warm.population, sample, form), 32
-    elif controls.integrate:
+    elif controls.integrate and sum(_axes(dataset)) > 1:  # One axis is quicker to integrate.
         on_the_bound = dataclasses.replace(controls, tolerance=_NEIGHBOURHOOD, integrate=False)
         near = _Stages(dataset, form, on_the_bound).run(start, budget)
         if near.trouble == SEPARABLE or near.steps >= controls.max_steps:
@@ -81,14 +74,18 @@ def fit_in_stages(dataset: Dataset, start: Population, form: Form, controls: Con
     return best
 
 
-def _attainable(controls: Controls, dataset: Dataset, start: Population) -> Controls:
-    """Without asking for an integral that cannot be had, or for more than its own accuracy."""
+def _axes(dataset: Dataset) -> list[int]:
+    """How many directions each level's integral has."""
     contrasts = max(dataset.encoding.predictors - 1, 1)
-    axes = [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
-    has_df = start.prior._degrees_of_freedom is not None
-    is_gaussian_given_its_scale = has_df or isinstance(start.prior, NestedGaussian)
-    can_integrate = max(axes) <= quadrature.MOST_AXES and is_gaussian_given_its_scale
-    integrate = controls.integrate and can_integrate and not dataset.summarized
+    return [contrasts * sum(map(len, level)) for level in dataset.encoding.effects.blocks]
+
+
+def attainable(controls: Controls, dataset: Dataset, start: Population) -> Controls:
+    """Without asking for an integral that cannot be had, or for more than its own accuracy."""
+    axes = _axes(dataset)
+    parts = [part for _, part in start.prior._mixture_parts()] or [start.prior]
+    has_df = any(part._degrees_of_freedom is not None for part in parts)
+    integrate = controls.integrate and dataset.needs_an_estimate(start)
     floor = 0.0
     if integrate:
         floor = (
@@ -123,28 +120,20 @@ class _Stages:
         return f"{self.form.covariance} {self.form.noise}" + " integral" * self.controls.integrate
 
     def run(self, population: Population, budget: int, steps: int = 0) -> Outcome:
-        flat, most, stalls = max(2 * self.controls.tolerance, 1e-4), self.controls.max_steps, 0
+        controls, stalls = self.controls, 0
+        flat, most = max(2 * controls.tolerance, 1e-4), controls.max_steps
         reml = restriction_of(self.dataset, self.form)
         # Each stage places the nodes of a quadrature anew, so the last one must not move far.
-        last_gain = max(1e-3, 10 * self.controls.tolerance) if self.controls.integrate else 0.05
+        last_gain = max(LAST_GAIN, 10 * controls.tolerance) if controls.integrate else 0.05
         while True:
             coordinates = self._coordinates(population)
             objective = Objective(
-                self.dataset,
-                coordinates.population,
-                self.controls.tolerance,
-                reml,
-                integrate=self.controls.integrate,
+                self.dataset, coordinates.population, controls.tolerance, reml, controls.integrate
             )
-            start, search = objective.minimize(
-                np.zeros(len(coordinates.box.low)),
-                coordinates.box,
-                self.controls,
-                self._label,
-                steps,
-                max_steps=min(budget, most - steps),
-                newton_first=True,  # The coordinates already hold the curvature.
-            )
+            # The coordinates already hold the curvature, so the first step is Newton's.
+            how = {"max_steps": min(budget, most - steps), "newton_first": True}
+            x, box = np.zeros(len(coordinates.box.low)), coordinates.box
+            start, search = objective.minimize(x, box, controls, self._label, steps, **how)
             point = search.point
             population, steps = objective.population(point.x), steps + search.steps
             steepness = coordinates.box.steepness(point)
@@ -181,87 +170,6 @@ def _boundary(population: Population) -> str | None:
         if df > 0.9 * whitening.MOST_DF:
             reached.append("df → ∞, so a Gaussian prior does as well")
     return at_a_boundary(reached)
-
-
-def fit_any_family(
-    standardized: Dataset,
-    encoding: Encoding,
-    prior: Prior,
-    moving: list[str],
-    noise: str | None,
-    controls: Controls,
-) -> Outcome:
-    """Move the named hyperparameters of a prior whose weights are in the encoding's units.
-
-    A Gaussian is fitted first, which gives the search its units and finds the right basin.
-    """
-    dataset, form = standardized.under(encoding), Form("diagonal", noise)
-    if isinstance(prior, MultivariateGaussian):
-        form = Form("full", noise)
-    pilot = fit_in_stages(standardized, first_guess(standardized, form), form, Controls(ROUGH / 10))
-    start = off_zero(pilot.population, standardized, form)
-    gaussian, (matrix, offset) = as_gaussian(start.prior), encoding.from_standardized()
-    loc, factor = matrix @ gaussian.loc + offset, matrix @ torch.cat([*gaussian.factors], 1)
-    label = f"{[tuple(x.shape) for _, x, _ in prior._hyperparameters()]} {noise}"
-    loc, factor, *level_and_spread = controls.pinned(
-        f"{label} pilot", (loc, factor, start.noise.level, start.noise.spread)
-    )
-    moments = Moments(loc.view(encoding.shape), factor.square().sum(1).view(encoding.shape))
-    coordinates = Coordinates(prior, moving, moments)
-    noises = NoiseCoordinates(Noise(*level_and_spread), noise, dataset)
-
-    def decode(x: Tensor) -> Population:
-        return Population(
-            coordinates.prior(x[: coordinates.size]), noises.noise(x[coordinates.size :])
-        )
-
-    parts = [part for _, part in prior._mixture_parts()] or [prior]
-    has_t = any(part._degrees_of_freedom is not None for part in parts)
-    tolerance = max(controls.tolerance, 3e-5 if has_t else 0)
-    objective, box = (
-        Objective(dataset, decode, tolerance),
-        Box.joined([coordinates.box(), noises.box]),
-    )
-    starts = [np.zeros(coordinates.size), coordinates.of(coordinates.template)]
-    if isinstance(prior, MultivariateGaussian):
-        fitted = {"scale_tril": triangular(factor), "loc": moments.mean}
-        starts.append(
-            coordinates.of(records.changed(coordinates.template, **_alike(fitted, prior)))
-        )
-
-    def afresh(x: np.ndarray) -> Point:
-        dataset.forget()
-        return objective(x)
-
-    points = [afresh(box.clip(np.r_[x, np.zeros(noises.size)])) for x in starts]
-    if not (usable := [point for point in points if point.usable]):
-        raise ValueError(OVERFLOW)
-    dataset.forget()
-    # A scale of 0 is an optimum like any other here, and not a boundary to report.
-    scales = tuple(name for name, _, field in prior._hyperparameters() if field.units == "scale")
-    blocks = [
-        Block(x.name, x.axes) if x.name.startswith(scales) else x for x in coordinates.blocks()
-    ]
-    if noises.size:
-        blocks.append(Block("noise", slice(coordinates.size, None)))
-    x = min(usable, key=lambda point: point.value).x
-    _, search = objective.minimize(
-        x, box, controls, label, max_steps=controls.max_steps, blocks=blocks
-    )
-    point = search.point
-    population = objective.population(point.x)
-    trouble = at_a_boundary([*search.boundaries, *noise_boundaries(population.noise)])
-    if search.exhausted:
-        trouble = f"stopped after {search.steps} steps, before converging"
-    elif pilot.trouble == SEPARABLE and set(scales) & set(moving):
-        trouble = SEPARABLE
-    return Outcome(population, point.parts["objective"], search.steps, trouble)
-
-
-def _alike(values: dict[str, Tensor], prior: Prior) -> dict[str, Tensor]:
-    """The values that have the shapes which the prior was given."""
-    given = {name: value.shape for name, value, _ in prior._hyperparameters()}
-    return {name: value for name, value in values.items() if value.shape == given.get(name)}
 
 
 def _typical_square(dataset: Dataset, columns: torch.Tensor) -> float:

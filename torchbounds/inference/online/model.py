@@ -1,4 +1,4 @@
-"""What a learner was asked to learn, checked."""
+"""What a learner was asked to learn, and the rows that it is given, checked."""
 
 import dataclasses
 import json
@@ -9,21 +9,24 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from torchbounds.bounds.plan import Layout, plan
 from torchbounds.design import Design
 from torchbounds.devices import HOST
 from torchbounds.io.names import listed
 from torchbounds.likelihoods import LIKELIHOODS, Likelihood, Linear, Softmax
-from torchbounds.numerics.tensors import as_tensor, widened
+from torchbounds.likelihoods.base import checked_likelihood
+from torchbounds.numerics.tensors import as_tensor, broadcast_shape, readable, widened
 from torchbounds.priors import MultivariateGaussian, Prior
 from torchbounds.runs import stored
 
+_LARGEST = 1e100
 _MOST_JOINED = 2**13  # weights that are learned as one dense Gaussian
 
 
 class LearnerSpec(NamedTuple):
-    """What a learner needs from a result of `fit`. `units` is as in `Model`."""
+    """What a learner needs from a result of `fit`. `units` and `varying` are as in `Model`."""
 
     prior: Prior
     likelihood: str
@@ -32,6 +35,7 @@ class LearnerSpec(NamedTuple):
     noise: float | None
     noise_spread: float
     units: Tensor | None
+    varying: int | None
     exchangeable: bool
 
 
@@ -49,8 +53,10 @@ class Model:
     features: int
     classes: int | None
     noise_spread: float = 0.0
-    units: Tensor | None = None  # (n, n + 1): the table's weights are this times [w, 1]
+    # (n, V + 1 or K). x times this gives the inputs to the prior's V weights, and then the offsets.
+    units: Tensor | None = None
     names: list[str] | None = None  # of the features, if a fit gave them
+    varying: int | None = None  # V, if it is not n
 
     @classmethod
     def checked(cls, prior: Any, likelihood: Any, features: Any, classes: Any) -> Self:
@@ -64,7 +70,9 @@ class Model:
         if isinstance(prior, Prior):
             if features is None:
                 raise ValueError("a Prior needs a likelihood and a number of features too")
-            model = cls(prior, _likelihood(likelihood), int(features), classes and int(classes))
+            model = cls(
+                prior, checked_likelihood(likelihood), int(features), classes and int(classes)
+            )
         elif isinstance(prior, FittedPrior):
             model = cls._of_fitted(
                 prior._learner_spec(), likelihood, features, classes and int(classes)
@@ -91,13 +99,13 @@ class Model:
                 f"the prior was fitted on {n} weights, {', '.join(fitted.features):.200}; "
                 f"got features={features}"
             )
-        own = _likelihood(fitted.likelihood)
-        if likelihood is not None and _likelihood(likelihood).name != own.name:
+        own = checked_likelihood(fitted.likelihood)
+        if likelihood is not None and checked_likelihood(likelihood).name != own.name:
             raise ValueError(f"this prior was fitted for the {own.name} likelihood")
         if fitted.noise is not None:
             own = Linear(fitted.noise)
         elif own._has_noise:
-            if not isinstance(likelihood, Linear):
+            if not isinstance(likelihood, Likelihood):  # A name has no noise.
                 raise ValueError("this prior was fitted without a noise, so pass Linear(noise)")
             own = likelihood
         if fitted.classes and classes not in (None, len(fitted.classes)):
@@ -109,7 +117,16 @@ class Model:
             _refuse_oversize(classes * n)
             prior = MultivariateGaussian(torch.block_diag(*[prior.scale_tril] * classes))
         classes = len(fitted.classes) if fitted.classes else classes
-        return cls(prior, own, n, classes, fitted.noise_spread, fitted.units, fitted.features)
+        return cls(
+            prior,
+            own,
+            n,
+            classes,
+            fitted.noise_spread,
+            fitted.units,
+            fitted.features,
+            fitted.varying,
+        )
 
     def in_order(self, x: Any) -> Any:
         """A labelled row or frame with its entries in the order of the fitted features.
@@ -133,6 +150,11 @@ class Model:
         return torch.stack(torch.broadcast_tensors(*columns), -1)
 
     @property
+    def weights(self) -> int:
+        """How many the prior covers, for each class or task."""
+        return self.varying or self.features
+
+    @property
     def joins_tasks(self) -> bool:
         """Whether the last axis of tasks shares weights. A softmax's tree is over its classes."""
         return self.prior._event_axes == 2 and not self.likelihood._has_classes
@@ -148,7 +170,7 @@ class Model:
         sizes = [len(level) for part in parts for level in getattr(part, "groups", ())]
         for _, value, declared in self.prior._hyperparameters():
             if declared.is_matrix:
-                sizes.append(value.shape[-2] // self.features)
+                sizes.append(value.shape[-2] // self.weights)
             else:
                 sizes += declared.weights_shape(value)[-2:-1]
         return next((size for size in sizes if size > 1), None)
@@ -156,7 +178,7 @@ class Model:
     def layout(self, tasks: int) -> Layout:
         """`tasks` counts those that share weights, if any do."""
         rows = tasks if self.joins_tasks else self.classes
-        shape = (rows, self.features) if rows else (self.features,)
+        shape = (rows, self.weights) if rows else (self.weights,)
         if self.prior._event_axes == 2:
             _refuse_oversize(math.prod(shape))
         design = Design.standardized(0, Softmax()) if self.classes else None
@@ -195,15 +217,6 @@ class Model:
         return cls(**facts | built | {"units": units})
 
 
-def _likelihood(given: Any) -> Likelihood:
-    known = [name for name, kind in LIKELIHOODS.items() if kind.log_prob is not Likelihood.log_prob]
-    if isinstance(given, str) and given in known:
-        return LIKELIHOODS[given]()
-    if not isinstance(given, Likelihood) or type(given).log_prob is Likelihood.log_prob:
-        raise ValueError(f"likelihood must be one of {', '.join(known)}; got {given!r:.80}")
-    return given
-
-
 def _refuse_oversize(weights: int) -> None:
     if weights > _MOST_JOINED:
         raise ValueError(
@@ -218,3 +231,42 @@ def _plain(value: Any) -> Any:
 
 def _bytes(text: str) -> Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def common_tasks(
+    given: dict[str, Tensor | None], known: tuple[int, ...], settled: bool
+) -> tuple[int, ...]:
+    """Shapes may broadcast, but not so as to make tasks that none of them has."""
+    shapes = {name: tuple(value.shape) for name, value in given.items() if value is not None}
+    tasks = broadcast_shape(
+        {f"{name}'s tasks": x for name, x in shapes.items()} | {"so far": known}
+    )
+    if broadcast_shape(dict(shapes)) not in shapes.values() or (settled and tasks != known):
+        listed = ", ".join(f"{shape} in {name}" for name, shape in shapes.items())
+        raise ValueError(
+            f"update takes one row a task, x (…, n) and y (…); got the tasks {listed}"
+            + (f", and so far {known}" if settled else "")
+        )
+    return tasks
+
+
+def valid_rows(
+    model: Model, x: Tensor, y: Tensor, offset: Tensor | None, check: bool
+) -> Tensor | None:
+    """Which tasks' rows can be used, or None once all are known to be."""
+    support, refusal = model.likelihood._support, f"is not a {model.likelihood.name} target"
+    if model.classes:
+        support = constraints.integer_interval(0, model.classes - 1)
+        refusal = f"is not a class from 0 to {model.classes - 1}"
+    sizes = {"x": x.abs().amax(-1), "y": y} | ({} if offset is None else {"offset": offset})
+    tests = [(name, v, v.abs() < _LARGEST, "is not a usable number") for name, v in sizes.items()]
+    tests.append(("y", y, support.check(y), refusal))
+    valid = torch.stack(torch.broadcast_tensors(*(passed for _, _, passed, _ in tests))).all(0)
+    if not check or readable(valid) is None:
+        return valid
+    if valid.all():
+        return None
+    name, values, passed, problem = next(test for test in tests if not test[2].all())
+    task = tuple((~passed).nonzero()[0].tolist())
+    place = f" of task {task[0] if len(task) == 1 else task}" if task else ""
+    raise ValueError(f"{name}{place} has {values[task].item():g}, which {problem}")

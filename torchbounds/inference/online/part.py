@@ -49,9 +49,9 @@ class Part:
         offset: Tensor | None,
         where: Tensor | None,
     ) -> Self:
-        """For inputs (…, K, D), and the rest (…, 1)."""
+        """For inputs (…, K, D), offsets (…, 1 or K), and the rest (…, 1)."""
         mean, root = self.gaussians.project(x)
-        mean = mean if offset is None else mean + offset.unsqueeze(-1)
+        mean = mean if offset is None else mean + offset.unsqueeze(-2)
         log_prob, axes, step, shrink = observe(likelihood, y, mean, root)
         if where is not None:
             log_prob, where = log_prob.where(where, 0.0), where.unsqueeze(-1)
@@ -106,8 +106,8 @@ def first_parts(
     resolution: Resolution,
 ) -> Iterator[Part]:
     """For a prior as `Layout.prior` leaves it, on weights of this shape for this batch of tasks."""
-    if type(prior) is Mixture:
-        for weight, component in zip(prior._log_weights(), prior.components, strict=True):
+    if type(prior) is Mixture:  # A subclass may have another density.
+        for weight, component in prior._mixture_parts():
             for part in first_parts(component, batch, shape, noise_spread, resolution):
                 log_weights = part.gaussians.log_weights + weight.flatten(-len(shape))
                 yield part.with_state(part.state() | {"log_weights": log_weights})
