@@ -14,7 +14,7 @@ from tests.cli.running import run, run_json
 from torchbounds.runs import documents
 from torchbounds.runs.folder import Run
 from torchbounds.runs.job import Job, run_job
-from torchbounds.runs.stored import Stored
+from torchbounds.runs.stored import Stored, is_of_a_network
 
 TESTS = Path(__file__).parents[1]
 STORED_RUNS = sorted(path.parent for path in TESTS.glob("**/prior.json"))
@@ -26,7 +26,10 @@ JOB = ["--sample", "laplace", "--shape", "20,3", "--horizon", "9", "--likelihood
 def test_a_stored_run_loses_nothing_on_being_read(folder):
     stored = Run(folder)
     stored.require_undamaged()
-    read = {"prior.json": Stored.read(folder).document}
+    if is_of_a_network(folder):
+        read = {"prior.json": documents.NetworkFile.read(folder / "prior.json")}
+    else:
+        read = {"prior.json": Stored.read(folder).document}
     read |= {"settings.json": stored.settings()} if stored.begun else {}
     read |= {"result.json": stored.result()} if stored.finished else {}
     for name, document in read.items():
