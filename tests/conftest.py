@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -17,6 +18,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and idle OpenMP threads would spin against them.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The imported modules and the tests are millions of objects, which need never be searched."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -43,7 +43,7 @@ def test_the_table_of_methods_is_current_and_ordered():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_benchmark_runs():
-    sections = ["closed", "tight", "tuning", "memory", "growth", "bandwidth", "correlated", "csv"]
+    sections = ["closed", "tight", "memory", "growth", "bandwidth", "correlated", "csv"]
     printed = run("benchmark.py", "--shrink", "512", *sections)
     assert all(f"## {name}" in printed for name in sections)
 

@@ -57,5 +57,7 @@ def test_a_pytorch_file_that_cannot_be_mapped_gives_the_same_rows(monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
     assert open_weights("w.pt", "view").whole().equal(TENSOR[3:])
     assert open_weights("w.pt", "half").whole().equal(TENSOR.half())
+    assert open_weights("w.pt", "t").whole().equal(TENSOR.T)
+    monkeypatch.setattr("torchbounds.io.limits.MAX_UNPACKED_BYTES", TENSOR.nbytes - 1)
     with pytest.raises(ValueError, match="cannot be streamed"):
         open_weights("w.pt", "t")

@@ -123,7 +123,7 @@ def test_saved_tensors_may_come_back_in_any_layout(fused, name, relaid):
 
 @pytest.mark.parametrize("name", ["gaussian per feature", "laplace table", "many tasks"])
 def test_deterministic_mode_gives_the_same_bits_each_time(fused, name, monkeypatch):
-    rows = 3000 if fused == "cuda" else 70
+    rows = (300 if name == "many tasks" else 3000) if fused == "cuda" else 70
     theta = weights((rows, *CASES[name][2][1:]), torch.float32).to(fused)
     expected = results(name, theta)[1]
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

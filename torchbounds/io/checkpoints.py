@@ -216,4 +216,8 @@ def _streamed(name: str, paths: list[Path], tensor: Tensor) -> Rows:
     offset = start + int(tensor.storage_offset()) * tensor.dtype.itemsize
     if tensor.is_contiguous():
         return arrays.Packed(name, paths[0], offset, tuple(tensor.shape), tensor.dtype)
+    if tensor.untyped_storage().nbytes() > limits.MAX_UNPACKED_BYTES:  # It is mapped whole.
+        raise ValueError(
+            f"{name} is large and transposed, so it cannot be streamed; save tensor.contiguous()"
+        )
     return arrays.Strided(name, paths[0], offset, tensor)

@@ -25,7 +25,7 @@ from torchbounds.tuning.workload import Workload
 _SMOOTHINGS = (1e-2, 1e-4, 1e-6, 1e-8)  # of a tail objective's kinks, relative to its value
 _HISTOGRAM_STEPS = (0, 4, 16, 64, 256)
 _AGREEMENT = 2e-6  # Two objectives are the same at a point if they differ by less, relatively.
-_FEW_ROWS = 200
+_FEW_ROWS, _FEW_WEIGHTS = 200, 2**13  # Fewer weights would get no table, and be far slower.
 # A search on some of the rows that runs further out may lack those that would hold it back.
 _FURTHEST_ON_FEW, _FURTHEST_ON_SAMPLE = 8, 5
 _MANY_WEIGHTS = 2**16  # Over this many, float32's rounding averages out.
@@ -169,7 +169,8 @@ class Descent:
         x = np.zeros(len(self.box.low))
         stages, search = [self.stage], None
         if self.work.spec.examples is not None:
-            few = self.work.thinned_sample(_FEW_ROWS)
+            rows = max(_FEW_ROWS, _FEW_WEIGHTS // math.prod(self.work.source.row_shape))
+            few = self.work.thinned_sample(rows)
             on_few = replace(self.on_weights, batches=lambda: few, criterion=_MEAN)
             # A prior that is far too narrow is best left to guess, and is drawn narrower still.
             if search := self._warm_start(_with_mean_held(on_few), "mean held", x, 30, 1e-4):

@@ -33,8 +33,6 @@ from torchbounds.runs.folder import Run
 from torchbounds.runs.job import Job, Store, run_job
 
 MAX_CHECKPOINTS = 1000
-MAX_WEIGHTS = 2**36
-MAX_GRAM_ENTRIES = 2**26  # tensors × checkpoints², each of 8 bytes
 
 
 @entry_point
@@ -92,7 +90,8 @@ def tune(
     opened = [open_network(network, name) for name, network in named]
     matched = match(open_network(base, "the base"), opened, keys)
     layers = [layer for layer in matched.layers if any(layer.versions)]
-    _require_within_limits(layers)
+    if not layers:
+        raise ValueError("the checkpoints have none of the chosen tensors in the base's shape")
     place = _device_of(layers[0]) if device is None else resolve_device(device)
     passes = Passes(place, memory, Ranks.current(distributed, place), status or (lambda line: None))
     most = leave_one_out.DEFAULT_RANK if rank is None else rank
@@ -202,19 +201,6 @@ class _Tuning:
                 layers, choice.combinations, home / ownership.VECTORS, expected
             )
             return network_file.mapped(home / ownership.VECTORS), checksum
-
-
-def _require_within_limits(layers: list[Layer]) -> None:
-    if not layers:
-        raise ValueError("the checkpoints have none of the chosen tensors in the base's shape")
-    count, weights = len(layers[0].versions), sum(layer.size for layer in layers)
-    if weights > MAX_WEIGHTS:
-        raise ValueError(f"there are {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
-    if len(layers) * count**2 > MAX_GRAM_ENTRIES:
-        raise ValueError(
-            f"there are {len(layers):,} tensors and {count:,} checkpoints, and tensors × "
-            f"checkpoints² may be at most {MAX_GRAM_ENTRIES:,}; give fewer, or choose with --key"
-        )
 
 
 def _device_of(layer: Layer) -> torch.device:

@@ -17,6 +17,8 @@ from torchbounds.io.state_dicts import Saved
 from torchbounds.nn import prefixes
 from torchbounds.priors.network import sampled
 
+MAX_WEIGHTS = 2**36
+MAX_GRAM_ENTRIES = 2**26  # tensors × checkpoints², each of 8 bytes
 NARROW = torch.bfloat16, torch.float16, torch.float32
 _SAMPLE = 512  # values of each tensor
 _UNMOVED = 0.9  # of a sample
@@ -81,20 +83,38 @@ def match(base: Saved, checkpoints: list[Saved], key: Sequence[str] | None) -> M
         raise ValueError(f"{base.name} is an adapter; the base is the model that it adapts")
     if not base.tensors:
         raise ValueError(f"{base.name} holds no tensor of floats")
-    ties, samples = _ties(base), {k: sample_of(x, _SAMPLE) for k, x in base.tensors.items()}
-    usable, skipped = _usable(base, checkpoints, ties, samples)
-    buffers = base.buffers.union(*(x.buffers for x in usable))
-    # Formats order their tensors differently, and the prior must not depend on that.
-    chosen = sorted(base.tensors.keys() - buffers, key=lambda name: (natural_order(name), name))
+    ties = _ties(base)
+    chosen = _chosen(base, ties, key)
+    _require_within_limits(base, checkpoints, chosen)
+    usable, skipped = _usable(base, checkpoints, ties)
+    chosen = [name for name in chosen if not any(name in x.buffers for x in usable)]
     extra = {name: tensor for x in usable for name, tensor in x.extra.items()}
-    if key:
-        patterns = [f"{x}.*" if any(y.startswith(f"{x}.") for y in chosen) else x for x in key]
-        wanted = {x for name in select(patterns, chosen, base.name, "tensor") for x in ties[name]}
-        chosen = [name for name in chosen if name in wanted]
     layers, warnings = _layers(base, usable, chosen, extra)
     if extra and not key:
         warnings.append(f"the prior leaves out {listed(list(extra))}, which the base does not have")
     return Matched([x.saved.name for x in usable], layers, skipped, warnings)
+
+
+def _chosen(base: Saved, ties: dict[str, list[str]], key: Sequence[str] | None) -> list[str]:
+    # Formats order their tensors differently, and the prior must not depend on that.
+    names = sorted(base.tensors.keys() - base.buffers, key=lambda name: (natural_order(name), name))
+    if not key:
+        return names
+    patterns = [f"{x}.*" if any(name.startswith(f"{x}.") for name in names) else x for x in key]
+    wanted = {x for name in select(patterns, names, base.name, "tensor") for x in ties[name]}
+    return [name for name in names if name in wanted]
+
+
+def _require_within_limits(base: Saved, checkpoints: list[Saved], chosen: list[str]) -> None:
+    weights = sum(math.prod(base.tensors[name].shape) for name in chosen)
+    if weights > MAX_WEIGHTS:
+        raise ValueError(f"there are {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
+    tensors = min(len(chosen), max((len(x.tensors) for x in checkpoints), default=0))
+    if tensors * len(checkpoints) ** 2 > MAX_GRAM_ENTRIES:
+        raise ValueError(
+            f"there are {tensors:,} tensors and {len(checkpoints):,} checkpoints, and tensors × "
+            f"checkpoints² may be at most {MAX_GRAM_ENTRIES:,}; give fewer, or choose with --key"
+        )
 
 
 def sample_of(tensor: Rows, count: int) -> Tensor:
@@ -105,10 +125,11 @@ def sample_of(tensor: Rows, count: int) -> Tensor:
 
 
 def _usable(
-    base: Saved, checkpoints: list[Saved], ties: dict[str, list[str]], samples: dict[str, Tensor]
+    base: Saved, checkpoints: list[Saved], ties: dict[str, list[str]]
 ) -> tuple[list[_Aligned], list[tuple[str, str]]]:
     """The checkpoints that came from this base, and the others with their reasons."""
     usable, skipped, strangers = [], [], []
+    samples = {name: sample_of(tensor, _SAMPLE) for name, tensor in base.tensors.items()}
     usual = collections.Counter(filter(None, map(_base_named_by, checkpoints))).most_common(1)
     for saved in checkpoints:
         try:

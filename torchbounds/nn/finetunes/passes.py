@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from torchbounds.runs.network_file import SEGMENT
 # Values in a piece, over all checkpoints: what a CPU's last cache holds, or what fills a GPU.
 _PIECE = {"cpu": 2**21, "cuda": 2**26}
 _BLOCK = 2**17  # values
+_WORTH_A_SYNC = 2**19  # bytes
 _MOST_THREADS = 8
 _LEAST_WIDTH = 2**14  # Below this, opening a file costs more than reading from it.
 _BYTES_A_VALUE = 32  # on the host and the device, as read and in float64
@@ -98,6 +99,7 @@ class Passes:
         starts = np.cumsum([0, *(layer.size for layer in layers)]).tolist()
         checksums, combinations = self._no_checksums(layers), combinations.to(self.device)
         crcs, shape = network_file.Checksum(), (len(combinations), starts[-1])
+        disk, syncs = ThreadPoolExecutor(1), list[Future[None]]()
         ranks.from_leader(writer.begin)
 
         def write(segment: _Segment, start: int, moves: Tensor) -> None:
@@ -106,12 +108,18 @@ class Passes:
             for at, row in zip(range(first, math.prod(shape), shape[1]), rows, strict=True):
                 writer.write(at + start, row)
                 crcs.add(at, start, row.numpy())
+            if start == segment.start and rows.nbytes > _WORTH_A_SYNC:
+                # The disk can be busy while the next pieces are computed.
+                syncs.append(disk.submit(writer.sync))
 
-        for number, stage in enumerate(stages):
-            self.say(f"writing the prior: {number / len(stages):.0%}")
-            for segment, (_, checksum) in self._each(stage, layers, write):
-                checksums[segment.layer] += checksum
-            ranks.gather(None)  # so that no rank waits long enough to give up
+        with disk:
+            for number, stage in enumerate(stages):
+                self.say(f"writing the prior: {number / len(stages):.0%}")
+                for segment, (_, checksum) in self._each(stage, layers, write):
+                    checksums[segment.layer] += checksum
+                ranks.gather(None)  # so that no rank waits long enough to give up
+        for sync in syncs:  # A failed write is reported only once, to whichever sync meets it.
+            sync.result()
         if ranks.size > 1:
             writer.sync()
         for at, which in (ranks.sum(checksums).cpu() != expected).nonzero().tolist():
