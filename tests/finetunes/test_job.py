@@ -147,9 +147,10 @@ def test_damage_is_named(damage):
 
 
 def format_1_job():
-    base = torch.nn.Linear(20, 2)
-    base.load_state_dict({"weight": torch.arange(40.0).view(2, 20).cos(), "bias": torch.ones(2)})
-    moves = [1 + (torch.arange(40.0).view(2, 20) * (at + 1) ** 2).sin() / 8 for at in range(4)]
+    """In sixty-fourths, which every machine computes exactly."""
+    base, numbers = torch.nn.Linear(20, 2), torch.arange(40).view(2, 20)
+    base.load_state_dict({"weight": numbers / 64, "bias": torch.ones(2)})
+    moves = [1 + (numbers**2 * at % 17 - 8) / 64 for at in range(1, 5)]
     return base, [{"weight": base.weight + move, "bias": base.bias} for move in moves]
 
 
